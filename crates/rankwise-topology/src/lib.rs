@@ -1,0 +1,21 @@
+//! Who sits where in a job: which ranks share a host, and which hosts share a pod.
+//!
+//! ```
+//! use rankwise_topology::{Level, Topology};
+//!
+//! // Placement may be interleaved and uneven: ranks are grouped by where they say they are.
+//! let topology = Topology::from_places(["a", "b", "a", "b", "b"]);
+//! assert_eq!(topology.hosts(), [vec![0, 2], vec![1, 3, 4]]);
+//! assert_eq!(topology.level_between(0, 2), Level::Host);
+//!
+//! let cluster: Topology = "512x8".parse()?;
+//! assert_eq!(cluster.size(), 4096);
+//! # Ok::<(), rankwise_topology::HostsError>(())
+//! ```
+#![forbid(unsafe_code)]
+
+mod hosts;
+mod topology;
+
+pub use hosts::HostsError;
+pub use topology::{Level, MAX_RANKS, Topology};
