@@ -1,0 +1,153 @@
+//! The one loop behind every kernel.
+//!
+//! It takes a *block* of elements at a time: reads it from each source into accumulators, then
+//! writes it to each destination. Blocks are arrays of a fixed length, which the compiler keeps in
+//! vector registers. So all buffers advance together, and working in place needs no care.
+//!
+//! Everything here is inlined into one function for each arithmetic and path, and takes its
+//! instruction set from there.
+
+use bytemuck::Pod;
+
+use crate::arithmetic::{Arithmetic, Scalars};
+use crate::path::Isa;
+use crate::{Destination, Form, Source};
+
+/// The operands of one call.
+pub(crate) struct Job<'a> {
+    pub(crate) first: Source,
+    pub(crate) rest: &'a [Source],
+    pub(crate) destinations: &'a [Destination],
+    pub(crate) scalars: Scalars,
+}
+
+/// Does a job for the elements `start..end`.
+///
+/// # Safety
+///
+/// The processor has the routine's path, `start <= end`, and the job meets the contract of
+/// [`Kernel::run`](crate::Kernel::run) for `end` elements. The caller fences streaming stores.
+pub(crate) type Routine = unsafe fn(job: &Job, start: usize, end: usize);
+
+/// The body of every [`Routine`], with the same contract.
+#[inline(always)]
+pub(crate) unsafe fn fold<A: Arithmetic, I: Isa>(isa: I, job: &Job, start: usize, end: usize) {
+    // An array's length cannot be computed from type parameters, so choose among them. Only the
+    // chosen one is instantiated.
+    macro_rules! by_lanes {
+        ($($full:literal / $short:literal),*) => {$(
+            if const { I::BLOCK / size_of::<A::Partial>() == $full } {
+                // SAFETY: the contract is the same.
+                return unsafe { step_down::<A, I, $full, $short>(isa, job, start, end) };
+            }
+        )*};
+    }
+    by_lanes!(256 / 16, 128 / 16, 64 / 8, 32 / 8, 16 / 4, 8 / 2);
+    unreachable!("a block holds 8 to 256 accumulators");
+}
+
+/// Covers the range with full blocks, then short ones, then single elements.
+///
+/// Masked accesses would take fewer steps, but they reach into the next cache line, which another
+/// core may be writing.
+#[inline(always)]
+unsafe fn step_down<A: Arithmetic, I: Isa, const FULL: usize, const SHORT: usize>(
+    isa: I,
+    job: &Job,
+    mut at: usize,
+    end: usize,
+) {
+    // SAFETY: each block lies within the range.
+    unsafe {
+        while end - at >= FULL {
+            block::<A, I, FULL, true>(isa, job, at);
+            at += FULL;
+        }
+        while end - at >= SHORT {
+            block::<A, I, SHORT, false>(isa, job, at);
+            at += SHORT;
+        }
+        while at < end {
+            block::<A, I, 1, false>(isa, job, at);
+            at += 1;
+        }
+    }
+}
+
+/// Does the job for the `N` elements from `at`.
+#[inline(always)]
+unsafe fn block<A: Arithmetic, I: Isa, const N: usize, const MAY_STREAM: bool>(
+    isa: I,
+    job: &Job,
+    at: usize,
+) {
+    // SAFETY: the caller keeps the block within each buffer, and forms decide the types.
+    unsafe {
+        let mut partial = read::<A, I, N>(isa, job.first, at, job.scalars);
+        for &source in job.rest {
+            partial = zip(partial, read::<A, I, N>(isa, source, at, job.scalars), A::combine);
+        }
+        let partial = map(partial, A::canonical);
+        for &to in job.destinations {
+            if A::VERBATIM || to.form == Form::Partial {
+                write::<_, I, N, MAY_STREAM>(isa, to, at, partial);
+            } else {
+                write::<_, I, N, MAY_STREAM>(isa, to, at, A::finish(isa, partial, job.scalars));
+            }
+        }
+    }
+}
+
+#[inline(always)]
+unsafe fn read<A: Arithmetic, I: Isa, const N: usize>(
+    isa: I,
+    from: Source,
+    at: usize,
+    scalars: Scalars,
+) -> [A::Partial; N] {
+    // SAFETY: the block is within the source, and any bits are a valid `Pod`.
+    unsafe {
+        if A::VERBATIM || from.form == Form::Partial {
+            from.ptr.cast::<A::Partial>().add(at).cast::<[_; N]>().read_unaligned()
+        } else {
+            let input = from.ptr.cast::<A::Element>().add(at).cast::<[_; N]>().read_unaligned();
+            A::start(isa, input, scalars)
+        }
+    }
+}
+
+#[inline(always)]
+unsafe fn write<T: Pod, I: Isa, const N: usize, const MAY_STREAM: bool>(
+    isa: I,
+    to: Destination,
+    at: usize,
+    block: [T; N],
+) {
+    // SAFETY: the block is within the destination.
+    unsafe {
+        let ptr = to.ptr.cast::<T>().add(at).cast::<[T; N]>();
+        if MAY_STREAM && to.streaming { isa.stream(ptr, block) } else { ptr.write_unaligned(block) }
+    }
+}
+
+/// Like `array::map`, but sure to be inlined, without which it would miss the instruction set.
+#[inline(always)]
+pub(crate) fn map<T: Pod, U: Pod, const N: usize>(block: [T; N], f: impl Fn(T) -> U) -> [U; N] {
+    let mut mapped = [U::zeroed(); N];
+    let mut lane = 0;
+    while lane < N {
+        mapped[lane] = f(block[lane]);
+        lane += 1;
+    }
+    mapped
+}
+
+#[inline(always)]
+fn zip<T: Pod, const N: usize>(mut a: [T; N], b: [T; N], f: impl Fn(T, T) -> T) -> [T; N] {
+    let mut lane = 0;
+    while lane < N {
+        a[lane] = f(a[lane], b[lane]);
+        lane += 1;
+    }
+    a
+}

@@ -1,0 +1,238 @@
+//! A type, an operator and a path, ready to run.
+
+use std::{ptr, slice};
+
+use crate::arithmetic::Scalars;
+use crate::fold::Job;
+use crate::path::fence;
+use crate::table::{COPY, Entry};
+use crate::{DataType, Destination, Form, Op, Path, Source, Unsupported};
+
+const CACHE_LINE: usize = 64;
+
+/// The bytes from which a run repays some setting up: aligning its stores, or fusing its copies.
+const LONG_RUN: usize = 4096;
+
+/// Reduces any number of sources into any number of destinations in one pass over memory.
+///
+/// Two ranks average their `f16`s. The first hands on a partial, and the second finishes it:
+///
+/// ```
+/// use rankwise_reduce::{DataType, Destination, Form, Kernel, Op, Source, f16};
+///
+/// let kernel = Kernel::new(DataType::F16, Op::Avg, 2)?;
+/// let (first, mut second) = ([f16::MAX; 3], [f16::MAX; 3]);
+/// let mut message = vec![0u8; 3 * kernel.size(Form::Partial)];
+///
+/// let input = Source { ptr: first.as_ptr().cast(), form: Form::Input };
+/// let sent = Destination { ptr: message.as_mut_ptr(), form: Form::Partial, streaming: false };
+/// // SAFETY: both buffers hold three elements of their form.
+/// unsafe { kernel.run(&[input], &[sent], 3) };
+///
+/// let ptr = second.as_mut_ptr().cast::<u8>();
+/// let received = Source { ptr: message.as_ptr(), form: Form::Partial };
+/// let input = Source { ptr, form: Form::Input };
+/// let output = Destination { ptr, form: Form::Result, streaming: false };
+/// // SAFETY: likewise, and the output lies exactly on an input.
+/// unsafe { kernel.run(&[received, input], &[output], 3) };
+///
+/// assert_eq!(second, [f16::MAX; 3]);
+/// # Ok::<(), rankwise_reduce::Unsupported>(())
+/// ```
+#[derive(Clone, Copy, Debug)]
+pub struct Kernel {
+    entry: &'static Entry,
+    scalars: Scalars,
+    /// Always one that the processor has.
+    path: Path,
+    scales_inputs: bool,
+}
+
+impl Kernel {
+    /// The most contributions to an average. Up to here the divisor is exact as an `f32`, and no
+    /// integer accumulator can overflow.
+    pub const MAX_AVERAGED: usize = 1 << 24;
+
+    /// The kernel for `op` on `data_type`, on the best path. This is a table look-up.
+    ///
+    /// `contributions` is the divisor of [`Op::Avg`]; the other operators ignore it.
+    ///
+    /// # Errors
+    ///
+    /// If the type lacks the operator, or the operator's factor or divisor is out of range.
+    #[inline]
+    pub fn new(data_type: DataType, op: Op, contributions: usize) -> Result<Self, Unsupported> {
+        let entry = Entry::find(data_type, op).ok_or(Unsupported::Operator { op, data_type })?;
+        let scalars = match op {
+            Op::ScaledSum(factor) if data_type.is_integer() && !is_i64(factor) => {
+                return Err(Unsupported::Factor { factor, data_type });
+            }
+            Op::Avg if !(1..=Self::MAX_AVERAGED).contains(&contributions) => {
+                return Err(Unsupported::Contributions { contributions, data_type });
+            }
+            Op::ScaledSum(factor) => Scalars { factor, ..Scalars::NONE },
+            Op::Avg => {
+                Scalars { factor: 1.0 / contributions as f64, divisor: contributions as u32 }
+            }
+            _ => Scalars::NONE,
+        };
+        let scales_inputs = matches!(op, Op::ScaledSum(_));
+        Ok(Self { entry, scalars, path: Path::best(), scales_inputs })
+    }
+
+    /// The kernel for calls that don't reduce. Its elements are bytes, and it copies one source.
+    #[inline]
+    pub fn bytes() -> Self {
+        Self::copier(Path::best())
+    }
+
+    #[inline]
+    fn copier(path: Path) -> Self {
+        Self { entry: &COPY, scalars: Scalars::NONE, path, scales_inputs: false }
+    }
+
+    /// The same kernel on another path.
+    ///
+    /// # Errors
+    ///
+    /// If the path is not among [`Path::available`].
+    pub fn with_path(self, path: Path) -> Result<Self, Unsupported> {
+        if path.is_available() { Ok(Self { path, ..self }) } else { Err(Unsupported::Path(path)) }
+    }
+
+    /// The size in bytes of an element in this form.
+    #[inline]
+    pub fn size(&self, form: Form) -> usize {
+        usize::from(match form {
+            Form::Input | Form::Result => self.entry.element_size,
+            Form::Partial => self.entry.partial_size,
+        })
+    }
+
+    /// Whether reading an input applies this kernel's factor. If so, only the rank that owns an
+    /// input may read it as one.
+    #[inline]
+    pub fn scales_inputs(&self) -> bool {
+        self.scales_inputs
+    }
+
+    /// Whether moving a single source between these forms is a plain copy of its bytes.
+    ///
+    /// It is between equal forms, and between all forms if the kernel neither widens, scales nor
+    /// divides.
+    #[inline]
+    pub fn is_verbatim(&self, from: Form, to: Form) -> bool {
+        self.entry.verbatim || from == to
+    }
+
+    /// Folds `count` elements of the sources from left to right, and writes them to every
+    /// destination. It allocates nothing, and does nothing if there is no source.
+    ///
+    /// Sources are inputs or partials, and destinations partials or results, in any mix. A single
+    /// source may also be copied to any form for which that [is verbatim](Self::is_verbatim).
+    /// Other uses of forms write unspecified values.
+    ///
+    /// # Safety
+    ///
+    /// - Each source is valid for reads, and each destination for writes, of `count` elements of
+    ///   the [size](Self::size) of its form. No alignment is needed.
+    /// - A destination overlaps no other destination. It overlaps a source only if both have the
+    ///   same address and element size.
+    #[inline]
+    pub unsafe fn run(&self, sources: &[Source], destinations: &[Destination], count: usize) {
+        // SAFETY: the contracts are the same.
+        unsafe {
+            match *sources {
+                [] => {}
+                [source] => self.transfer(source, destinations, count),
+                [first, ref rest @ ..] => self.fold(first, rest, destinations, count),
+            }
+        }
+    }
+
+    /// [`run`](Self::run) for a single source.
+    #[inline]
+    unsafe fn transfer(&self, from: Source, destinations: &[Destination], count: usize) {
+        // SAFETY: the contracts are the same, and a verbatim destination is as long as its source.
+        unsafe {
+            match *destinations {
+                [to] if !self.is_verbatim(from.form, to.form) => {
+                    self.fold(from, &[], destinations, count)
+                }
+                [to] if ptr::eq(from.ptr, to.ptr) => {}
+                [to] if !to.streaming => {
+                    ptr::copy_nonoverlapping(from.ptr, to.ptr, count * self.size(from.form));
+                }
+                _ => self.fan_out(from, destinations, count),
+            }
+        }
+    }
+
+    /// [`run`](Self::run) for a single source, where one `memcpy` won't do.
+    unsafe fn fan_out(&self, from: Source, destinations: &[Destination], count: usize) {
+        let bytes = count * self.size(from.form);
+        let verbatim = |to: &Destination| self.is_verbatim(from.form, to.form);
+        let in_place = |to: &&Destination| ptr::eq(from.ptr, to.ptr);
+        let fuse_copies = destinations.iter().all(|to| verbatim(to) && !in_place(&to))
+            && (bytes >= LONG_RUN || destinations.iter().any(|to| to.streaming));
+        // SAFETY: the contracts are the same, and a verbatim destination is as long as its source.
+        unsafe {
+            if fuse_copies {
+                Self::copier(self.path).fold(from, &[], destinations, bytes);
+            } else if !destinations.iter().any(verbatim) {
+                self.fold(from, &[], destinations, count);
+            } else {
+                // The source must outlast the other destinations' turns.
+                let elsewhere = destinations.iter().filter(|to| !in_place(to));
+                for to in elsewhere.chain(destinations.iter().find(in_place)) {
+                    self.transfer(from, slice::from_ref(to), count);
+                }
+            }
+        }
+    }
+
+    /// [`run`](Self::run), where every element passes through an accumulator.
+    #[inline]
+    unsafe fn fold(
+        &self,
+        first: Source,
+        rest: &[Source],
+        destinations: &[Destination],
+        count: usize,
+    ) {
+        let job = Job { first, rest, destinations, scalars: self.scalars };
+        let lanes = count * usize::from(self.entry.lanes);
+        let long = count * self.size(Form::Input) >= LONG_RUN;
+        // SAFETY: the processor has the path, and only `fold_aligned` is left to stream and fence.
+        unsafe {
+            if long || destinations.iter().any(|to| to.streaming) {
+                self.fold_aligned(&job, lanes);
+            } else {
+                self.entry.routines[self.path as usize](&job, 0, lanes);
+            }
+        }
+    }
+
+    /// Peels a head off the job, so that the destination that gains most gets whole cache lines.
+    unsafe fn fold_aligned(&self, job: &Job, lanes: usize) {
+        let streaming = job.destinations.iter().find(|to| to.streaming);
+        let Some(lead) = streaming.or(job.destinations.first()) else { return };
+        let lane_size = self.size(lead.form) / usize::from(self.entry.lanes);
+        let head = (lead.ptr.addr().wrapping_neg() % CACHE_LINE / lane_size).min(lanes);
+        let routine = self.entry.routines[self.path as usize];
+        // SAFETY: the processor has the path, the ranges split the job, and the fence follows.
+        unsafe {
+            routine(job, 0, head);
+            routine(job, head, lanes);
+        }
+        if streaming.is_some() {
+            fence();
+        }
+    }
+}
+
+#[inline]
+fn is_i64(x: f64) -> bool {
+    // 2⁶³ saturates to `i64::MAX`, which rounds back to it.
+    x as i64 as f64 == x && x < i64::MAX as f64
+}

@@ -1,0 +1,113 @@
+//! The instruction sets, and the choice among them.
+
+use std::sync::LazyLock;
+
+use crate::arithmetic::Arithmetic;
+use crate::float::{HALF, Minifloat};
+use crate::fold::{self, Job, Routine, map};
+#[cfg(target_arch = "x86_64")]
+use crate::x86;
+
+/// An instruction set that the kernels are compiled for. All give the same bits.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Path {
+    /// What every processor of the target has, such as SSE2 or Neon. It has no streaming stores.
+    Portable,
+    /// AVX2 with F16C.
+    Avx2,
+    /// AVX-512 F, BW, DQ and VL.
+    Avx512,
+}
+
+impl Path {
+    const ALL: [Self; 3] = [Self::Portable, Self::Avx2, Self::Avx512];
+
+    /// The paths that this processor can run, slowest first.
+    pub fn available() -> impl Iterator<Item = Self> + Clone {
+        Self::ALL.into_iter().filter(|path| path.is_available())
+    }
+
+    /// The fastest path that this processor can run.
+    #[inline]
+    pub fn best() -> Self {
+        static BEST: LazyLock<Path> =
+            LazyLock::new(|| Path::available().last().unwrap_or(Path::Portable));
+        *BEST
+    }
+
+    pub(crate) fn is_available(self) -> bool {
+        match self {
+            Self::Portable => true,
+            #[cfg(target_arch = "x86_64")]
+            Self::Avx2 => x86::has_avx2(),
+            #[cfg(target_arch = "x86_64")]
+            Self::Avx512 => x86::has_avx512(),
+            #[cfg(not(target_arch = "x86_64"))]
+            Self::Avx2 | Self::Avx512 => false,
+        }
+    }
+}
+
+/// One arithmetic's routines, indexed by [`Path`].
+pub(crate) type Routines = [Routine; Path::ALL.len()];
+
+/// Compiles `A` for each path.
+pub(crate) const fn on_each_path<A: Arithmetic>() -> Routines {
+    #[cfg(target_arch = "x86_64")]
+    return [portable::<A>, x86::avx2::<A>, x86::avx512::<A>];
+    #[cfg(not(target_arch = "x86_64"))]
+    return [portable::<A>; _];
+}
+
+/// The few operations that a compiler does not derive from plain Rust, for one instruction set.
+///
+/// A value of the type is proof that the processor has the instructions.
+pub(crate) trait Isa: Copy {
+    /// The bytes of accumulators in a full block: four registers hide the cost of the walk over
+    /// sources and destinations, and leave enough registers for conversions.
+    const BLOCK: usize;
+
+    #[inline(always)]
+    fn widen_f16<const N: usize>(self, block: [u16; N]) -> [f32; N] {
+        map(block, |x| Minifloat::widen(HALF, x.into()))
+    }
+
+    #[inline(always)]
+    fn narrow_f16<const N: usize>(self, block: [f32; N]) -> [u16; N] {
+        map(block, |x| Minifloat::narrow(HALF, x) as u16)
+    }
+
+    /// Stores a block past the cache. [`fence`] must follow.
+    ///
+    /// # Safety
+    ///
+    /// `to` is valid for an unaligned write.
+    #[inline(always)]
+    unsafe fn stream<B: Copy>(self, to: *mut B, block: B) {
+        // SAFETY: the caller's promise.
+        unsafe { to.write_unaligned(block) }
+    }
+}
+
+/// Orders the streaming stores so far before all later stores.
+#[inline]
+pub(crate) fn fence() {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: every x86-64 processor has SSE.
+    unsafe {
+        std::arch::x86_64::_mm_sfence();
+    }
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct Portable;
+
+impl Isa for Portable {
+    const BLOCK: usize = 128;
+}
+
+/// The portable [`Routine`].
+unsafe fn portable<A: Arithmetic>(job: &Job, start: usize, end: usize) {
+    // SAFETY: the contract is the same.
+    unsafe { fold::fold::<A, _>(Portable, job, start, end) }
+}
