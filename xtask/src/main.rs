@@ -1,1 +1,41 @@
-fn main() {}
+//! The workspace's automation, run as `cargo xtask`.
+#![forbid(unsafe_code)]
+
+mod bench;
+mod process;
+mod test;
+mod workspace;
+
+use std::process::ExitCode;
+
+use clap::Parser;
+
+use crate::workspace::Workspace;
+
+/// The workspace's automation.
+#[derive(Parser)]
+#[command(bin_name = "cargo xtask")]
+enum Task {
+    /// Runs the tests.
+    Test(test::Options),
+    /// Races rankwise against Open MPI, MPICH and hand-written floors.
+    ///
+    /// Needs gcc and micromamba. The MPIs are installed from conda-forge under target/peers, or in
+    /// the folder that RANKWISE_XTASK_PEERS names. Results are also written to target/bench.
+    Bench(bench::Options),
+}
+
+fn main() -> ExitCode {
+    let task = Task::parse();
+    let outcome = Workspace::find().and_then(|workspace| match task {
+        Task::Test(options) => test::run(&workspace, &options),
+        Task::Bench(options) => bench::run(&workspace, &options),
+    });
+    match outcome {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            eprintln!("error: {error:#}");
+            ExitCode::FAILURE
+        }
+    }
+}

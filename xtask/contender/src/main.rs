@@ -1,0 +1,82 @@
+//! Checks and times rankwise's collectives on f32 with sum.
+//!
+//! This is the twin of `xtask/peers/mpi_bench.c`, with the same arguments, data, checks, timing and
+//! output. Change the two together.
+#![forbid(unsafe_code)]
+
+mod timing;
+mod trial;
+
+use std::ops::DerefMut;
+
+use anyhow::{Result, ensure};
+use clap::{ArgAction, Parser, ValueEnum};
+use rankwise::Communicator;
+
+use crate::trial::{Collective, Trial, value};
+
+/// Prints `collective,ranks,bytes,microseconds` for each collective and size.
+#[derive(Parser)]
+struct Arguments {
+    #[arg(required = true, num_args = 1, value_delimiter = ',', action = ArgAction::Set)]
+    collectives: Vec<Collective>,
+    /// The larger of a rank's input and output, as in nccl-tests.
+    #[arg(required = true, num_args = 1, value_delimiter = ',', action = ArgAction::Set)]
+    bytes: Vec<usize>,
+    options: Vec<Mode>,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+enum Mode {
+    /// Rewrites the input before each call, and times only the call.
+    Fresh,
+    /// Has one buffer for input and output. For all_reduce alone.
+    InPlace,
+    /// Takes the buffers from the library's allocator.
+    Shared,
+}
+
+fn main() -> Result<()> {
+    let Arguments { collectives, bytes, options } = Arguments::parse();
+    let comm = Communicator::from_env()?;
+    for collective in collectives {
+        let sizes = if collective == Collective::Barrier { &bytes[..1] } else { &bytes };
+        for &bytes in sizes {
+            let time = measure(&comm, collective, bytes, &options)?;
+            if comm.rank() == 0 {
+                println!("{collective},{},{bytes},{time:.3}", comm.size());
+            }
+        }
+    }
+    Ok(())
+}
+
+/// Checks one call, then returns the microseconds that a call takes.
+fn measure(
+    comm: &Communicator,
+    collective: Collective,
+    bytes: usize,
+    options: &[Mode],
+) -> Result<f64> {
+    let in_place = options.contains(&Mode::InPlace);
+    ensure!(!in_place || collective == Collective::AllReduce, "no in-place form: {collective}");
+    let count = bytes / size_of::<f32>();
+    let buffer = || -> Result<Box<dyn DerefMut<Target = [f32]>>> {
+        if options.contains(&Mode::Shared) {
+            Ok(Box::new(comm.alloc::<f32>(count)?))
+        } else {
+            Ok(Box::new(vec![0.0; count]))
+        }
+    };
+    let master: Vec<_> = (0..count).map(|i| value(comm.rank(), i)).collect();
+    let (mut input, mut output) = (buffer()?, buffer()?);
+    input.copy_from_slice(&master);
+    output.fill(-1.0);
+
+    let mut trial = Trial { comm, collective, in_place, input: &mut input, output: &mut output };
+    trial.refill(&master);
+    trial.call()?;
+    ensure!(trial.is_right(), "wrong result: {collective} of {bytes} bytes");
+    let refill = options.contains(&Mode::Fresh).then_some(&*master);
+    Ok(timing::microseconds_per_call(&mut trial, refill)?)
+}

@@ -1,0 +1,155 @@
+//! `cargo xtask bench`: rankwise against its peers and against hand-written floors.
+//!
+//! A *case* names a collective, a layout and the *contenders*. A *race* is a case at given sizes,
+//! with unchanged or with rewritten buffers. A *job* is one launch of one contender, which times
+//! each size once, and a *round* runs every job once. A machine's speed drifts, so rounds are
+//! interleaved and each contender's best one is compared with the others' best.
+
+mod cases;
+mod plot;
+mod programs;
+mod race;
+mod report;
+mod size;
+mod standings;
+
+use std::num::NonZeroUsize;
+use std::path::Path;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use clap::ValueEnum;
+use clap::builder::{PossibleValue, PossibleValuesParser};
+use indicatif::{ProgressBar, ProgressStyle};
+
+use self::cases::{CASES, Case};
+use self::programs::Programs;
+use self::race::{Buffers, Job, Race, Results};
+use self::size::Size;
+use self::standings::Standings;
+use crate::process;
+use crate::workspace::Workspace;
+
+/// A healthy job takes a few seconds.
+const JOB_LIMIT: Duration = Duration::from_secs(120);
+
+#[derive(clap::Args)]
+pub(crate) struct Options {
+    /// Runs only these cases.
+    #[arg(long, short, value_delimiter = ',', value_parser = case_names())]
+    cases: Vec<String>,
+    /// Times these sizes in place of each case's own, such as 8,64k,16M.
+    #[arg(long, short, value_delimiter = ',')]
+    sizes: Vec<Size>,
+    /// How many times each contender runs.
+    #[arg(long, short, default_value = "9")]
+    rounds: NonZeroUsize,
+    /// Runs only with this kind of buffers.
+    #[arg(long, short)]
+    buffers: Option<Buffers>,
+    /// Leaves these contenders out.
+    #[arg(long, short, value_delimiter = ',')]
+    without: Vec<Rivals>,
+    /// Reduces in place. The floors have no such form and are left out.
+    #[arg(long)]
+    in_place: bool,
+    /// Draws the plot of a full run to docs/performance.svg.
+    #[arg(long, conflicts_with_all = ["cases", "sizes", "buffers", "without", "in_place"])]
+    publish: bool,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+enum Rivals {
+    Peers,
+    Floors,
+}
+
+fn case_names() -> PossibleValuesParser {
+    PossibleValuesParser::new(CASES.iter().map(|it| PossibleValue::new(it.name).help(it.title)))
+}
+
+impl Options {
+    fn races(&self) -> Vec<Race> {
+        let wanted =
+            |case: &&Case| self.cases.is_empty() || self.cases.iter().any(|name| name == case.name);
+        let mut races = Race::each(CASES.iter().filter(wanted));
+        races.retain(|race| self.buffers.is_none_or(|buffers| buffers == race.buffers));
+        for race in &mut races {
+            race.in_place = self.in_place;
+            if !self.sizes.is_empty() {
+                race.sizes = self.sizes.iter().copied().collect();
+            }
+            if self.without.contains(&Rivals::Peers) {
+                race.case.peers = &[];
+            }
+            if self.without.contains(&Rivals::Floors) || self.in_place {
+                race.case.floors = &[];
+            }
+        }
+        races
+    }
+}
+
+pub(crate) fn run(workspace: &Workspace, options: &Options) -> Result<()> {
+    let folder = workspace.target.join("bench");
+    let plot = bench(workspace, &options.races(), options.rounds.get(), &folder)?;
+    if options.publish {
+        workspace.shell.write_file("docs/performance.svg", plot)?;
+        eprintln!("published docs/performance.svg");
+    }
+    Ok(())
+}
+
+/// Shows that every contender still runs and gets the right answers, however slowly.
+pub(crate) fn smoke(workspace: &Workspace) -> Result<()> {
+    let mut races = Race::each(CASES);
+    for race in &mut races {
+        // Two, since no one size suits every floor.
+        race.sizes = race.sizes.iter().copied().take(2).collect();
+    }
+    bench(workspace, &races, 1, &workspace.target.join("bench-smoke")).map(drop)
+}
+
+/// Runs the races, prints their report, saves it in `folder` beside their plot, and returns that.
+fn bench(workspace: &Workspace, races: &[Race], rounds: usize, folder: &Path) -> Result<String> {
+    let heats = race::heats(races);
+    let programs = Programs::prepare(workspace, heats.iter().flatten())?;
+    let results = measure(&programs, &heats, rounds)?;
+
+    let standings: Vec<_> = races.iter().map(|race| Standings::of(race, &results)).collect();
+    let report = report::render(&report::conditions(&programs.versions(), rounds)?, &standings);
+    print!("{report}");
+    workspace.shell.write_file(folder.join("report.md"), report)?;
+    let plot = plot::draw(&standings)?;
+    workspace.shell.write_file(folder.join("performance.svg"), &plot)?;
+    eprintln!("wrote report.md and performance.svg in {}", folder.display());
+    Ok(plot)
+}
+
+fn measure(programs: &Programs<'_>, heats: &[Vec<Job>], rounds: usize) -> Result<Results> {
+    let jobs = heats.iter().flatten().count();
+    // It is redrawn only between jobs: a ticking thread would disturb them.
+    let progress = ProgressBar::new((rounds * jobs) as u64)
+        .with_style(ProgressStyle::with_template("{bar:24} {eta:>3} left  {prefix}: {wide_msg}")?);
+    let mut results = Results::new();
+    for round in 0..rounds {
+        progress.set_prefix(format!("round {} of {rounds}", round + 1));
+        if progress.is_hidden() {
+            eprintln!("{}, after {} s", progress.prefix(), progress.elapsed().as_secs());
+        }
+        for job in race::running_order(heats, round) {
+            progress.set_message(job.to_string());
+            let times = process::read_within(JOB_LIMIT, programs.command(job)?)
+                .and_then(|output| job.parse(&output))
+                .inspect_err(|_| progress.finish_and_clear())
+                .with_context(|| job.to_string())?;
+            let series = results.entry(job.clone()).or_default();
+            for (size, time) in times {
+                series.entry(size).or_default().push(time);
+            }
+            progress.inc(1);
+        }
+    }
+    progress.finish_and_clear();
+    Ok(results)
+}

@@ -1,0 +1,150 @@
+//! What is raced against what. To add a case, add an entry to [`CASES`].
+
+use super::size::{Size, kib, mib};
+
+#[derive(Clone, Copy)]
+pub(super) struct Case {
+    /// For the command line.
+    pub name: &'static str,
+    pub title: &'static str,
+    pub collective: &'static str,
+    pub ranks: usize,
+    pub cores: Cores,
+    pub sizes: &'static [Size],
+    pub ours: Contender,
+    /// At each size we are compared with the fastest of these.
+    pub peers: &'static [Contender],
+    /// Hand-written methods that would work on our kind of buffers.
+    pub floors: &'static [Contender],
+    pub target: Target,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(super) enum Cores {
+    /// Each rank is bound to a core of its own.
+    OnePerRank,
+    /// The ranks are unbound, and compete for this many.
+    Shared(usize),
+}
+
+/// What the fastest peer's time over ours should reach.
+#[derive(Clone, Copy)]
+pub(super) struct Target {
+    /// As a geometric mean over the sizes.
+    pub mean: f64,
+    /// At every size.
+    pub least: f64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(super) struct Contender {
+    pub name: &'static str,
+    pub program: Program,
+}
+
+type Settings = &'static [(&'static str, &'static str)];
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(super) enum Program {
+    /// `contender`, with further flags for `rankwise run`, an environment, and options of its own.
+    Rankwise { flags: &'static [&'static str], env: Settings, options: &'static [&'static str] },
+    /// `mpi_bench.c`, with these MCA parameters.
+    OpenMpi(Settings),
+    /// `mpi_bench.c`.
+    Mpich,
+    /// This method of `floor.c`.
+    Floor(&'static str),
+}
+
+pub(super) const CASES: &[Case] = &[
+    TWO_RANKS,
+    Case {
+        name: "shared",
+        title: "All-reduce, 2 ranks, the library's buffers",
+        ours: Contender {
+            name: "rankwise",
+            program: Program::Rankwise { flags: &[], env: &[], options: &["shared"] },
+        },
+        floors: &[LINE, STAGED, STREAM, CMA, HALVES, WHOLE],
+        target: Target { mean: 2.75, least: 1.5 },
+        ..TWO_RANKS
+    },
+    Case {
+        name: "crowded",
+        title: "All-reduce, 8 ranks on 2 cores",
+        ranks: 8,
+        cores: Cores::Shared(2),
+        sizes: &[Size(32), kib(1), kib(64), mib(1), mib(16)],
+        peers: &[OPEN_MPI_YIELDING],
+        floors: &[],
+        target: Target { mean: 1.3, least: 0.9 },
+        ..TWO_RANKS
+    },
+    Case {
+        name: "tcp",
+        title: "All-reduce, 2 ranks, TCP on loopback",
+        ours: rankwise("rankwise", &[("RANKWISE_TRANSPORT", "tcp")]),
+        peers: &[OPEN_MPI_TCP],
+        floors: &[],
+        target: Target { mean: 1.2, least: 0.9 },
+        ..TWO_RANKS
+    },
+];
+
+const TWO_RANKS: Case = Case {
+    name: "vec",
+    title: "All-reduce, 2 ranks, ordinary buffers",
+    collective: "all_reduce",
+    ranks: 2,
+    cores: Cores::OnePerRank,
+    sizes: &[Size(8), kib(1), kib(64), mib(1), mib(16), mib(64)],
+    ours: rankwise("rankwise", &[]),
+    peers: &[OPEN_MPI_SM, OPEN_MPI_UCX, MPICH],
+    floors: &[LINE, STAGED, STREAM, CMA],
+    target: Target { mean: 1.5, least: 0.9 },
+};
+
+const OPEN_MPI_SM: Contender = open_mpi("Open MPI, sm", &[("pml", "ob1"), ("btl", "self,sm")]);
+/// Without "any", Open MPI takes UCX only where there is InfiniBand.
+const OPEN_MPI_UCX: Contender = open_mpi(
+    "Open MPI, UCX",
+    &[("pml", "ucx"), ("btl", "self"), ("pml_ucx_tls", "any"), ("pml_ucx_devices", "any")],
+);
+const OPEN_MPI_YIELDING: Contender = open_mpi(
+    "Open MPI, yielding",
+    &[("pml", "ob1"), ("btl", "self,sm"), ("mpi_yield_when_idle", "1")],
+);
+const OPEN_MPI_TCP: Contender =
+    open_mpi("Open MPI, TCP", &[("pml", "ob1"), ("btl", "self,tcp"), ("btl_tcp_if_include", "lo")]);
+const MPICH: Contender = Contender { name: "MPICH", program: Program::Mpich };
+
+const LINE: Contender = floor("Floor: one cache line", "line");
+const STAGED: Contender = floor("Floor: staging ring", "staged");
+const STREAM: Contender = floor("Floor: ring, non-temporal", "stream");
+const CMA: Contender = floor("Floor: process_vm_readv", "cma");
+const HALVES: Contender = floor("Floor: mapped, two-shot", "halves");
+const WHOLE: Contender = floor("Floor: mapped, one-shot", "whole");
+
+const fn rankwise(name: &'static str, env: Settings) -> Contender {
+    Contender { name, program: Program::Rankwise { flags: &[], env, options: &[] } }
+}
+
+const fn open_mpi(name: &'static str, parameters: Settings) -> Contender {
+    Contender { name, program: Program::OpenMpi(parameters) }
+}
+
+const fn floor(name: &'static str, method: &'static str) -> Contender {
+    Contender { name, program: Program::Floor(method) }
+}
+
+impl Contender {
+    /// Whether it is timed at this size.
+    pub(super) fn takes(&self, size: Size) -> bool {
+        // No other floor can win where the message fits a cache line beside its flag.
+        let fits_a_line = size <= Size(56);
+        match self.program {
+            Program::Floor(_) => fits_a_line == (*self == LINE),
+            _ => true,
+        }
+    }
+}

@@ -1,0 +1,167 @@
+//! Installs and builds the contenders, and knows how each is launched.
+
+use std::path::{self, Path, PathBuf};
+use std::{env, fs};
+
+use anyhow::{Context, Result, ensure};
+use nix::sched::{CpuSet, sched_getaffinity};
+use nix::unistd::Pid;
+use xshell::{Cmd, cmd};
+
+use super::cases::{Cores, Program};
+use super::race::{Buffers, Job};
+use crate::workspace::Workspace;
+
+/// A conda-forge package.
+struct Mpi {
+    name: &'static str,
+    package: &'static str,
+    major: &'static str,
+}
+
+const OPEN_MPI: Mpi = Mpi { name: "Open MPI", package: "openmpi", major: "5" };
+const MPICH: Mpi = Mpi { name: "MPICH", package: "mpich", major: "5" };
+
+pub(super) struct Programs<'a> {
+    workspace: &'a Workspace,
+    /// Holds a conda environment for each MPI.
+    peers: PathBuf,
+    /// Holds the compiled C programs.
+    probes: PathBuf,
+}
+
+impl<'a> Programs<'a> {
+    /// Gets ready what these jobs run, and nothing else.
+    pub(super) fn prepare<'j>(
+        workspace: &'a Workspace,
+        jobs: impl Iterator<Item = &'j Job>,
+    ) -> Result<Self> {
+        let peers = match env::var_os("RANKWISE_XTASK_PEERS") {
+            Some(folder) => path::absolute(folder).context("RANKWISE_XTASK_PEERS")?,
+            None => workspace.target.join("peers"),
+        };
+        let probes = workspace.shell.create_dir(workspace.target.join("probes"))?;
+        let programs = Self { workspace, peers, probes };
+
+        let wanted: Vec<_> = jobs.map(|job| job.contender.program).collect();
+        if wanted.iter().any(|it| matches!(it, Program::OpenMpi(_))) {
+            programs.build_mpi_bench(&OPEN_MPI)?;
+        }
+        if wanted.contains(&Program::Mpich) {
+            programs.build_mpi_bench(&MPICH)?;
+        }
+        if wanted.iter().any(|it| matches!(it, Program::Floor(_))) {
+            programs.gcc("floor.c", "floor").args(["-O3", "-march=native"]).run()?;
+        }
+        workspace.cargo("build --release --package rankwise-cli --package contender").run()?;
+        Ok(programs)
+    }
+
+    fn gcc(&self, source: &str, program: &str) -> Cmd<'a> {
+        let source = self.workspace.root.join("xtask/peers").join(source);
+        let program = self.probes.join(program);
+        cmd!(self.workspace.shell, "gcc -Wall -Wextra {source} -o {program}").quiet()
+    }
+
+    fn build_mpi_bench(&self, mpi: &Mpi) -> Result<()> {
+        let prefix = self.peers.join(mpi.package);
+        if self.version(mpi).is_none() {
+            self.install(mpi, &prefix)?;
+        }
+        // The packages' `mpicc` would ask for conda's own compiler.
+        let prefix = prefix.display();
+        let paths = [
+            format!("-I{prefix}/include"),
+            format!("-L{prefix}/lib"),
+            format!("-Wl,-rpath,{prefix}/lib"),
+        ];
+        Ok(self.gcc("mpi_bench.c", mpi.package).args(paths).args(["-O2", "-lmpi"]).run()?)
+    }
+
+    fn install(&self, &Mpi { name, package, major }: &Mpi, prefix: &Path) -> Result<()> {
+        let shell = &self.workspace.shell;
+        cmd!(shell, "micromamba --version").read().with_context(|| {
+            format!("installing {name} needs micromamba on the PATH (or pass `--without peers`)")
+        })?;
+        cmd!(shell, "micromamba create --yes --quiet --prefix {prefix} {package}={major}")
+            .args(["--override-channels", "--channel", "conda-forge"])
+            .run()
+            .with_context(|| format!("cannot install {name}"))
+    }
+
+    /// Reads the name of conda's record, which it writes once the package is in place.
+    fn version(&self, &Mpi { package, major, .. }: &Mpi) -> Option<String> {
+        let records = fs::read_dir(self.peers.join(package).join("conda-meta")).ok()?;
+        records.flatten().find_map(|record| {
+            let name = record.file_name().into_string().ok()?;
+            let (minor, _build) =
+                name.strip_prefix(&format!("{package}-{major}."))?.split_once('-')?;
+            Some(format!("{major}.{minor}"))
+        })
+    }
+
+    /// The installed peers, such as "MPICH 5.0.2".
+    pub(super) fn versions(&self) -> Vec<String> {
+        let installed = |mpi: &Mpi| Some(format!("{} {}", mpi.name, self.version(mpi)?));
+        [OPEN_MPI, MPICH].iter().filter_map(installed).collect()
+    }
+
+    pub(super) fn command(&self, job: &Job) -> Result<Cmd<'a>> {
+        let ranks = job.ranks.to_string();
+        let bound = job.cores == Cores::OnePerRank;
+        let binding = if bound { "core" } else { "none" };
+        let sizes: Vec<_> = job.sizes.iter().map(|size| size.0.to_string()).collect();
+        let mut workload = vec![sizes.join(",")];
+        workload.extend((job.buffers == Buffers::Rewritten).then(|| "fresh".into()));
+        workload.extend(job.in_place.then(|| "in-place".into()));
+
+        // Settings go through `env`, so that a failed command can be pasted into a shell.
+        let mut command = self.workspace.shell.cmd("env");
+        if let Cores::Shared(count) = job.cores {
+            command = self.workspace.shell.cmd("taskset").args(["-c", &first_cores(count)?, "env"]);
+        }
+        let mpiexec = |command: Cmd<'a>, mpi: &Mpi| {
+            // UCX would otherwise listen on every interface.
+            let launcher = self.peers.join(mpi.package).join("bin/mpiexec");
+            command.arg("UCX_NET_DEVICES=lo").arg(launcher).args(["-n", &ranks])
+        };
+        let release = self.workspace.target.join("release");
+        Ok(match job.contender.program {
+            Program::Rankwise { flags, env, options } => command
+                .args(env.iter().map(|(name, value)| format!("{name}={value}")))
+                .arg(release.join("rankwise"))
+                .args(["run", "-n", &ranks])
+                .args(bound.then_some("--bind"))
+                .args(flags)
+                .arg("--")
+                .arg(release.join("contender"))
+                .arg(job.collective)
+                .args(workload)
+                .args(options),
+            Program::OpenMpi(parameters) => mpiexec(command, &OPEN_MPI)
+                .args(["--allow-run-as-root", "--bind-to", binding])
+                .args(["--map-by", if bound { "core" } else { ":oversubscribe" }])
+                .args(parameters.iter().flat_map(|&(name, value)| ["--mca", name, value]))
+                .arg(self.probes.join(OPEN_MPI.package))
+                .arg(job.collective)
+                .args(workload),
+            Program::Mpich => mpiexec(command, &MPICH)
+                .args(["-launcher", "fork", "-localhost", "127.0.0.1", "-bind-to", binding])
+                .arg(self.probes.join(MPICH.package))
+                .arg(job.collective)
+                .args(workload),
+            Program::Floor(method) => {
+                command.arg(self.probes.join("floor")).arg(method).args(workload)
+            }
+        })
+    }
+}
+
+/// The first `count` cores that this process may use, as a list for `taskset`.
+fn first_cores(count: usize) -> Result<String> {
+    let allowed = sched_getaffinity(Pid::this())?;
+    let cores = (0..CpuSet::count()).filter(|&core| allowed.is_set(core) == Ok(true));
+    let cores: Vec<_> = cores.take(count).map(|core| core.to_string()).collect();
+    ensure!(cores.len() == count, "this case needs {count} cores, and has {}", cores.len());
+    Ok(cores.join(","))
+}

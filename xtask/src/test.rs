@@ -1,0 +1,125 @@
+//! `cargo xtask test`: the suites, and how each one runs.
+
+use std::io::{BufRead, BufReader};
+use std::process::{Command, Stdio};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, ensure};
+use clap::builder::PossibleValuesParser;
+use xshell::Cmd;
+
+use crate::workspace::Workspace;
+use crate::{bench, process};
+
+type Suite = (&'static str, fn(&Workspace) -> Result<()>);
+
+/// These need only Rust.
+const BASIC: &[Suite] = &[("workspace", workspace), ("examples", examples), ("loom", loom)];
+
+/// These need much memory or outside parts, which they set up themselves.
+const FURTHER: &[Suite] = &[("huge", huge), ("bench", bench::smoke)];
+
+const EXAMPLE_LIMIT: Duration = Duration::from_secs(120);
+
+#[derive(clap::Args)]
+pub(crate) struct Options {
+    /// Adds the suites that need much memory or more than Rust.
+    #[arg(long)]
+    all: bool,
+    /// Runs only these suites.
+    #[arg(conflicts_with = "all", value_parser = suite_names())]
+    suites: Vec<String>,
+}
+
+fn suite_names() -> PossibleValuesParser {
+    PossibleValuesParser::new(BASIC.iter().chain(FURTHER).map(|(name, _)| name))
+}
+
+pub(crate) fn run(workspace: &Workspace, options: &Options) -> Result<()> {
+    let mut suites = BASIC.to_vec();
+    if options.all || !options.suites.is_empty() {
+        suites.extend(FURTHER);
+    }
+    if !options.suites.is_empty() {
+        suites.retain(|(name, _)| options.suites.iter().any(|wanted| wanted == name));
+    }
+    for (name, suite) in suites {
+        let start = Instant::now();
+        suite(workspace).with_context(|| format!("suite `{name}`"))?;
+        eprintln!("suite `{name}` passed in {:.0?}", start.elapsed());
+    }
+    Ok(())
+}
+
+fn workspace(workspace: &Workspace) -> Result<()> {
+    run_tests(workspace.cargo("test --workspace"))
+}
+
+fn examples(workspace: &Workspace) -> Result<()> {
+    let targets = workspace.packages.iter().flat_map(|package| &package.targets);
+    let examples: Vec<_> = targets.filter(|target| target.is_example()).collect();
+    ensure!(!examples.is_empty(), "the workspace has no examples");
+    // Built first, so that the limit is on running alone.
+    workspace.cargo("build --workspace --examples").run()?;
+    for example in examples {
+        eprintln!("example `{}`", example.name);
+        let command = workspace.cargo("run --quiet --example").arg(&example.name);
+        print!("{}", process::read_within(EXAMPLE_LIMIT, command)?);
+    }
+    Ok(())
+}
+
+fn loom(workspace: &Workspace) -> Result<()> {
+    run_tests(
+        workspace
+            .cargo("test --release --package rankwise-transport --lib loom")
+            .env("RUSTFLAGS", "--cfg loom")
+            // Other flags rebuild everything, so keep these builds away from the ordinary ones.
+            .env("CARGO_TARGET_DIR", workspace.target.join("loom")),
+    )
+}
+
+fn huge(workspace: &Workspace) -> Result<()> {
+    run_tests(workspace.cargo("test --release --package rankwise-tests --test huge -- --ignored"))
+}
+
+/// Runs a `cargo test`. Cargo is content when a filter or a `cfg` leaves no test; this is not.
+fn run_tests(command: Cmd<'_>) -> Result<()> {
+    let shown = command.to_string();
+    eprintln!("$ {shown}");
+    let mut cargo = Command::from(command).stdout(Stdio::piped()).spawn()?;
+    let mut passed = 0;
+    for line in BufReader::new(cargo.stdout.take().expect("it is piped")).split(b'\n') {
+        let line = String::from_utf8_lossy(&line?).into_owned();
+        println!("{line}");
+        passed += passed_tests(&line).unwrap_or(0);
+    }
+    ensure!(cargo.wait()?.success(), "`{shown}` failed");
+    ensure!(passed > 0, "`{shown}` ran no test");
+    Ok(())
+}
+
+/// The count in the test harness's closing line.
+fn passed_tests(line: &str) -> Option<usize> {
+    let (before, _) = line.strip_prefix("test result: ")?.split_once(" passed;")?;
+    before.rsplit(' ').next()?.parse().ok()
+}
+
+#[cfg(test)]
+mod tests {
+    use xshell::Shell;
+
+    use super::*;
+
+    #[test]
+    fn a_run_passes_only_if_it_succeeds_and_some_test_ran() {
+        let shell = Shell::new().unwrap();
+        let run = |passed: usize, code: i32| {
+            let summary = format!("test result: ok. {passed} passed; 0 failed; 7 ignored");
+            run_tests(shell.cmd("sh").arg("-c").arg(format!("echo '{summary}'; exit {code}")))
+        };
+        run(12, 0).unwrap();
+        assert!(run(0, 0).unwrap_err().to_string().ends_with("ran no test"));
+        assert!(run(12, 101).unwrap_err().to_string().ends_with("failed"));
+    }
+}

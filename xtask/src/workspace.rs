@@ -1,0 +1,38 @@
+//! Where things are.
+
+use std::path::PathBuf;
+
+use anyhow::Result;
+use cargo_metadata::{MetadataCommand, Package};
+use xshell::{Cmd, Shell};
+
+pub(crate) struct Workspace {
+    /// Runs commands in `root`.
+    pub shell: Shell,
+    pub root: PathBuf,
+    /// Cargo's target directory, wherever the user has put it.
+    pub target: PathBuf,
+    pub packages: Vec<Package>,
+}
+
+impl Workspace {
+    pub(crate) fn find() -> Result<Self> {
+        let metadata = MetadataCommand::new().no_deps().exec()?;
+        let shell = Shell::new()?;
+        shell.change_dir(&metadata.workspace_root);
+        // A relative one would otherwise change its meaning along with the directory.
+        shell.set_var("CARGO_TARGET_DIR", &metadata.target_directory);
+        Ok(Self {
+            shell,
+            root: metadata.workspace_root.into(),
+            target: metadata.target_directory.into(),
+            packages: metadata.packages,
+        })
+    }
+
+    /// The cargo that started us, with arguments separated by spaces.
+    pub(crate) fn cargo(&self, arguments: &str) -> Cmd<'_> {
+        let cargo = self.shell.var_os("CARGO").unwrap_or_else(|| "cargo".into());
+        self.shell.cmd(cargo).args(arguments.split(' '))
+    }
+}
