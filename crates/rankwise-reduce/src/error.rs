@@ -46,7 +46,7 @@ pub enum Error {
     #[error(transparent)]
     Unsupported(#[from] Unsupported),
     /// A source is not as long as the output.
-    #[error("`{op}` of {data_type}: source {index} has {found} elements, the output {expected}")]
+    #[error("`{op}` of {data_type}: source {index} has length {found}, but the output {expected}")]
     Length {
         /// The operator.
         op: Op,

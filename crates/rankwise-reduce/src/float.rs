@@ -84,38 +84,62 @@ impl Float for bf16 {
     type Real = f32;
 
     #[inline(always)]
-    fn widen<const N: usize>(_: impl Isa, block: [u16; N]) -> [f32; N] {
-        map(block, |x| f32::from_bits(u32::from(x) << 16))
+    fn widen<const N: usize>(isa: impl Isa, block: [u16; N]) -> [f32; N] {
+        isa.widen_bf16(block)
     }
 
-    // AVX-512 has an instruction for this, but it flushes subnormals to zero.
     #[inline(always)]
-    fn narrow<const N: usize>(_: impl Isa, block: [f32; N]) -> [u16; N] {
-        map(block, |x| round_off(x.to_bits(), 16) as u16)
+    fn narrow<const N: usize>(isa: impl Isa, block: [f32; N]) -> [u16; N] {
+        isa.narrow_bf16(block)
     }
 }
 
-macro_rules! float8 {
-    ($float:ty, $format:ident) => {
-        impl Float for $float {
-            type Stored = u8;
-            type Real = f32;
+// The 8-bit floats widen by way of f16, for which there are instructions. They cannot narrow that
+// way, because it would round twice.
 
-            #[inline(always)]
-            fn widen<const N: usize>(_: impl Isa, block: [u8; N]) -> [f32; N] {
-                map(block, |x| $format.widen(x.into()))
-            }
+impl Float for F8E5M2 {
+    type Stored = u8;
+    type Real = f32;
 
+    #[inline(always)]
+    fn widen<const N: usize>(isa: impl Isa, block: [u8; N]) -> [f32; N] {
+        isa.widen_f16(map(block, |x| u16::from(x) << 8))
+    }
+
+    #[inline(always)]
+    fn narrow<const N: usize>(_: impl Isa, block: [f32; N]) -> [u8; N] {
+        map(
+            block,
             #[inline(always)]
-            fn narrow<const N: usize>(_: impl Isa, block: [f32; N]) -> [u8; N] {
-                map(block, |x| $format.narrow(x) as u8)
-            }
-        }
-    };
+            |x| E5M2.narrow(x) as u8,
+        )
+    }
 }
 
-float8!(F8E4M3, E4M3);
-float8!(F8E5M2, E5M2);
+impl Float for F8E4M3 {
+    type Stored = u8;
+    type Real = f32;
+
+    #[inline(always)]
+    fn widen<const N: usize>(isa: impl Isa, block: [u8; N]) -> [f32; N] {
+        // Under a fifth exponent bit of zero, the fields spell an f16 that is 2⁸ times too small.
+        // Only NaN's seven ones carry into that bit, which then completes an f16 NaN.
+        let halves = map(block, |x| {
+            let (sign, magnitude) = (u16::from(x & 0x80) << 8, u16::from(x & 0x7f) << 7);
+            sign | magnitude | (magnitude + 0x80) & 0x4000
+        });
+        map(isa.widen_f16(halves), |x| x * 256.0)
+    }
+
+    #[inline(always)]
+    fn narrow<const N: usize>(_: impl Isa, block: [f32; N]) -> [u8; N] {
+        map(
+            block,
+            #[inline(always)]
+            |x| E4M3.narrow(x) as u8,
+        )
+    }
+}
 
 /// A format with less range than `f32`. The last three fields are bit patterns without a sign.
 #[derive(Clone, Copy)]
@@ -155,8 +179,8 @@ impl Minifloat {
         let sign = (bits << self.sign_shift()) & F32_SIGN;
         let magnitude = bits & (!F32_SIGN >> self.sign_shift());
         let normal = (magnitude << self.fraction_shift()) + self.rebias();
-        let subnormal = (self.pivot() + magnitude, self.pivot());
-        let subnormal = (f32::from_bits(subnormal.0) - f32::from_bits(subnormal.1)).to_bits();
+        let pivot = self.pivot();
+        let subnormal = (f32::from_bits(pivot + magnitude) - f32::from_bits(pivot)).to_bits();
         let finite = if magnitude < 1 << self.fraction_bits { subnormal } else { normal };
         let special = magnitude >= self.infinity.unwrap_or(self.nan);
         f32::from_bits(sign | if special { normal | F32_INFINITY } else { finite })
@@ -206,7 +230,7 @@ impl Minifloat {
 
 /// Shifts out the low `places` bits, rounding to nearest, ties to even.
 #[inline(always)]
-fn round_off(bits: u32, places: u32) -> u32 {
+pub(crate) fn round_off(bits: u32, places: u32) -> u32 {
     let odd = (bits >> places) & 1;
     bits.wrapping_add((1 << (places - 1)) - 1 + odd) >> places
 }

@@ -4,8 +4,8 @@
 //! writes it to each destination. Blocks are arrays of a fixed length, which the compiler keeps in
 //! vector registers. So all buffers advance together, and working in place needs no care.
 //!
-//! Everything here is inlined into one function for each arithmetic and path, and takes its
-//! instruction set from there.
+//! Everything here is inlined into one function for each arithmetic, shape and path, and takes
+//! its instruction set from there.
 
 use bytemuck::Pod;
 
@@ -25,53 +25,103 @@ pub(crate) struct Job<'a> {
 ///
 /// # Safety
 ///
-/// The processor has the routine's path, `start <= end`, and the job meets the contract of
-/// [`Kernel::run`](crate::Kernel::run) for `end` elements. The caller fences streaming stores.
+/// The processor has the routine's path, and `start <= end`. The job has the routine's [`Shape`], and
+/// meets the contract of [`Kernel::run`](crate::Kernel::run) for `end` elements. The caller fences
+/// streaming stores.
 pub(crate) type Routine = unsafe fn(job: &Job, start: usize, end: usize);
+
+/// What a routine knows at compile time about its jobs.
+pub(crate) trait Shape {
+    /// Passes on the job, rebuilt so that the compiler sees what is known.
+    ///
+    /// # Safety
+    ///
+    /// The job has this shape.
+    unsafe fn reveal(job: &Job, then: impl FnOnce(&Job));
+}
+
+/// Any job.
+pub(crate) struct General;
+
+impl Shape for General {
+    #[inline(always)]
+    unsafe fn reveal(job: &Job, then: impl FnOnce(&Job)) {
+        then(job);
+    }
+}
+
+/// Two sources and `M` destinations that don't stream. All their addresses stay in registers.
+pub(crate) struct Pair<const M: usize>;
+
+impl<const M: usize> Shape for Pair<M> {
+    #[inline(always)]
+    unsafe fn reveal(job: &Job, then: impl FnOnce(&Job)) {
+        // SAFETY: the slices have these lengths.
+        let (second, mut destinations) =
+            unsafe { (*job.rest.as_ptr(), *job.destinations.as_ptr().cast::<[Destination; M]>()) };
+        destinations.iter_mut().for_each(|to| to.streaming = false);
+        then(&Job { rest: &[second], destinations: &destinations, ..*job });
+    }
+}
 
 /// The body of every [`Routine`], with the same contract.
 #[inline(always)]
-pub(crate) unsafe fn fold<A: Arithmetic, I: Isa>(isa: I, job: &Job, start: usize, end: usize) {
+pub(crate) unsafe fn fold<A: Arithmetic, S: Shape, I: Isa>(
+    isa: I,
+    job: &Job,
+    start: usize,
+    end: usize,
+) {
     // An array's length cannot be computed from type parameters, so choose among them. Only the
     // chosen one is instantiated.
     macro_rules! by_lanes {
-        ($($full:literal / $short:literal),*) => {$(
+        ($($full:literal),*) => {$(
             if const { I::BLOCK / size_of::<A::Partial>() == $full } {
                 // SAFETY: the contract is the same.
-                return unsafe { step_down::<A, I, $full, $short>(isa, job, start, end) };
+                return unsafe {
+                    S::reveal(job, #[inline(always)] |job| step_down::<A, I, $full>(isa, job, start, end))
+                };
             }
         )*};
     }
-    by_lanes!(256 / 16, 128 / 16, 64 / 8, 32 / 8, 16 / 4, 8 / 2);
+    by_lanes!(256, 128, 64, 32, 16, 8);
     unreachable!("a block holds 8 to 256 accumulators");
 }
 
-/// Covers the range with full blocks, then short ones, then single elements.
+/// Covers the range with full blocks, then ever shorter ones.
 ///
-/// Masked accesses would take fewer steps, but they reach into the next cache line, which another
+/// A masked access would take fewer steps, but it reaches into the next cache line, which another
 /// core may be writing.
 #[inline(always)]
-unsafe fn step_down<A: Arithmetic, I: Isa, const FULL: usize, const SHORT: usize>(
+unsafe fn step_down<A: Arithmetic, I: Isa, const FULL: usize>(
     isa: I,
     job: &Job,
     mut at: usize,
     end: usize,
 ) {
-    // SAFETY: each block lies within the range.
-    unsafe {
-        while end - at >= FULL {
-            block::<A, I, FULL, true>(isa, job, at);
-            at += FULL;
-        }
-        while end - at >= SHORT {
-            block::<A, I, SHORT, false>(isa, job, at);
-            at += SHORT;
-        }
-        while at < end {
-            block::<A, I, 1, false>(isa, job, at);
-            at += 1;
-        }
+    macro_rules! blocks_of {
+        ($lanes:expr, may_stream: $may_stream:literal) => {
+            while end - at >= $lanes {
+                // SAFETY: the block lies within the range.
+                unsafe { block::<A, I, $lanes, $may_stream>(isa, job, at) };
+                at += $lanes;
+                keep_rolled();
+            }
+        };
     }
+    blocks_of!(FULL, may_stream: true);
+    if const { FULL > 16 } {
+        blocks_of!(16, may_stream: false);
+    }
+    blocks_of!(4, may_stream: false);
+    blocks_of!(1, may_stream: false);
+}
+
+/// Stops the compiler from unrolling or vectorising the enclosing loop, at the cost of no
+/// instruction. These loops turn a few times, so setting that up would cost more than they do.
+#[inline(always)]
+fn keep_rolled() {
+    std::hint::black_box(());
 }
 
 /// Does the job for the `N` elements from `at`.
@@ -86,6 +136,7 @@ unsafe fn block<A: Arithmetic, I: Isa, const N: usize, const MAY_STREAM: bool>(
         let mut partial = read::<A, I, N>(isa, job.first, at, job.scalars);
         for &source in job.rest {
             partial = zip(partial, read::<A, I, N>(isa, source, at, job.scalars), A::combine);
+            keep_rolled();
         }
         let partial = map(partial, A::canonical);
         for &to in job.destinations {
@@ -94,6 +145,7 @@ unsafe fn block<A: Arithmetic, I: Isa, const N: usize, const MAY_STREAM: bool>(
             } else {
                 write::<_, I, N, MAY_STREAM>(isa, to, at, A::finish(isa, partial, job.scalars));
             }
+            keep_rolled();
         }
     }
 }

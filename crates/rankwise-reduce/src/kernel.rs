@@ -172,21 +172,28 @@ impl Kernel {
     unsafe fn fan_out(&self, from: Source, destinations: &[Destination], count: usize) {
         let bytes = count * self.size(from.form);
         let verbatim = |to: &Destination| self.is_verbatim(from.form, to.form);
-        let in_place = |to: &&Destination| ptr::eq(from.ptr, to.ptr);
-        let fuse_copies = destinations.iter().all(|to| verbatim(to) && !in_place(&to))
-            && (bytes >= LONG_RUN || destinations.iter().any(|to| to.streaming));
+        let in_place = |to: &Destination| ptr::eq(from.ptr, to.ptr);
+        let fuse_copies = (bytes >= LONG_RUN || destinations.iter().any(|to| to.streaming))
+            && destinations.iter().all(|to| verbatim(to) && !in_place(to));
         // SAFETY: the contracts are the same, and a verbatim destination is as long as its source.
         unsafe {
             if fuse_copies {
-                Self::copier(self.path).fold(from, &[], destinations, bytes);
-            } else if !destinations.iter().any(verbatim) {
-                self.fold(from, &[], destinations, count);
-            } else {
-                // The source must outlast the other destinations' turns.
-                let elsewhere = destinations.iter().filter(|to| !in_place(to));
-                for to in elsewhere.chain(destinations.iter().find(in_place)) {
+                return Self::copier(self.path).fold(from, &[], destinations, bytes);
+            }
+            if !destinations.iter().any(verbatim) {
+                return self.fold(from, &[], destinations, count);
+            }
+            // One at a time, and the one that overwrites the source last.
+            let mut last: &[Destination] = &[];
+            for to in destinations {
+                if in_place(to) {
+                    last = slice::from_ref(to);
+                } else {
                     self.transfer(from, slice::from_ref(to), count);
                 }
+            }
+            if !last.is_empty() {
+                self.transfer(from, last, count);
             }
         }
     }
@@ -202,32 +209,32 @@ impl Kernel {
     ) {
         let job = Job { first, rest, destinations, scalars: self.scalars };
         let lanes = count * usize::from(self.entry.lanes);
-        let long = count * self.size(Form::Input) >= LONG_RUN;
-        // SAFETY: the processor has the path, and only `fold_aligned` is left to stream and fence.
+        let streaming = destinations.iter().find(|to| to.streaming);
+        let routines = match (rest, destinations, streaming) {
+            ([_], [_], None) => &self.entry.pairs[0],
+            ([_], [_, _], None) => &self.entry.pairs[1],
+            _ => &self.entry.general,
+        };
+        let routine = routines[self.path as usize];
+        let mut head = 0;
+        // SAFETY: the processor has the path, the job has the shape, the two ranges split it, and
+        // the fence follows.
         unsafe {
-            if long || destinations.iter().any(|to| to.streaming) {
-                self.fold_aligned(&job, lanes);
-            } else {
-                self.entry.routines[self.path as usize](&job, 0, lanes);
+            if streaming.is_some() || count * self.size(Form::Input) >= LONG_RUN {
+                head = streaming.or(destinations.first()).map_or(0, |to| self.head(to).min(lanes));
+                routine(&job, 0, head);
             }
-        }
-    }
-
-    /// Peels a head off the job, so that the destination that gains most gets whole cache lines.
-    unsafe fn fold_aligned(&self, job: &Job, lanes: usize) {
-        let streaming = job.destinations.iter().find(|to| to.streaming);
-        let Some(lead) = streaming.or(job.destinations.first()) else { return };
-        let lane_size = self.size(lead.form) / usize::from(self.entry.lanes);
-        let head = (lead.ptr.addr().wrapping_neg() % CACHE_LINE / lane_size).min(lanes);
-        let routine = self.entry.routines[self.path as usize];
-        // SAFETY: the processor has the path, the ranges split the job, and the fence follows.
-        unsafe {
-            routine(job, 0, head);
-            routine(job, head, lanes);
+            routine(&job, head, lanes);
         }
         if streaming.is_some() {
             fence();
         }
+    }
+
+    /// How many lanes come before the destination's first whole cache line.
+    fn head(&self, to: &Destination) -> usize {
+        let bytes = to.ptr.addr().wrapping_neg() % CACHE_LINE;
+        bytes * usize::from(self.entry.lanes) / self.size(to.form)
     }
 }
 

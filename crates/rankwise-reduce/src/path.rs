@@ -3,8 +3,8 @@
 use std::sync::LazyLock;
 
 use crate::arithmetic::Arithmetic;
-use crate::float::{HALF, Minifloat};
-use crate::fold::{self, Job, Routine, map};
+use crate::float::{HALF, round_off};
+use crate::fold::{self, Job, Routine, Shape, map};
 #[cfg(target_arch = "x86_64")]
 use crate::x86;
 
@@ -51,30 +51,47 @@ impl Path {
 /// One arithmetic's routines, indexed by [`Path`].
 pub(crate) type Routines = [Routine; Path::ALL.len()];
 
-/// Compiles `A` for each path.
-pub(crate) const fn on_each_path<A: Arithmetic>() -> Routines {
+/// Compiles an arithmetic and a shape for each path.
+pub(crate) const fn on_each_path<A: Arithmetic, S: Shape>() -> Routines {
     #[cfg(target_arch = "x86_64")]
-    return [portable::<A>, x86::avx2::<A>, x86::avx512::<A>];
+    return [portable::<A, S>, x86::avx2::<A, S>, x86::avx512::<A, S>];
     #[cfg(not(target_arch = "x86_64"))]
-    return [portable::<A>; _];
+    return [portable::<A, S>; _];
 }
 
 /// The few operations that a compiler does not derive from plain Rust, for one instruction set.
 ///
 /// A value of the type is proof that the processor has the instructions.
 pub(crate) trait Isa: Copy {
-    /// The bytes of accumulators in a full block: four registers hide the cost of the walk over
-    /// sources and destinations, and leave enough registers for conversions.
+    /// The bytes of accumulators in a full block.
     const BLOCK: usize;
 
     #[inline(always)]
     fn widen_f16<const N: usize>(self, block: [u16; N]) -> [f32; N] {
-        map(block, |x| Minifloat::widen(HALF, x.into()))
+        map(
+            block,
+            #[inline(always)]
+            |x| HALF.widen(x.into()),
+        )
     }
 
     #[inline(always)]
     fn narrow_f16<const N: usize>(self, block: [f32; N]) -> [u16; N] {
-        map(block, |x| Minifloat::narrow(HALF, x) as u16)
+        map(
+            block,
+            #[inline(always)]
+            |x| HALF.narrow(x) as u16,
+        )
+    }
+
+    #[inline(always)]
+    fn widen_bf16<const N: usize>(self, block: [u16; N]) -> [f32; N] {
+        map(block, |x| f32::from_bits(u32::from(x) << 16))
+    }
+
+    #[inline(always)]
+    fn narrow_bf16<const N: usize>(self, block: [f32; N]) -> [u16; N] {
+        map(block, |x| round_off(x.to_bits(), 16) as u16)
     }
 
     /// Stores a block past the cache. [`fence`] must follow.
@@ -107,7 +124,7 @@ impl Isa for Portable {
 }
 
 /// The portable [`Routine`].
-unsafe fn portable<A: Arithmetic>(job: &Job, start: usize, end: usize) {
+unsafe fn portable<A: Arithmetic, S: Shape>(job: &Job, start: usize, end: usize) {
     // SAFETY: the contract is the same.
-    unsafe { fold::fold::<A, _>(Portable, job, start, end) }
+    unsafe { fold::fold::<A, S, _>(Portable, job, start, end) }
 }

@@ -1,13 +1,16 @@
 //! Which routines serve which type and operator.
 
 use crate::arithmetic::{And, Arithmetic, Avg, Max, Min, Or, Product, ScaledSum, Sum, Xor};
+use crate::fold::{General, Pair};
 use crate::path::{Routines, on_each_path};
 use crate::{DataType, F8E4M3, F8E5M2, Op, bf16, f16};
 
 /// An [`Arithmetic`] with its types erased.
 #[derive(Debug)]
 pub(crate) struct Entry {
-    pub(crate) routines: Routines,
+    pub(crate) general: Routines,
+    /// For two sources into one destination and into two, without streaming.
+    pub(crate) pairs: [Routines; 2],
     pub(crate) element_size: u8,
     pub(crate) partial_size: u8,
     /// How many of the routines' lanes make an element. Bitwise routines count in bytes.
@@ -18,11 +21,20 @@ pub(crate) struct Entry {
 impl Entry {
     const fn of<A: Arithmetic>() -> Self {
         Self {
-            routines: on_each_path::<A>(),
+            general: on_each_path::<A, General>(),
+            pairs: [on_each_path::<A, General>(); 2],
             element_size: size_of::<A::Element>() as u8,
             partial_size: size_of::<A::Partial>() as u8,
             lanes: 1,
             verbatim: A::VERBATIM,
+        }
+    }
+
+    /// Gives pairs routines of their own. Only sums get them, as each adds to the build's time.
+    const fn tuned<A: Arithmetic>() -> Self {
+        Self {
+            pairs: [on_each_path::<A, Pair<1>>(), on_each_path::<A, Pair<2>>()],
+            ..Self::of::<A>()
         }
     }
 
@@ -49,7 +61,7 @@ macro_rules! row {
         row!($float, $float, [None, None, None])
     };
     ($t:ty, $ring:ty, [$($bitwise:expr),*]) => {[
-        Some(Entry::of::<Sum<$ring>>()),
+        Some(Entry::tuned::<Sum<$ring>>()),
         Some(Entry::of::<Product<$ring>>()),
         Some(Entry::of::<Min<$t>>()),
         Some(Entry::of::<Max<$t>>()),
