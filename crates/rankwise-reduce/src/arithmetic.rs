@@ -37,7 +37,7 @@ pub(crate) trait Arithmetic {
 
     fn combine(a: Self::Partial, b: Self::Partial) -> Self::Partial;
 
-    /// Settles the bits that combining leaves to the processor, before they are written or finished.
+    /// Settles the bits that combining leaves to the processor, once all sources are in.
     #[inline(always)]
     fn canonical(partial: Self::Partial) -> Self::Partial {
         partial
@@ -65,7 +65,10 @@ macro_rules! lanewise {
     ($arithmetic:ty: $t:ty, $combine:expr) => {
         lanewise!($arithmetic: $t, $combine, verbatim: true, |block, _| block);
     };
-    ($arithmetic:ty: $t:ty, $combine:expr, verbatim: $verbatim:literal, |$block:ident, $scalars:pat_param| $start:expr) => {
+    (
+        $arithmetic:ty: $t:ty, $combine:expr,
+        verbatim: $verbatim:literal, |$block:ident, $scalars:pat_param| $start:expr
+    ) => {
         impl Arithmetic for $arithmetic {
             type Element = $t;
             type Partial = $t;
@@ -168,10 +171,15 @@ macro_rules! rounding {
         impl<F: Float> Arithmetic for $op<F> {
             type Element = F::Stored;
             type Partial = F::Real;
-            const VERBATIM: bool = size_of::<F::Stored>() == size_of::<F::Real>() && !$scales && !$divides;
+            const VERBATIM: bool =
+                size_of::<F::Stored>() == size_of::<F::Real>() && !$scales && !$divides;
 
             #[inline(always)]
-            fn start<const N: usize>(isa: impl Isa, block: [F::Stored; N], scalars: Scalars) -> [F::Real; N] {
+            fn start<const N: usize>(
+                isa: impl Isa,
+                block: [F::Stored; N],
+                scalars: Scalars,
+            ) -> [F::Real; N] {
                 let block = F::widen(isa, block);
                 if $scales { scale(block, scalars) } else { block }
             }
@@ -187,7 +195,11 @@ macro_rules! rounding {
             }
 
             #[inline(always)]
-            fn finish<const N: usize>(isa: impl Isa, block: [F::Real; N], scalars: Scalars) -> [F::Stored; N] {
+            fn finish<const N: usize>(
+                isa: impl Isa,
+                block: [F::Real; N],
+                scalars: Scalars,
+            ) -> [F::Stored; N] {
                 F::narrow(isa, if $divides { divide(block, scalars) } else { block })
             }
         }

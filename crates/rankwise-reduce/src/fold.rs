@@ -25,9 +25,9 @@ pub(crate) struct Job<'a> {
 ///
 /// # Safety
 ///
-/// The processor has the routine's path, and `start <= end`. The job has the routine's [`Shape`], and
-/// meets the contract of [`Kernel::run`](crate::Kernel::run) for `end` elements. The caller fences
-/// streaming stores.
+/// The processor has the routine's path, and `start <= end`. The job has the routine's [`Shape`],
+/// and meets the contract of [`Kernel::run`](crate::Kernel::run) for `end` elements. The caller
+/// fences streaming stores.
 pub(crate) type Routine = unsafe fn(job: &Job, start: usize, end: usize);
 
 /// What a routine knows at compile time about its jobs.
@@ -79,7 +79,9 @@ pub(crate) unsafe fn fold<A: Arithmetic, S: Shape, I: Isa>(
             if const { I::BLOCK / size_of::<A::Partial>() == $full } {
                 // SAFETY: the contract is the same.
                 return unsafe {
-                    S::reveal(job, #[inline(always)] |job| step_down::<A, I, $full>(isa, job, start, end))
+                    S::reveal(job, #[inline(always)] |job| {
+                        step_down::<A, I, $full>(isa, job, start, end)
+                    })
                 };
             }
         )*};

@@ -37,6 +37,7 @@ pub struct Destination {
     pub form: Form,
     /// Whether to bypass the cache with non-temporal stores, on the paths that have them.
     ///
-    /// The kernel fences them before it returns, so a later release store publishes them.
+    /// The first and last few cache lines may still be stored as usual. The kernel ends with a
+    /// fence, so a later release store publishes everything.
     pub streaming: bool,
 }

@@ -12,6 +12,7 @@ use crate::x86;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Path {
     /// What every processor of the target has, such as SSE2 or Neon. It has no streaming stores.
+    /// Integer averages always take it.
     Portable,
     /// AVX2 with F16C.
     Avx2,
@@ -56,7 +57,12 @@ pub(crate) const fn on_each_path<A: Arithmetic, S: Shape>() -> Routines {
     #[cfg(target_arch = "x86_64")]
     return [portable::<A, S>, x86::avx2::<A, S>, x86::avx512::<A, S>];
     #[cfg(not(target_arch = "x86_64"))]
-    return [portable::<A, S>; _];
+    return on_portable_path::<A, S>();
+}
+
+/// Compiles an arithmetic and a shape once, for all paths to share.
+pub(crate) const fn on_portable_path<A: Arithmetic, S: Shape>() -> Routines {
+    [portable::<A, S>; _]
 }
 
 /// The few operations that a compiler does not derive from plain Rust, for one instruction set.
@@ -94,7 +100,7 @@ pub(crate) trait Isa: Copy {
         map(block, |x| round_off(x.to_bits(), 16) as u16)
     }
 
-    /// Stores a block past the cache. [`fence`] must follow.
+    /// Stores a full block past the cache. [`fence`] must follow.
     ///
     /// # Safety
     ///

@@ -2,7 +2,7 @@
 
 use crate::arithmetic::{And, Arithmetic, Avg, Max, Min, Or, Product, ScaledSum, Sum, Xor};
 use crate::fold::{General, Pair};
-use crate::path::{Routines, on_each_path};
+use crate::path::{Routines, on_each_path, on_portable_path};
 use crate::{DataType, F8E4M3, F8E5M2, Op, bf16, f16};
 
 /// An [`Arithmetic`] with its types erased.
@@ -19,10 +19,10 @@ pub(crate) struct Entry {
 }
 
 impl Entry {
-    const fn of<A: Arithmetic>() -> Self {
+    const fn new<A: Arithmetic>(general: Routines) -> Self {
         Self {
-            general: on_each_path::<A, General>(),
-            pairs: [on_each_path::<A, General>(); 2],
+            general,
+            pairs: [general; 2],
             element_size: size_of::<A::Element>() as u8,
             partial_size: size_of::<A::Partial>() as u8,
             lanes: 1,
@@ -30,7 +30,11 @@ impl Entry {
         }
     }
 
-    /// Gives pairs routines of their own. Only sums get them, as each adds to the build's time.
+    const fn of<A: Arithmetic>() -> Self {
+        Self::new::<A>(on_each_path::<A, General>())
+    }
+
+    /// Gives pairs routines of their own. These slow the build, so only common sums have them.
     const fn tuned<A: Arithmetic>() -> Self {
         Self {
             pairs: [on_each_path::<A, Pair<1>>(), on_each_path::<A, Pair<2>>()],
@@ -38,6 +42,7 @@ impl Entry {
         }
     }
 
+    /// A bitwise operator on `T`, for which the routines on bytes will do.
     const fn bytewise<A: Arithmetic<Element = u8>, T>() -> Self {
         let size = size_of::<T>() as u8;
         Self { element_size: size, partial_size: size, lanes: size, ..Self::of::<A>() }
@@ -52,39 +57,55 @@ impl Entry {
 /// A fold of a single source is a copy, whatever the operator.
 pub(crate) static COPY: Entry = Entry::of::<Or>();
 
-/// A type's entries, in the order of the operators' codes.
-macro_rules! row {
+/// An integer type's entries, in the order of the operators' codes.
+macro_rules! integer {
     ($t:ty, wrapping as $unsigned:ty) => {
-        row!($t, $unsigned, [Some(Entry::bytewise::<And, $t>()), Some(Entry::bytewise::<Or, $t>()), Some(Entry::bytewise::<Xor, $t>())])
+        [
+            Some(Entry::tuned::<Sum<$unsigned>>()),
+            Some(Entry::of::<Product<$unsigned>>()),
+            Some(Entry::of::<Min<$t>>()),
+            Some(Entry::of::<Max<$t>>()),
+            // No path can divide integers in vectors.
+            Some(Entry::new::<Avg<$t>>(on_portable_path::<Avg<$t>, General>())),
+            Some(Entry::of::<ScaledSum<$unsigned>>()),
+            Some(Entry::bytewise::<And, $t>()),
+            Some(Entry::bytewise::<Or, $t>()),
+            Some(Entry::bytewise::<Xor, $t>()),
+        ]
     };
-    ($float:ty) => {
-        row!($float, $float, [None, None, None])
+}
+
+/// A float type's entries, likewise.
+macro_rules! float {
+    ($t:ty, sum: $sum:ident) => {
+        [
+            Some(Entry::$sum::<Sum<$t>>()),
+            Some(Entry::of::<Product<$t>>()),
+            Some(Entry::of::<Min<$t>>()),
+            Some(Entry::of::<Max<$t>>()),
+            Some(Entry::of::<Avg<$t>>()),
+            Some(Entry::of::<ScaledSum<$t>>()),
+            None,
+            None,
+            None,
+        ]
     };
-    ($t:ty, $ring:ty, [$($bitwise:expr),*]) => {[
-        Some(Entry::tuned::<Sum<$ring>>()),
-        Some(Entry::of::<Product<$ring>>()),
-        Some(Entry::of::<Min<$t>>()),
-        Some(Entry::of::<Max<$t>>()),
-        Some(Entry::of::<Avg<$t>>()),
-        Some(Entry::of::<ScaledSum<$ring>>()),
-        $($bitwise),*
-    ]};
 }
 
 /// Indexed by the codes of the type and the operator.
 static TABLE: [[Option<Entry>; Op::NAMES.len()]; DataType::ALL.len()] = [
-    row!(i8, wrapping as u8),
-    row!(i16, wrapping as u16),
-    row!(i32, wrapping as u32),
-    row!(i64, wrapping as u64),
-    row!(u8, wrapping as u8),
-    row!(u16, wrapping as u16),
-    row!(u32, wrapping as u32),
-    row!(u64, wrapping as u64),
-    row!(f16),
-    row!(bf16),
-    row!(f32),
-    row!(f64),
-    row!(F8E4M3),
-    row!(F8E5M2),
+    integer!(i8, wrapping as u8),
+    integer!(i16, wrapping as u16),
+    integer!(i32, wrapping as u32),
+    integer!(i64, wrapping as u64),
+    integer!(u8, wrapping as u8),
+    integer!(u16, wrapping as u16),
+    integer!(u32, wrapping as u32),
+    integer!(u64, wrapping as u64),
+    float!(f16, sum: tuned),
+    float!(bf16, sum: tuned),
+    float!(f32, sum: tuned),
+    float!(f64, sum: tuned),
+    float!(F8E4M3, sum: of),
+    float!(F8E5M2, sum: of),
 ];

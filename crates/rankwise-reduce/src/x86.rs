@@ -85,20 +85,14 @@ impl Isa for Avx2 {
     #[inline(always)]
     fn narrow_f16<const N: usize>(self, block: [f32; N]) -> [u16; N] {
         // SAFETY: `self` is proof of the instruction.
-        by_registers!(block, 8, |x| unsafe { _mm256_cvtps_ph::<NEAREST>(x) }, else Portable.narrow_f16(block))
+        by_registers!(block, 8, |x| unsafe { _mm256_cvtps_ph::<NEAREST>(x) },
+            else Portable.narrow_f16(block))
     }
 
     #[inline(always)]
     unsafe fn stream<B: Copy>(self, to: *mut B, block: B) {
         // SAFETY: the caller's promise, and `self` is proof of the instruction.
-        unsafe {
-            stream(
-                to,
-                block,
-                #[inline(always)]
-                |to, x| _mm256_stream_si256(to, x),
-            )
-        }
+        unsafe { stream(to, block, _mm256_stream_si256) }
     }
 }
 
@@ -117,7 +111,8 @@ impl Isa for Avx512 {
     #[inline(always)]
     fn narrow_f16<const N: usize>(self, block: [f32; N]) -> [u16; N] {
         // SAFETY: `self` is proof of the instruction.
-        by_registers!(block, 16, |x| unsafe { _mm512_cvtps_ph::<NEAREST>(x) }, else Avx2.narrow_f16(block))
+        by_registers!(block, 16, |x| unsafe { _mm512_cvtps_ph::<NEAREST>(x) },
+            else Avx2.narrow_f16(block))
     }
 
     #[inline(always)]
@@ -151,17 +146,7 @@ impl Isa for Avx512 {
     #[inline(always)]
     unsafe fn stream<B: Copy>(self, to: *mut B, block: B) {
         // SAFETY: the caller's promise, and `self` is proof of the instruction.
-        unsafe {
-            if const { size_of::<B>() < size_of::<__m512>() } {
-                return Avx2.stream(to, block);
-            }
-            stream(
-                to,
-                block,
-                #[inline(always)]
-                |to, x| _mm512_stream_si512(to, x),
-            );
-        }
+        unsafe { stream(to, block, _mm512_stream_si512) }
     }
 }
 
@@ -169,16 +154,15 @@ impl Isa for Avx512 {
 ///
 /// # Safety
 ///
-/// `to` is valid for an unaligned write.
+/// `to` is valid for an unaligned write, and the processor has `store`.
 #[inline(always)]
-unsafe fn stream<B: Copy, R: Copy>(to: *mut B, block: B, store: impl Fn(*mut R, R)) {
+unsafe fn stream<B: Copy, R: Copy>(to: *mut B, block: B, store: unsafe fn(*mut R, R)) {
+    assert!(size_of::<B>().is_multiple_of(size_of::<R>()), "a full block is whole registers");
     let registers = size_of::<B>() / size_of::<R>();
     let (from, aligned) = ((&raw const block).cast::<R>(), to.cast::<R>());
     // SAFETY: each branch writes the block's bytes, and no block is more than `REGISTERS` long.
     unsafe {
-        if !size_of::<B>().is_multiple_of(size_of::<R>()) {
-            to.write_unaligned(block);
-        } else if aligned.is_aligned() {
+        if aligned.is_aligned() {
             for i in 0..registers {
                 store(aligned.add(i), from.add(i).read_unaligned());
             }

@@ -9,7 +9,8 @@ fn codes_and_names_are_stable() {
     let types = (0..=u8::MAX).filter_map(DataType::from_code).map(|t| format!("{}={t}", t.code()));
     assert_eq!(
         types.collect::<Vec<_>>().join(" "),
-        "0=i8 1=i16 2=i32 3=i64 4=u8 5=u16 6=u32 7=u64 8=f16 9=bf16 10=f32 11=f64 12=f8e4m3 13=f8e5m2"
+        "0=i8 1=i16 2=i32 3=i64 4=u8 5=u16 6=u32 7=u64 \
+         8=f16 9=bf16 10=f32 11=f64 12=f8e4m3 13=f8e5m2"
     );
     use Op::*;
     let ops = [Sum, Product, Min, Max, Avg, ScaledSum(2.0), And, Or, Xor].map(|op| op.to_string());
