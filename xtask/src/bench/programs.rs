@@ -115,11 +115,18 @@ impl<'a> Programs<'a> {
         workload.extend((job.buffers == Buffers::Rewritten).then(|| "fresh".into()));
         workload.extend(job.in_place.then(|| "in-place".into()));
 
+        let confined_to = match (job.cores, job.contender.program) {
+            (Cores::Shared(count), _) => Some(count),
+            // `--bind` deals out all the cores that it sees, so it must see only one a rank.
+            (Cores::OnePerRank, Program::Rankwise { .. }) => Some(job.ranks),
+            (Cores::OnePerRank, _) => None,
+        };
         // Settings go through `env`, so that a failed command can be pasted into a shell.
-        let mut command = self.workspace.shell.cmd("env");
-        if let Cores::Shared(count) = job.cores {
-            command = self.workspace.shell.cmd("taskset").args(["-c", &first_cores(count)?, "env"]);
-        }
+        let shell = &self.workspace.shell;
+        let command = match confined_to.map(first_cores).transpose()? {
+            Some(cores) => cmd!(shell, "taskset -c {cores} env"),
+            None => cmd!(shell, "env"),
+        };
         let mpiexec = |command: Cmd<'a>, mpi: &Mpi| {
             // UCX would otherwise listen on every interface.
             let launcher = self.peers.join(mpi.package).join("bin/mpiexec");
