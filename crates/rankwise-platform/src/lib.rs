@@ -1,0 +1,29 @@
+//! Safe wrappers of the Linux interfaces that rankwise stands on: nameless shared memory, reads of
+//! another process, sockets that carry descriptors, and sleeping on any of them.
+//!
+//! ```
+//! use rankwise_platform::{Access, SharedFile};
+//!
+//! // The memory has no name in any file system, so it ends with its last user.
+//! let file = SharedFile::create(c"example", 4096)?;
+//! let (writer, reader) = (file.map(4096, Access::Write)?, file.map(4096, Access::Read)?);
+//! // SAFETY: both mappings are alive, and no other thread uses them.
+//! unsafe {
+//!     writer.base().write(42);
+//!     assert_eq!(reader.base().read(), 42);
+//! }
+//! # Ok::<(), std::io::Error>(())
+//! ```
+
+mod bell;
+pub mod host;
+mod memory;
+mod process;
+pub mod socket;
+mod span;
+
+pub use bell::{Bell, Interest, Sleeper};
+pub use memory::{Access, Mapping, SharedFile};
+pub use process::Process;
+pub use socket::Socket;
+pub use span::Span;

@@ -1,0 +1,49 @@
+//! Facts about this machine and this process's share of it.
+
+use std::net::IpAddr;
+use std::os::unix::fs::MetadataExt;
+use std::{fs, io};
+
+use nix::sched::{CpuSet, sched_getaffinity};
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use nix::unistd::Pid;
+
+/// Names the running kernel. Processes that see the same name compete for the same cores.
+pub fn kernel_id() -> io::Result<String> {
+    Ok(fs::read_to_string("/proc/sys/kernel/random/boot_id")?.trim().to_owned())
+}
+
+/// Under one kernel, processes that see the same value can meet on a local socket and so share
+/// memory: they have the same network namespace and the same user.
+pub fn sharing_domain() -> io::Result<(u64, u32)> {
+    Ok((fs::metadata("/proc/self/ns/net")?.ino(), nix::unistd::geteuid().as_raw()))
+}
+
+/// The cores on which this thread may run.
+pub fn allowed_cores() -> io::Result<Vec<usize>> {
+    let allowed = sched_getaffinity(Pid::from_raw(0))?;
+    Ok((0..CpuSet::count()).filter(|&core| allowed.is_set(core) == Ok(true)).collect())
+}
+
+/// The bytes of memory and swap that the machine has.
+pub fn memory_size() -> io::Result<usize> {
+    let info = nix::sys::sysinfo::sysinfo()?;
+    Ok((info.ram_total() + info.swap_total()) as usize)
+}
+
+/// Lets this process open as many descriptors as its hard limit allows.
+pub fn raise_descriptor_limit() -> io::Result<()> {
+    let (_, hard) = getrlimit(Resource::RLIMIT_NOFILE)?;
+    Ok(setrlimit(Resource::RLIMIT_NOFILE, hard, hard)?)
+}
+
+/// The addresses of the network interfaces, each with its interface's name.
+pub fn addresses() -> io::Result<Vec<(String, IpAddr)>> {
+    let named = nix::ifaddrs::getifaddrs()?.filter_map(|interface| {
+        let address = interface.address?;
+        let v4 = address.as_sockaddr_in().map(|v4| v4.ip().into());
+        let ip = v4.or_else(|| address.as_sockaddr_in6().map(|v6| v6.ip().into()))?;
+        Some((interface.interface_name, ip))
+    });
+    Ok(named.collect())
+}

@@ -1,0 +1,57 @@
+use std::io;
+use std::os::unix::net::UnixStream;
+
+use nix::sys::socket::{getsockopt, sockopt::PeerCredentials};
+
+use crate::Span;
+
+/// A process on this host, as this process sees it.
+#[derive(Clone, Copy, Debug)]
+pub struct Process {
+    /// Zero if the process is in a PID namespace that we can't see into.
+    pid: libc::pid_t,
+    uid: libc::uid_t,
+}
+
+impl Process {
+    /// The process at the other end of `socket`.
+    pub fn behind(socket: &UnixStream) -> io::Result<Self> {
+        let credentials = getsockopt(socket, PeerCredentials)?;
+        Ok(Self { pid: credentials.pid(), uid: credentials.uid() })
+    }
+
+    /// Whether it runs as the same user as we do.
+    pub fn is_same_user(&self) -> bool {
+        self.uid == nix::unistd::geteuid().as_raw()
+    }
+
+    /// Copies `theirs`, in its address space, into `ours` with `process_vm_readv`.
+    ///
+    /// The kernel allows that where it would allow `ptrace`; Yama and container profiles often
+    /// answer `EPERM`. A bad address in `theirs` is an error and no more.
+    ///
+    /// # Safety
+    /// `ours` are writable, and nothing else uses them meanwhile.
+    pub unsafe fn read(&self, theirs: &[Span], ours: &[Span]) -> io::Result<()> {
+        // SAFETY: `Span` has the layout of `iovec`, and the caller vouches for `ours`.
+        let copied = unsafe {
+            libc::process_vm_readv(
+                self.pid,
+                ours.as_ptr().cast(),
+                ours.len() as libc::c_ulong,
+                theirs.as_ptr().cast(),
+                theirs.len() as libc::c_ulong,
+                0,
+            )
+        };
+        // A short count means that it met an unmapped page.
+        if nix::Error::result(copied)? as usize == Span::total(ours) {
+            Ok(())
+        } else {
+            Err(nix::Error::EFAULT.into())
+        }
+    }
+
+    /// The most spans that [`read`](Self::read) takes on either side.
+    pub const MOST_SPANS: usize = Span::MOST_PER_CALL;
+}

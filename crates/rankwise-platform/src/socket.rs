@@ -1,0 +1,149 @@
+//! Stream sockets: local ones that carry descriptors, and TCP with vectored I/O on raw spans.
+//!
+//! Nothing here blocks or raises SIGPIPE. `None` means "not now".
+
+use std::io::{self, IoSlice, IoSliceMut};
+use std::net::TcpStream;
+use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
+use std::os::unix::net::UnixStream;
+
+use nix::sys::socket::{ControlMessage, ControlMessageOwned, MsgFlags, recvmsg, sendmsg};
+
+use crate::Span;
+
+/// A connection to a peer. Its kind decides the transport.
+#[derive(Debug)]
+pub enum Socket {
+    /// To a rank on this host, with which memory can be shared.
+    Local(UnixStream),
+    /// To a rank anywhere.
+    Network(TcpStream),
+}
+
+const QUIETLY: MsgFlags = MsgFlags::MSG_DONTWAIT.union(MsgFlags::MSG_NOSIGNAL);
+
+/// Sends a short note and some descriptors as one unit. Returns whether there was room.
+pub fn send_note<const N: usize>(
+    socket: &UnixStream,
+    note: &[u8],
+    descriptors: [BorrowedFd<'_>; N],
+) -> io::Result<bool> {
+    let raw = descriptors.map(|fd| fd.as_raw_fd());
+    let rights = [ControlMessage::ScmRights(&raw)];
+    let sent = sendmsg::<()>(socket.as_raw_fd(), &[IoSlice::new(note)], &rights, QUIETLY, None);
+    match unless_busy(sent)? {
+        Some(bytes) if bytes < note.len() => Err(io::ErrorKind::WriteZero.into()),
+        sent => Ok(sent.is_some()),
+    }
+}
+
+/// Receives what [`send_note`] sent. A closed socket gives `UnexpectedEof`.
+pub fn receive_note<const N: usize>(
+    socket: &UnixStream,
+    note: &mut [u8],
+) -> io::Result<Option<[OwnedFd; N]>> {
+    let expected = note.len();
+    let mut control = nix::cmsg_space!([RawFd; N]);
+    let mut buffers = [IoSliceMut::new(note)];
+    let flags = MsgFlags::MSG_DONTWAIT | MsgFlags::MSG_CMSG_CLOEXEC;
+    let received = recvmsg::<()>(socket.as_raw_fd(), &mut buffers, Some(&mut control), flags);
+    let Some(message) = unless_busy(received)? else { return Ok(None) };
+    let mut descriptors = Vec::new();
+    // The kernel cuts the list short when it can't give us another descriptor.
+    for part in message.cmsgs().map_err(|_| nix::Error::EMFILE)? {
+        if let ControlMessageOwned::ScmRights(raw) = part {
+            // SAFETY: the kernel has just opened these descriptors for us.
+            descriptors.extend(raw.into_iter().map(|fd| unsafe { OwnedFd::from_raw_fd(fd) }));
+        }
+    }
+    match descriptors.try_into() {
+        _ if message.bytes == 0 => Err(io::ErrorKind::UnexpectedEof.into()),
+        Ok(descriptors) if message.bytes == expected => Ok(Some(descriptors)),
+        _ => Err(io::ErrorKind::InvalidData.into()),
+    }
+}
+
+/// Writes as much of `spans` as fits, and returns how many bytes did.
+///
+/// # Safety
+/// The spans are readable.
+pub unsafe fn write(socket: &TcpStream, spans: &[Span]) -> io::Result<Option<usize>> {
+    let (fd, flags) = (socket.as_raw_fd(), QUIETLY.bits());
+    // SAFETY: the caller vouches for the spans.
+    let sent = unsafe {
+        match spans {
+            [one] => libc::send(fd, one.ptr.cast(), one.len, flags),
+            _ => libc::sendmsg(fd, &header(spans), flags),
+        }
+    };
+    Ok(unless_busy(nix::Error::result(sent))?.map(|bytes| bytes as usize))
+}
+
+/// Reads what has arrived into `spans`, which must not all be empty, and returns how many bytes
+/// that was. A closed socket gives `UnexpectedEof`.
+///
+/// # Safety
+/// The spans are writable, and nothing else uses them meanwhile.
+pub unsafe fn read(socket: &TcpStream, spans: &[Span]) -> io::Result<Option<usize>> {
+    let (fd, flags) = (socket.as_raw_fd(), libc::MSG_DONTWAIT);
+    // SAFETY: the caller vouches for the spans.
+    let received = unsafe {
+        match spans {
+            [one] => libc::recv(fd, one.ptr.cast(), one.len, flags),
+            _ => libc::recvmsg(fd, &mut header(spans), flags),
+        }
+    };
+    match unless_busy(nix::Error::result(received))? {
+        Some(0) => Err(io::ErrorKind::UnexpectedEof.into()),
+        received => Ok(received.map(|bytes| bytes as usize)),
+    }
+}
+
+/// The bytes that were written and that the other host has not yet acknowledged.
+pub fn unacknowledged(socket: &TcpStream) -> io::Result<usize> {
+    let mut bytes: libc::c_int = 0;
+    // SAFETY: SIOCOUTQ, which is TIOCOUTQ's number, writes one int.
+    nix::Error::result(unsafe { libc::ioctl(socket.as_raw_fd(), libc::TIOCOUTQ, &mut bytes) })?;
+    Ok(bytes as usize)
+}
+
+fn header(spans: &[Span]) -> libc::msghdr {
+    // SAFETY: all zeros is a valid, empty `msghdr`.
+    let mut header: libc::msghdr = unsafe { std::mem::zeroed() };
+    header.msg_iov = spans.as_ptr().cast_mut().cast();
+    header.msg_iovlen = spans.len().min(Span::MOST_PER_CALL) as _;
+    header
+}
+
+fn unless_busy<T>(outcome: nix::Result<T>) -> io::Result<Option<T>> {
+    match outcome {
+        Err(nix::Error::EAGAIN | nix::Error::EINTR) => Ok(None),
+        outcome => Ok(Some(outcome?)),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::os::fd::AsFd;
+
+    use super::*;
+    use crate::{Bell, Interest, Sleeper};
+
+    #[test]
+    fn a_note_carries_a_working_descriptor() {
+        let (here, there) = UnixStream::pair().unwrap();
+        let mut note = [0; 2];
+        assert!(receive_note::<1>(&there, &mut note).unwrap().is_none());
+
+        let bell = Bell::new().unwrap();
+        assert!(send_note(&here, b"hi", [bell.as_fd()]).unwrap());
+        let [fd] = receive_note(&there, &mut note).unwrap().unwrap();
+        Bell::adopt(fd).ring();
+        assert_eq!(&note, b"hi");
+        assert!(Sleeper::is_ready(&bell, Interest::Read));
+
+        drop(here);
+        let closed = receive_note::<1>(&there, &mut note).unwrap_err();
+        assert_eq!(closed.kind(), io::ErrorKind::UnexpectedEof);
+    }
+}

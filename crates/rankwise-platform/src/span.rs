@@ -1,0 +1,91 @@
+/// A run of bytes that something else owns. It has the layout of `iovec`.
+///
+/// A span promises nothing by itself: each function that follows one is `unsafe` and says how long
+/// the bytes must live.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(C)]
+pub struct Span {
+    /// The first byte.
+    pub ptr: *mut u8,
+    /// The number of bytes.
+    pub len: usize,
+}
+
+// SAFETY: a span is an address and a length; using the bytes takes `unsafe` on any thread.
+unsafe impl Send for Span {}
+
+impl Span {
+    /// No bytes.
+    pub const EMPTY: Self = Self { ptr: std::ptr::dangling_mut(), len: 0 };
+
+    /// The most spans that one vectored system call takes.
+    pub(crate) const MOST_PER_CALL: usize = libc::UIO_MAXIOV as usize;
+
+    /// The bytes of a slice, to be read.
+    #[inline]
+    pub fn of<T>(slice: &[T]) -> Self {
+        Self { ptr: slice.as_ptr().cast_mut().cast(), len: size_of_val(slice) }
+    }
+
+    /// The bytes of a slice, to be read or written.
+    #[inline]
+    pub fn of_mut<T>(slice: &mut [T]) -> Self {
+        Self { len: size_of_val(slice), ptr: slice.as_mut_ptr().cast() }
+    }
+
+    /// The number of bytes in all of `spans`.
+    #[inline]
+    pub fn total(spans: &[Self]) -> usize {
+        spans.iter().map(|span| span.len).sum()
+    }
+
+    /// What follows the first `bytes` bytes.
+    #[inline]
+    pub fn skip(self, bytes: usize) -> Self {
+        Self { ptr: self.ptr.wrapping_add(bytes), len: self.len - bytes }
+    }
+
+    /// Takes the first `bytes` bytes off the front of `spans`, and returns the spans that remain.
+    pub fn advance(spans: &mut [Self], mut bytes: usize) -> &mut [Self] {
+        let mut used = 0;
+        for span in spans.iter_mut() {
+            let taken = bytes.min(span.len);
+            *span = span.skip(taken);
+            bytes -= taken;
+            if span.len > 0 {
+                break;
+            }
+            used += 1;
+        }
+        &mut spans[used..]
+    }
+
+    /// Copies these bytes into `targets`, as far as they hold, and returns how many went.
+    ///
+    /// # Safety
+    /// `self` is readable, `targets` are writable, and they don't overlap.
+    pub unsafe fn scatter(self, targets: &[Self]) -> usize {
+        let mut rest = self;
+        for target in targets {
+            let bytes = target.len.min(rest.len);
+            // SAFETY: `bytes` is within both spans, for which the caller vouches.
+            unsafe { target.ptr.copy_from_nonoverlapping(rest.ptr, bytes) };
+            rest = rest.skip(bytes);
+        }
+        self.len - rest.len
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn advancing_drops_spent_and_empty_spans() {
+        let bytes = [0u8; 10];
+        let mut spans = [&bytes[..3], &bytes[..0], &bytes[3..]].map(Span::of);
+        assert_eq!(Span::advance(&mut spans, 3), [Span::of(&bytes[3..])]);
+        assert_eq!(Span::advance(&mut spans, 2), [Span::of(&bytes[5..])]);
+        assert_eq!(Span::advance(&mut spans, 5), []);
+    }
+}

@@ -1,0 +1,178 @@
+//! One connection, and the state of each lane that it carries.
+
+use std::collections::VecDeque;
+use std::io::{self, Read};
+use std::net::TcpStream;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+use rankwise_platform::{Bell, Interest, Sleeper, Span, socket};
+use rustc_hash::FxHashMap;
+
+use super::frame::{self, Body, Frame, WINDOW};
+use super::inbox::{Home, Inbox, Incoming};
+use super::outbox::Outbox;
+use super::pool::{Buffer, Pool};
+use crate::{Error, Options, Result};
+
+pub(crate) struct Link {
+    pub(super) stream: TcpStream,
+    pub(super) slot_size: usize,
+    pub(super) state: Mutex<State>,
+    pub(super) peer: usize,
+    linger: Duration,
+}
+
+pub(super) struct State {
+    pub(super) lanes: FxHashMap<u32, LaneState>,
+    pub(super) inbox: Inbox,
+    pub(super) outbox: Outbox,
+    pub(super) pool: Pool,
+    /// Why nothing more can be read. Messages that came before are still good.
+    read_failure: Option<Error>,
+    /// Why nothing more can be written. That matters only to a lane with a message to send: a peer
+    /// may rightly leave before it gets its credit back.
+    pub(super) write_failure: Option<Error>,
+    pub(super) cancelled: bool,
+}
+
+#[derive(Default)]
+pub(super) struct LaneState {
+    pub(super) messages: VecDeque<Incoming>,
+    /// The cost of the messages that have arrived and are not released.
+    pub(super) held: u32,
+    /// The peer's latest [`Frame::credit`].
+    pub(super) credit: u32,
+    /// Set while the lane sleeps, or is about to.
+    pub(super) sleeper: Option<Arc<Bell>>,
+    /// Some message of the lane never left.
+    pub(super) dropped_output: bool,
+    pub(super) peer_cancelled: bool,
+}
+
+impl LaneState {
+    fn wake(&mut self) {
+        self.sleeper.take().inspect(|bell| bell.ring());
+    }
+}
+
+impl Link {
+    pub(crate) fn new(peer: usize, stream: TcpStream, options: &Options) -> io::Result<Self> {
+        stream.set_nodelay(true)?;
+        stream.set_nonblocking(true)?;
+        let state = Mutex::new(State {
+            lanes: FxHashMap::default(),
+            inbox: Inbox::new(),
+            outbox: Outbox::new(),
+            pool: Pool::new(options.slot_size),
+            read_failure: None,
+            write_failure: None,
+            cancelled: false,
+        });
+        Ok(Self { stream, slot_size: options.slot_size, state, peer, linger: options.timeout })
+    }
+
+    /// Takes one header or one payload off the stream, for whichever lane. Returns whether it could.
+    pub(super) fn read(&self, state: &mut State) -> Result<bool> {
+        if let Some(failure) = &state.read_failure {
+            return Err(failure.clone());
+        }
+        self.read_next(state).inspect_err(|failure| state.read_failure = Some(failure.clone()))
+    }
+
+    fn read_next(&self, state: &mut State) -> Result<bool> {
+        let failed = |cause| Error::link(self.peer, cause);
+        let protocol = |what| Error::Protocol { peer: self.peer, what };
+        if state.inbox.incoming.is_some() {
+            let payload = state.inbox.payload(&self.stream, &mut state.pool).map_err(failed)?;
+            let Some(message) = payload else { return Ok(false) };
+            let lane = state.lanes.entry(message.lane).or_default();
+            lane.messages.push_back(message);
+            lane.wake();
+            return Ok(true);
+        }
+        let Some(Frame { lane: id, credit, body }) =
+            state.inbox.header(&self.stream).map_err(failed)?
+        else {
+            return Ok(false);
+        };
+        if let Body::Message(envelope, len) = body {
+            let lane = state.lanes.entry(id).or_default();
+            lane.held += frame::cost(len);
+            if len > self.slot_size {
+                return Err(protocol("a message is longer than a slot"));
+            } else if lane.held > WINDOW {
+                return Err(protocol("it sent a message without credit"));
+            }
+            state.inbox.incoming =
+                Some(Incoming { lane: id, envelope, len, home: Home::Undecided });
+        }
+        if body == Body::Cancelled {
+            state.lanes.entry(id).or_default().peer_cancelled = true;
+        }
+        // Credit may still come for a lane that has closed.
+        if let Some(lane) = state.lanes.get_mut(&id) {
+            lane.credit = credit;
+            lane.wake();
+        }
+        Ok(true)
+    }
+
+    /// Sends `frame` with `copied` bytes that follow the header's room in `buffer`, then `lent`.
+    ///
+    /// # Safety
+    /// `lent` stays readable while the outbox holds the frame's lane.
+    pub(super) unsafe fn send(
+        &self,
+        state: &mut State,
+        frame: Frame,
+        (mut buffer, copied): (Buffer, usize),
+        lent: &[Span],
+    ) {
+        buffer[..frame::HEADER].copy_from_slice(&frame.encode());
+        let lane = matches!(frame.body, Body::Message(..)).then_some(frame.lane);
+        // SAFETY: the caller vouches for `lent`.
+        unsafe { state.outbox.add(lane, buffer, frame::HEADER + copied, lent) };
+        self.write(state);
+    }
+
+    /// Writes what the socket will take, for whichever lane.
+    pub(super) fn write(&self, state: &mut State) {
+        if state.outbox.is_empty() {
+            return;
+        }
+        let queued = state.outbox.len();
+        if let Err(cause) = state.outbox.write(&self.stream, &mut state.pool) {
+            state.write_failure.get_or_insert(Error::link(self.peer, cause));
+            for (&id, lane) in &mut state.lanes {
+                lane.dropped_output |= state.outbox.holds(id);
+            }
+            state.outbox.clear();
+        }
+        if state.outbox.len() < queued {
+            state.lanes.values_mut().for_each(LaneState::wake);
+        }
+    }
+}
+
+/// Waits until the peer's host has all that we sent. Once we close, its next frame of credit would
+/// draw a reset, and the kernel would throw the rest away.
+impl Drop for Link {
+    fn drop(&mut self) {
+        let start = Instant::now();
+        while !self.state.get_mut().cancelled
+            && socket::unacknowledged(&self.stream).is_ok_and(|bytes| bytes > 0)
+            && start.elapsed() < self.linger
+        {
+            match self.stream.read(&mut [0; 1024]) {
+                Ok(1..) => {}
+                Err(cause) if cause.kind() == io::ErrorKind::WouldBlock => {
+                    let pause = Duration::from_millis(1);
+                    _ = Sleeper::default().watch(&self.stream, Interest::Read).sleep(pause);
+                }
+                Ok(0) | Err(_) => break,
+            }
+        }
+    }
+}

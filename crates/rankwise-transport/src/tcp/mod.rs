@@ -1,0 +1,15 @@
+//! Channels over one TCP connection for each pair of ranks.
+//!
+//! The frames of all lanes share the stream. A lane sends only against credit, so whoever reads the
+//! socket can always set another lane's frames aside in bounded memory, and get at its own. Large
+//! frames are written from the caller's buffers and read into them.
+
+mod channel;
+mod frame;
+mod inbox;
+mod link;
+mod outbox;
+mod pool;
+
+pub(crate) use channel::TcpChannel;
+pub(crate) use link::Link;

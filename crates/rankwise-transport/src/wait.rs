@@ -1,0 +1,98 @@
+//! Waiting: spin, then yield, then sleep.
+
+use std::time::{Duration, Instant};
+use std::{hint, thread};
+
+use crate::{Error, Lane, Result};
+
+/// Tries before the first yield: some tens of microseconds, which covers a peer's tile.
+const SPINS: u32 = 1000;
+/// How long to yield before sleeping. Waking costs the peer a system call, and us tens of
+/// microseconds, which is small only beside a wait of this length.
+const YIELDING: Duration = Duration::from_millis(2);
+/// Yields between two readings of the clock.
+const YIELDS_PER_READING: u32 = 16;
+
+/// What one try at some work came to.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Progress<T = ()> {
+    /// It is finished.
+    Done(T),
+    /// Some of it was done.
+    Moved,
+    /// Each part of it waits on a channel of the lane.
+    Stuck,
+}
+
+impl Lane {
+    /// Repeats `attempt` until it is done, it fails, the lane is aborted, or it has been stuck for
+    /// the endpoint's time limit.
+    ///
+    /// A wait that ends while spinning makes no system call and doesn't read the clock.
+    #[inline]
+    pub fn drive<T, E: From<Error>>(
+        &mut self,
+        mut attempt: impl FnMut(&mut Self) -> std::result::Result<Progress<T>, E>,
+    ) -> std::result::Result<T, E> {
+        let spins = if self.endpoint().options().crowded { 0 } else { SPINS };
+        let mut idle = 0;
+        loop {
+            let mut progress = attempt(self)?;
+            if matches!(progress, Progress::Stuck) && idle >= spins {
+                progress = self.rest(&mut attempt)?;
+            }
+            match progress {
+                Progress::Done(value) => return Ok(value),
+                Progress::Moved => idle = 0,
+                Progress::Stuck => {
+                    idle += 1;
+                    hint::spin_loop();
+                }
+            }
+        }
+    }
+
+    /// Gives up the core between tries, until one is not stuck.
+    #[inline(never)]
+    fn rest<T, E: From<Error>>(
+        &mut self,
+        attempt: &mut dyn FnMut(&mut Self) -> std::result::Result<Progress<T>, E>,
+    ) -> std::result::Result<Progress<T>, E> {
+        let mut since = None;
+        let since = loop {
+            for _ in 0..YIELDS_PER_READING {
+                self.abort().check()?;
+                thread::yield_now();
+                match attempt(self)? {
+                    Progress::Stuck => {}
+                    progress => return Ok(progress),
+                }
+            }
+            let since = *since.get_or_insert_with(Instant::now);
+            if since.elapsed() >= YIELDING {
+                break since;
+            }
+        };
+        loop {
+            // Whatever the peers do after `arm` ends the sleep; `attempt` sees what they did before.
+            self.arm();
+            let progress = attempt(self);
+            let stuck = matches!(progress, Ok(Progress::Stuck));
+            let slept = if stuck { self.sleep_within_limit(since) } else { Ok(()) };
+            self.disarm();
+            slept?;
+            if !stuck {
+                return progress;
+            }
+        }
+    }
+
+    fn sleep_within_limit(&mut self, since: Instant) -> Result<()> {
+        self.abort().check()?;
+        let after = self.endpoint().options().timeout;
+        match after.checked_sub(since.elapsed()) {
+            Some(left) => self.sleep(left),
+            None => Err(Error::Timeout { peers: self.awaited(), after }),
+        }
+    }
+}
