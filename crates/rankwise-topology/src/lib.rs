@@ -14,8 +14,10 @@
 //! ```
 #![forbid(unsafe_code)]
 
+mod costs;
 mod hosts;
 mod topology;
 
+pub use costs::{Costs, LinkCost};
 pub use hosts::HostsError;
 pub use topology::{Level, MAX_RANKS, Topology};

@@ -1,0 +1,255 @@
+//! Prices a template from the steps of a few ranks, so that the cost doesn't grow with the job as a
+//! simulation's does.
+//!
+//! A call takes at least as long as each of these, and is priced at the longest:
+//!
+//! - **A rank's own steps**, if its peers keep pace with it. That is exact for symmetric templates.
+//! - **A chain of messages**, followed back from rank to rank. That finds the depth of a tree.
+//! - **The traffic through a host's network link**, which its ranks share.
+//! - **The work of a host's ranks**, where they share cores.
+//!
+//! Further tiles follow at the pace of the slowest stage.
+
+use std::collections::BTreeMap;
+use std::collections::btree_map::Entry;
+
+use crate::{Flaw, Model, Step, Steps, Task, Template, Volume};
+
+/// The most ranks of the root's host that are looked at.
+const HOST_SAMPLE: usize = 8;
+/// Chains are followed until the ranks looked at have named this many chunks and places in all.
+const EFFORT: usize = 30_000;
+
+impl Model {
+    /// The nanoseconds that `template` would take, or `None` as soon as that is sure to be `bound`
+    /// or more, or if a message wouldn't fit a slot. Each rank gets the same answer.
+    pub fn estimate(
+        &self,
+        template: &dyn Template,
+        task: Task,
+        volume: Volume,
+        bound: f64,
+    ) -> Result<Option<f64>, Flaw> {
+        let first = Steps::of(template, task, task.root())?;
+        let outline = first.outline();
+        let tile = volume.tile(outline, self.slot_size);
+        if tile == 0 {
+            return Ok(None);
+        }
+        let lens = (0..outline.pieces()).map(|piece| outline.piece(piece, volume.block_len).len());
+        let tiles = lens.clone().max().unwrap_or(0).div_ceil(tile).max(1) as f64;
+        let piece_bytes = lens.map(|len| (len * volume.element_size) as f64 / tiles).collect();
+        let mut survey = Survey {
+            model: self,
+            template,
+            task,
+            piece_bytes,
+            tiles,
+            ranks: BTreeMap::new(),
+            effort: 0,
+        };
+        let account = survey.account(&first);
+        survey.ranks.insert(task.root(), account);
+        Ok(survey.total(bound)?.filter(|&time| time < bound))
+    }
+}
+
+struct Survey<'a> {
+    model: &'a Model,
+    template: &'a dyn Template,
+    task: Task<'a>,
+    /// The bytes of each piece in one tile.
+    piece_bytes: Vec<f64>,
+    tiles: f64,
+    ranks: BTreeMap<usize, Account>,
+    effort: usize,
+}
+
+/// What one tile costs one rank.
+#[derive(Default)]
+struct Account {
+    steps: Vec<Priced>,
+    /// Each message's peer and step.
+    sends: Vec<(usize, usize)>,
+    receives: Vec<(usize, usize)>,
+    /// Time on the host's network link, inward and outward.
+    wire: [f64; 2],
+}
+
+#[derive(Clone, Copy, Default)]
+struct Priced {
+    stage: usize,
+    work: f64,
+    /// The latency of its slowest source, if it has a peer among them.
+    latency: Option<f64>,
+    /// Time on the network link for what it receives and what it sends.
+    wire: [f64; 2],
+    sends: bool,
+}
+
+/// A rank's time for a tile, if its peers keep pace.
+#[derive(Default)]
+struct Pace {
+    /// When each step ends.
+    clock: Vec<f64>,
+    work: f64,
+    waits: f64,
+    /// The time between one tile and the next.
+    interval: f64,
+}
+
+impl Survey<'_> {
+    fn total(&mut self, bound: f64) -> Result<Option<f64>, Flaw> {
+        let (root, size) = (self.task.root(), self.task.size());
+        let topology = &self.model.topology;
+        let host = &topology.hosts()[topology.host_of(root)];
+        let others = host.iter().copied().filter(|&rank| rank != root);
+        let neighbours: Vec<usize> = others.step_by(host.len().div_ceil(HOST_SAMPLE)).collect();
+        let ends = [root, (root + size - 1) % size, size - 1];
+        let sample = || ends.iter().chain(&neighbours).copied();
+        for rank in sample() {
+            self.look_at(rank)?;
+            let alone = self.pace(rank, 1.0);
+            if alone.clock.last().unwrap_or(&0.0) + (self.tiles - 1.0) * alone.interval >= bound {
+                return Ok(None);
+            }
+        }
+
+        // The root is one of a kind; each neighbour stands for its share of the others.
+        let host_sum = |of: &dyn Fn(usize) -> f64| {
+            let weight = (host.len() - 1) as f64 / neighbours.len().max(1) as f64;
+            of(root) + weight * neighbours.iter().map(|&rank| of(rank)).sum::<f64>()
+        };
+        let wire = [0, 1].map(|way| host_sum(&|rank| self.ranks[&rank].wire[way]));
+        let wire = wire[0].max(wire[1]);
+        let busiest = largest(sample().flat_map(|rank| self.ranks[&rank].wire));
+        let sharers = if busiest > 0.0 { (wire / busiest).max(1.0) } else { 1.0 };
+
+        let paces: BTreeMap<_, _> = sample().map(|rank| (rank, self.pace(rank, sharers))).collect();
+        let switch = if self.model.crowding > 1.0 { self.model.costs.switch_ns } else { 0.0 };
+        let core_time = host_sum(&|rank| paces[&rank].work + paces[&rank].waits * switch);
+        let shared = wire.max(core_time / host.len() as f64 * self.model.crowding);
+
+        let mut first_tile = shared;
+        for rank in sample() {
+            first_tile = first_tile.max(self.chain_to(rank, sharers, bound)?);
+        }
+        let interval = largest(paces.values().map(|pace| pace.interval)).max(shared);
+        Ok(Some(first_tile + (self.tiles - 1.0) * interval))
+    }
+
+    fn look_at(&mut self, rank: usize) -> Result<(), Flaw> {
+        if let Entry::Vacant(_) = self.ranks.entry(rank) {
+            let account = self.account(&Steps::of(self.template, self.task, rank)?);
+            self.ranks.insert(rank, account);
+        }
+        Ok(())
+    }
+
+    fn account(&mut self, steps: &Steps) -> Account {
+        let mut account = Account::default();
+        for step in steps.list() {
+            self.effort += step.chunks.len() + step.sources.len() + step.destinations.len();
+            let priced = self.price(steps.rank(), step, &mut account);
+            account.wire = [0, 1].map(|way| account.wire[way] + priced.wire[way]);
+            account.steps.push(priced);
+        }
+        account
+    }
+
+    fn price(&self, rank: usize, step: &Step, account: &mut Account) -> Priced {
+        let pieces = self.piece_bytes.len();
+        let bytes: f64 = step.chunks.iter().map(|chunk| self.piece_bytes[chunk % pieces]).sum();
+        let mut priced = Priced { stage: step.stage, ..Priced::default() };
+        let mut reduce_rate = self.model.costs.host.reduce_gb_per_s;
+        for (way, places) in [&step.sources, &step.destinations].into_iter().enumerate() {
+            // Lowering reports a peer that doesn't exist.
+            for peer in places.iter().filter_map(|it| it.peer()).filter(|&it| it < self.task.size())
+            {
+                let link = self.model.link(rank, peer);
+                priced.work += link.handling_ns(bytes);
+                if self.model.is_remote(rank, peer) {
+                    priced.wire[way] += bytes / link.wire_gb_per_s;
+                }
+                if way == 0 {
+                    priced.latency = Some(link.latency_ns.max(priced.latency.unwrap_or(0.0)));
+                    reduce_rate = reduce_rate.min(link.reduce_gb_per_s);
+                    account.receives.push((peer, account.steps.len()));
+                } else {
+                    priced.sends = true;
+                    account.sends.push((peer, account.steps.len()));
+                }
+            }
+        }
+        priced.work += bytes * step.sources.len().saturating_sub(1) as f64 / reduce_rate;
+        priced
+    }
+
+    /// What a rank waits for beyond the link's latency: the ranks that share its core.
+    fn turn(&self) -> f64 {
+        (self.model.crowding - 1.0).max(0.0) * self.model.costs.switch_ns
+    }
+
+    /// `sharers` ranks use the host's network link as much as this one.
+    fn pace(&self, rank: usize, sharers: f64) -> Pace {
+        let mut pace = Pace::default();
+        let (mut clock, mut wire_free) = (0.0_f64, 0.0_f64);
+        for stage in self.ranks[&rank].steps.chunk_by(|a, b| a.stage == b.stage) {
+            // The peers send when this rank first did after its last receive.
+            let mut round_start = None;
+            let (mut in_round, mut steady, mut peers_sent) = (false, 0.0, clock);
+            for step in stage {
+                let before = clock;
+                if let Some(latency) = step.latency {
+                    if !std::mem::replace(&mut in_round, true) {
+                        pace.waits += 1.0;
+                        peers_sent = if round_start.is_some() { clock } else { peers_sent };
+                        wire_free = wire_free.max(round_start.unwrap_or(peers_sent));
+                    }
+                    wire_free += step.wire[0] * sharers;
+                    clock = clock.max(wire_free.max(peers_sent) + latency + self.turn());
+                }
+                clock += step.work;
+                // Only a wait for an answer comes again with each tile; a stream flows on.
+                steady += if round_start.is_some() { clock - before } else { step.work };
+                if step.sends && (std::mem::take(&mut in_round) || round_start.is_none()) {
+                    round_start = Some(clock);
+                }
+                pace.work += step.work;
+                pace.clock.push(clock);
+            }
+            pace.interval = pace.interval.max(steady);
+        }
+        pace.interval = pace.interval.max(pace.work);
+        pace
+    }
+
+    /// The time of the first tile, by the chain of last messages that ends at `rank`.
+    fn chain_to(&mut self, mut rank: usize, sharers: f64, bound: f64) -> Result<f64, Flaw> {
+        let mut end = self.ranks[&rank].steps.len();
+        let (mut longest, mut after) = (0.0_f64, 0.0);
+        while end > 0 && longest < bound {
+            longest = longest.max(self.pace(rank, sharers).clock[end - 1] + after);
+            let account = &self.ranks[&rank];
+            let earlier = &account.receives[..account.receives.partition_point(|it| it.1 < end)];
+            let Some(&(sender, at)) = earlier.last() else { break };
+            let nth = earlier.iter().filter(|it| it.0 == sender).count() - 1;
+            let step = account.steps[at];
+            after += account.steps[at..end].iter().map(|step| step.work).sum::<f64>();
+            after += step.latency.unwrap_or(0.0) + self.turn() + step.wire[0] * sharers;
+            self.effort += account.steps.len();
+            if self.effort > EFFORT && account.sends.first().is_some_and(|first| first.1 < at) {
+                break;
+            }
+            self.look_at(sender)?;
+            let mut sent = self.ranks[&sender].sends.iter().filter(|it| it.0 == rank);
+            let Some(&(_, at)) = sent.nth(nth) else { break };
+            (rank, end) = (sender, at + 1);
+        }
+        Ok(longest)
+    }
+}
+
+fn largest(values: impl IntoIterator<Item = f64>) -> f64 {
+    values.into_iter().fold(0.0, f64::max)
+}

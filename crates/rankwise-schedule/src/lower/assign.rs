@@ -1,0 +1,278 @@
+//! The second pass: where each value lives, in what form, and which messages may be lent.
+
+use rustc_hash::{FxHashMap, FxHashSet};
+use smallvec::{SmallVec, smallvec};
+
+use super::values::{Move, Source, Trace, Value};
+use crate::Collective::{AllReduce, Reduce, ReduceScatter, Scan};
+use crate::{Action, Flaw, FlawKind, Form, Operand, Plan, Segment, Steps, Strand};
+
+/// Numbers things in the order in which they are first met.
+#[derive(Default)]
+struct Index {
+    list: Vec<usize>,
+    positions: FxHashMap<usize, usize>,
+}
+
+impl Index {
+    fn of(&mut self, item: usize) -> usize {
+        *self.positions.entry(item).or_insert_with(|| {
+            self.list.push(item);
+            self.list.len() - 1
+        })
+    }
+}
+
+struct Assigner<'a> {
+    steps: &'a Steps<'a>,
+    trace: &'a Trace,
+    /// Where each value is read from, once it has been made.
+    homes: Vec<Operand>,
+    peers: Index,
+    chunks: Index,
+    cells: u32,
+    /// Cells that the current stage both took and let go. Other stages run at the same time.
+    free_cells: Vec<u32>,
+    actions: Vec<Action>,
+    stages: Vec<usize>,
+}
+
+pub(super) fn plan(steps: &Steps, trace: Trace) -> Result<Plan, Flaw> {
+    let mut assigner = Assigner {
+        steps,
+        trace: &trace,
+        homes: vec![Operand::Input; trace.values.len()],
+        peers: Index::default(),
+        chunks: Index::default(),
+        cells: 0,
+        free_cells: Vec::new(),
+        actions: Vec::with_capacity(trace.moves.len() + 1),
+        stages: Vec::new(),
+    };
+    let reduces = steps.collective().reduces();
+    let outputs = || trace.outputs.iter().copied();
+    let is_input = |&value: &usize| trace.values[value].made_by.is_none();
+    // A rank's own block is copied when the rank would first wait, so that it delays no peer.
+    let mut own = (!reduces && !trace.in_place).then(|| outputs().filter(is_input));
+    for (index, next) in trace.moves.iter().enumerate() {
+        if let Some(own) = own.take_if(|_| !next.receives.is_empty()) {
+            assigner.deliver(own, next.stage);
+        }
+        assigner.place(index, next)?;
+    }
+    let is_late = |value: &usize| match trace.values[*value] {
+        Value { made_by: None, .. } => reduces,
+        ref made => must_wait(&trace, made),
+    };
+    let late = own.into_iter().flatten().chain(outputs().filter(is_late));
+    // With several stages this takes one more, behind them all.
+    let last_stage = steps.lags().len() - usize::from(steps.lags().len() == 1);
+    assigner.deliver(late, last_stage);
+
+    Ok(Plan {
+        outline: steps.outline().clone(),
+        strands: strands(&assigner.actions, &assigner.stages, steps.lags()),
+        peers: assigner.peers.list,
+        chunks: assigner.chunks.list,
+        actions: assigner.actions,
+        cells: assigner.cells as usize,
+    })
+}
+
+/// Whether an output, when it is made, would overwrite input that is still needed.
+fn must_wait(trace: &Trace, output: &Value) -> bool {
+    output.displaces.map(|input| &trace.values[input]).is_some_and(|input| {
+        // A kernel may write the very elements that it reads.
+        input.last_use > output.made_by
+            || input.last_use == output.made_by && input.chunk != output.chunk
+    })
+}
+
+impl Assigner<'_> {
+    fn place(&mut self, index: usize, next: &Move) -> Result<(), Flaw> {
+        if self.stages.last() != Some(&next.stage) {
+            self.free_cells.clear();
+        }
+        let mut segments = SmallVec::with_capacity(next.parts.len());
+        // What each part sends, and whether the caller's buffers hold that.
+        let mut sent: SmallVec<[(Form, Option<Operand>); 2]> = smallvec![];
+        for part in &next.parts {
+            let operand = |source: &Source| match *source {
+                Source::Value(value) => self.homes[value],
+                Source::Message(message) => Operand::Received(message as u32),
+            };
+            let sources: SmallVec<[Operand; 2]> = part.sources.iter().map(operand).collect();
+            let destinations = part.makes.map(|value| self.house(value)).unwrap_or_default();
+            sent.push(match (part.makes, part.sources[0]) {
+                (Some(value), _) => {
+                    let holder = destinations.iter().copied().find(|&at| at == Operand::Output);
+                    (self.form_of_new(value), holder)
+                }
+                (None, Source::Value(value)) => self.resent(value),
+                (None, Source::Message(_)) => unreachable!("a message makes a value"),
+            });
+            segments.push(Segment { chunk: self.chunks.of(part.chunk), sources, destinations });
+        }
+        self.free_spent_cells(index, next);
+
+        let (first, holder) = sent[0];
+        let form = if sent.iter().all(|&(form, _)| form == first) { first } else { Form::Partial };
+        let is_result = |operand: &Operand| self.form_at(*operand) == Some(Form::Result);
+        if form != Form::Result
+            && !next.sends.is_empty()
+            && let Some(at) =
+                segments.iter().position(|it: &Segment| it.sources.iter().any(is_result))
+        {
+            let kind = FlawKind::Malformed("one message holds both results and unfinished chunks");
+            let (step, chunk) = (Some(next.step), Some(next.parts[at].chunk));
+            return Err(Flaw { rank: self.steps.rank(), step, chunk, kind });
+        }
+        let held_alike = sent.iter().all(|&(_, other)| other == holder);
+        let made = next.parts.iter().filter_map(|part| part.makes);
+        let action = Action {
+            step: Some(next.step),
+            receives: next.receives.iter().map(|&peer| self.peers.of(peer)).collect(),
+            sends: next.sends.iter().map(|&peer| self.peers.of(peer)).collect(),
+            form,
+            lendable: holder.filter(|&at| {
+                !next.sends.is_empty() && held_alike && self.form_at(at) == Some(form)
+            }),
+            output_is_reread: made.into_iter().any(|value| self.trace.values[value].readers > 0),
+            segments,
+        };
+        self.actions.push(action);
+        self.stages.push(next.stage);
+        Ok(())
+    }
+
+    /// Finds a new value its destinations.
+    fn house(&mut self, number: usize) -> SmallVec<[Operand; 2]> {
+        let value = &self.trace.values[number];
+        let form = self.form_of_new(number);
+        let mut destinations = smallvec![];
+        let delivered = value.is_output && !must_wait(self.trace, value);
+        if delivered {
+            self.homes[number] = Operand::Output;
+            destinations.push(Operand::Output);
+        }
+        let needs_cell = match delivered {
+            true => value.readers > 0 && self.form_at(Operand::Output) != Some(form),
+            false => value.readers > 0 || value.is_output,
+        };
+        if needs_cell {
+            let cell = self.free_cells.pop().unwrap_or_else(|| {
+                self.cells += 1;
+                self.cells - 1
+            });
+            self.homes[number] = Operand::Scratch(cell, form);
+            destinations.push(self.homes[number]);
+        }
+        destinations
+    }
+
+    /// The form in which a new value is kept and sent.
+    fn form_of_new(&self, value: usize) -> Form {
+        let (value, collective) = (&self.trace.values[value], self.steps.collective());
+        if !collective.reduces() {
+            Form::Input
+        // One rank's result in a scan is only a part of the next one's.
+        } else if value.is_output && !value.is_reduced && !collective.is_scan() {
+            Form::Result
+        } else {
+            Form::Partial
+        }
+    }
+
+    fn form_at(&self, operand: Operand) -> Option<Form> {
+        match operand {
+            Operand::Output if self.steps.collective().reduces() => Some(Form::Result),
+            Operand::Input | Operand::Output => Some(Form::Input),
+            Operand::Scratch(_, form) => Some(form),
+            Operand::Received(_) => None,
+        }
+    }
+
+    /// The form of a value that is sent from its home, and that home if it may be lent.
+    fn resent(&self, number: usize) -> (Form, Option<Operand>) {
+        let (value, home) = (&self.trace.values[number], self.homes[number]);
+        // A result that includes this input can't arrive before its only reader has read it.
+        let read_in_time = value.readers == 1
+            && matches!(self.steps.collective(), AllReduce | Reduce | ReduceScatter | Scan);
+        // In place, an input that is itself the result may still be scaled where it lies.
+        let finished_in_place =
+            self.trace.in_place && value.is_output && self.steps.collective().reduces();
+        let stays = match home {
+            Operand::Input => (!value.is_displaced || read_in_time) && !finished_in_place,
+            other => other == Operand::Output,
+        };
+        (self.form_at(home).unwrap_or(Form::Input), stays.then_some(home))
+    }
+
+    fn free_spent_cells(&mut self, index: usize, last: &Move) {
+        for source in last.parts.iter().flat_map(|part| &part.sources) {
+            if let &Source::Value(number) = source
+                && let Operand::Scratch(cell, _) = self.homes[number]
+                && let value = &self.trace.values[number]
+                && value.last_use == Some(index)
+                && !(value.is_output && must_wait(self.trace, value))
+                && value.made_by.is_some_and(|made| self.trace.moves[made].stage == last.stage)
+            {
+                // A step may name a value twice, and its cell must be freed once.
+                self.homes[number] = Operand::Input;
+                self.free_cells.push(cell);
+            }
+        }
+    }
+
+    /// Copies values to the output, in an action of their own.
+    fn deliver(&mut self, values: impl Iterator<Item = usize>, stage: usize) {
+        let segment = |value: usize| Segment {
+            chunk: self.chunks.of(self.trace.values[value].chunk),
+            sources: smallvec![self.homes[value]],
+            destinations: smallvec![Operand::Output],
+        };
+        let segments: SmallVec<_> = values.map(segment).collect();
+        if !segments.is_empty() {
+            if self.stages.last() != Some(&stage) {
+                self.free_cells.clear();
+            }
+            self.actions.push(Action {
+                step: None,
+                receives: smallvec![],
+                sends: smallvec![],
+                form: Form::Input,
+                lendable: None,
+                output_is_reread: false,
+                segments,
+            });
+            self.stages.push(stage);
+        }
+    }
+}
+
+/// Groups the actions by their `stages`.
+fn strands(actions: &[Action], stages: &[usize], lags: &[usize]) -> Vec<Strand> {
+    let mut strands: Vec<Strand> = Vec::new();
+    for run in stages.chunk_by(|a, b| a == b) {
+        let first = strands.last().map_or(0, |last| last.actions.end);
+        let lag = lags.get(run[0]).copied().unwrap_or(lags[lags.len() - 1] + 1);
+        let actions = first..first + run.len();
+        strands.push(Strand { actions, stage: run[0], lag, rivals: Vec::new() });
+    }
+    if strands.len() > 1 {
+        let channels = |strand: &Strand| -> FxHashSet<(usize, bool)> {
+            let actions = &actions[strand.actions.clone()];
+            let inward = actions.iter().flat_map(|it| &it.receives).map(|&peer| (peer, false));
+            inward
+                .chain(actions.iter().flat_map(|it| &it.sends).map(|&peer| (peer, true)))
+                .collect()
+        };
+        let channels: Vec<_> = strands.iter().map(channels).collect();
+        for (this, strand) in strands.iter_mut().enumerate() {
+            let shares =
+                |&that: &usize| that != this && !channels[this].is_disjoint(&channels[that]);
+            strand.rivals = (0..channels.len()).filter(shares).collect();
+        }
+    }
+    strands
+}

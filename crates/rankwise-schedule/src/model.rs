@@ -1,0 +1,61 @@
+use rankwise_topology::{Costs, LinkCost, Topology};
+
+use crate::Outline;
+
+/// A cluster, as far as the time of a call depends on it.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct Model {
+    /// Where the ranks sit.
+    pub topology: Topology,
+    /// What their links cost.
+    pub costs: Costs,
+    /// Ranks for each core on the most crowded machine. Up to 1, each rank has its own.
+    pub crowding: f64,
+    /// The longest message, in bytes.
+    pub slot_size: usize,
+}
+
+impl Model {
+    /// A cluster with the default costs and a core for each rank.
+    pub fn new(topology: Topology, slot_size: usize) -> Self {
+        Self { topology, costs: Costs::default(), crowding: 1.0, slot_size }
+    }
+
+    pub(crate) fn link(&self, a: usize, b: usize) -> &LinkCost {
+        self.costs.at(self.topology.level_between(a, b))
+    }
+
+    pub(crate) fn is_remote(&self, a: usize, b: usize) -> bool {
+        self.topology.host_of(a) != self.topology.host_of(b)
+    }
+}
+
+/// How much data a call has.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Volume {
+    /// The elements in each [block](crate::Collective::blocks).
+    pub block_len: usize,
+    /// The bytes of an element.
+    pub element_size: usize,
+    /// The bytes of a partial result.
+    pub partial_size: usize,
+}
+
+impl Volume {
+    /// Blocks of `block_len` elements, whose partial results are no wider.
+    pub fn new(block_len: usize, element_size: usize) -> Self {
+        Self { block_len, element_size, partial_size: element_size }
+    }
+
+    /// The same with wider partial results.
+    pub fn with_partial_size(self, partial_size: usize) -> Self {
+        Self { partial_size, ..self }
+    }
+
+    /// The elements of each chunk in a tile. Zero means that the widest message can't fit a slot.
+    pub fn tile(&self, outline: &Outline, slot_size: usize) -> usize {
+        outline.tile(slot_size / self.partial_size)
+    }
+}

@@ -1,0 +1,158 @@
+//! Lowered steps: what the engine runs.
+
+use std::ops::Range;
+
+use smallvec::SmallVec;
+
+use crate::Outline;
+
+/// How far elements have come through a reduction. It decides their type in memory.
+///
+/// In a call that doesn't reduce, everything is `Input`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Form {
+    /// As the caller gave them. Reading them is their first reduction.
+    Input,
+    /// Accumulated, perhaps in a wider type.
+    Partial,
+    /// Finished and rounded. Writing them is their last reduction.
+    Result,
+}
+
+/// Memory that a segment reads or writes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Operand {
+    /// The chunk's place in the caller's input.
+    Input,
+    /// The chunk's place in the caller's output.
+    Output,
+    /// One of the plan's [cells](Plan::cells) of scratch memory, and the form of what it holds.
+    Scratch(u32, Form),
+    /// The chunk's part of the message from this entry of [`Action::receives`]. The message says
+    /// what form it has, since only its sender knows.
+    Received(u32),
+}
+
+/// An action's work on one chunk.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Segment {
+    /// An index into [`Plan::chunks`].
+    pub chunk: usize,
+    /// Reduced from left to right.
+    pub sources: SmallVec<[Operand; 2]>,
+    /// Where the result goes, besides the action's messages.
+    pub destinations: SmallVec<[Operand; 2]>,
+}
+
+/// One pass over some chunks, which takes at most one message from each peer and gives one to each.
+///
+/// It waits until all its messages are there and all its sends have room.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Action {
+    /// The step that it came from, unless lowering added it to fill the output.
+    pub step: Option<usize>,
+    /// Indices into [`Plan::peers`].
+    pub receives: SmallVec<[usize; 2]>,
+    /// Indices into [`Plan::peers`]. They all get the same message.
+    pub sends: SmallVec<[usize; 2]>,
+    /// The form of that message.
+    pub form: Form,
+    /// The caller's buffer, if that holds the message once the action has run and keeps it for as
+    /// long as a peer may take to read it. It can then be lent instead of copied.
+    pub lendable: Option<Operand>,
+    /// Whether a later action or a peer reads what this one writes to the output.
+    pub output_is_reread: bool,
+    /// The chunks, in the order of the messages.
+    pub segments: SmallVec<[Segment; 1]>,
+}
+
+/// The actions of one stage. They run in order, tile after tile.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Strand {
+    /// Its part of [`Plan::actions`].
+    pub actions: Range<usize>,
+    /// The number of the stage.
+    pub stage: usize,
+    /// It works on tile t in round t + `lag`.
+    pub lag: usize,
+    /// The other strands that use one of its channels in the same direction. Messages aren't
+    /// labelled, so these take turns: by round, and within a round in the order of the strands.
+    pub rivals: Vec<usize>,
+}
+
+/// One rank's steps with their memory assigned. It holds no length and no address, so one plan
+/// serves any count.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Plan {
+    pub(crate) outline: Outline,
+    pub(crate) peers: Vec<usize>,
+    pub(crate) chunks: Vec<usize>,
+    pub(crate) actions: Vec<Action>,
+    pub(crate) strands: Vec<Strand>,
+    pub(crate) cells: usize,
+}
+
+impl Plan {
+    /// How blocks are cut into chunks.
+    #[inline]
+    pub fn outline(&self) -> &Outline {
+        &self.outline
+    }
+
+    /// The ranks that this one exchanges messages with.
+    #[inline]
+    pub fn peers(&self) -> &[usize] {
+        &self.peers
+    }
+
+    /// The numbers of the chunks that it handles.
+    #[inline]
+    pub fn chunks(&self) -> &[usize] {
+        &self.chunks
+    }
+
+    /// All actions, strand after strand.
+    #[inline]
+    pub fn actions(&self) -> &[Action] {
+        &self.actions
+    }
+
+    /// The stages in which this rank has work.
+    #[inline]
+    pub fn strands(&self) -> &[Strand] {
+        &self.strands
+    }
+
+    /// The scratch memory that a tile needs, in cells that each hold a tile of one chunk.
+    #[inline]
+    pub fn cells(&self) -> usize {
+        self.cells
+    }
+
+    /// How many tiles may be under way at once, each with its own cells.
+    #[inline]
+    pub fn window(&self) -> usize {
+        match &self.strands[..] {
+            [first, .., last] => last.lag - first.lag + 2,
+            _ => 1,
+        }
+    }
+
+    /// Whether `strand` may start its next tile, when each strand has finished `done(strand)` tiles
+    /// of `tiles`.
+    #[inline]
+    pub fn may_start(&self, strand: usize, tiles: usize, done: impl Fn(usize) -> usize) -> bool {
+        let (this, tile) = (&self.strands[strand], done(strand));
+        let fed_and_has_cells = self.strands.iter().enumerate().all(|(other, that)| {
+            (that.lag >= this.lag || done(other) > tile) && done(other) + self.window() > tile
+        });
+        let has_turn = this.rivals.iter().all(|&rival| {
+            let round = done(rival) + self.strands[rival].lag;
+            done(rival) == tiles || (round, rival) > (tile + this.lag, strand)
+        });
+        fed_and_has_cells && has_turn
+    }
+}

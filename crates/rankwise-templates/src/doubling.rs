@@ -1,0 +1,106 @@
+//! The families in which rank r pairs with r xor d.
+
+use rankwise_schedule::Collective::{AllReduce, Barrier, ExclusiveScan, Scan};
+use rankwise_schedule::Place::{self, Local, Peer, Spare};
+use rankwise_schedule::{Order, Outline, Steps, Task, Template};
+
+use crate::powers_below;
+
+/// Pairs exchange whole vectors, at distances 1, 2, 4, …
+///
+/// It costs L(α + nβ), and two messages more where p is no power of two. It wins for small
+/// all-reduces and scans among many ranks.
+pub struct RecursiveDoubling;
+
+impl Template for RecursiveDoubling {
+    fn name(&self) -> &str {
+        "recursive-doubling"
+    }
+
+    fn outline(&self, task: &Task) -> Option<Outline> {
+        let suits = matches!(task.collective(), AllReduce | Scan | ExclusiveScan | Barrier);
+        suits.then(|| Outline::whole().in_order(Order::Ranked))
+    }
+
+    fn steps(&self, s: &mut Steps) {
+        if s.collective().is_scan() {
+            return scan(s);
+        }
+        let cube = Cube::among(s.size());
+        cube.fold(s, 0..1);
+        if let Some(corner) = cube.corner_of(s.rank()) {
+            for distance in powers_below(cube.corners) {
+                let partner = cube.rank_at(corner ^ distance);
+                s.send([0], partner);
+                s.reduce([0], in_rank_order(s, partner), [Local]);
+            }
+        }
+        s.backwards(|s| cube.fold(s, 0..1));
+    }
+}
+
+/// `Local` holds the reduction of the last d ranks up to this one, and d doubles. An exclusive scan
+/// keeps the same without this rank's share beside it.
+fn scan(s: &mut Steps) {
+    let (rank, exclusive) = (s.rank(), s.collective() == ExclusiveScan);
+    let (arrived, earlier) = (Spare(0), Spare(1));
+    for distance in powers_below(s.size()) {
+        s.copy([0], Local, (rank + distance < s.size()).then_some(Peer(rank + distance)));
+        let Some(source) = rank.checked_sub(distance).map(Peer) else { continue };
+        if exclusive {
+            s.copy([0], source, [arrived]);
+            s.reduce(
+                [0],
+                [arrived].into_iter().chain((distance > 1).then_some(earlier)),
+                [earlier],
+            );
+            s.reduce([0], [arrived, Local], (rank + 2 * distance < s.size()).then_some(Local));
+        } else {
+            s.reduce([0], [source, Local], [Local]);
+        }
+    }
+    s.copy([0], earlier, (exclusive && rank > 0).then_some(Local));
+}
+
+/// Both of a pair put the lower rank's share first, so that they get the same bits.
+fn in_rank_order(s: &Steps, partner: usize) -> [Place; 2] {
+    if partner < s.rank() { [Peer(partner), Local] } else { [Local, Peer(partner)] }
+}
+
+/// The largest hypercube among some ranks. Each of its first corners stands for two neighbours, so
+/// that all ranks are covered and stay in order.
+#[derive(Clone, Copy)]
+struct Cube {
+    corners: usize,
+    doubled: usize,
+}
+
+impl Cube {
+    fn among(size: usize) -> Self {
+        let corners = 1 << size.ilog2();
+        Self { corners, doubled: size - corners }
+    }
+
+    fn rank_at(self, corner: usize) -> usize {
+        corner + corner.min(self.doubled)
+    }
+
+    /// `None` for a rank that its neighbour stands for.
+    fn corner_of(self, rank: usize) -> Option<usize> {
+        match rank.checked_sub(2 * self.doubled) {
+            Some(beyond) => Some(self.doubled + beyond),
+            None => rank.is_multiple_of(2).then_some(rank / 2),
+        }
+    }
+
+    /// The ranks that aren't corners hand `chunks` to their neighbours.
+    fn fold(self, s: &mut Steps, chunks: std::ops::Range<usize>) {
+        match self.corner_of(s.rank()) {
+            None => s.send(chunks, s.rank() - 1),
+            Some(corner) if corner < self.doubled => {
+                s.reduce(chunks, [Local, Peer(s.rank() + 1)], [Local]);
+            }
+            Some(_) => {}
+        }
+    }
+}

@@ -1,0 +1,69 @@
+use rankwise_schedule::Collective::{Broadcast, ExclusiveScan, Reduce, Scan};
+use rankwise_schedule::Place::{Local, Peer, Spare};
+use rankwise_schedule::{Order, Outline, Steps, Task, Template};
+
+use crate::{phases, star};
+
+/// Each rank talks only to its two neighbours.
+///
+/// A phase costs (p − 1)α + fnβ, which is the fewest bytes possible. A rooted call or a scan is a
+/// chain, down which the tiles follow one another, for (p − 1)α + nβ. It wins for large data among
+/// few ranks, and wherever only neighbours have good links.
+pub struct Ring;
+
+impl Template for Ring {
+    fn name(&self) -> &str {
+        "ring"
+    }
+
+    fn outline(&self, task: &Task) -> Option<Outline> {
+        match task.collective() {
+            Reduce | Broadcast => Some(Outline::whole()),
+            Scan | ExclusiveScan => Some(Outline::whole().in_order(Order::Serial)),
+            _ => phases::outline(task, 1),
+        }
+    }
+
+    fn steps(&self, s: &mut Steps) {
+        match s.collective() {
+            Reduce => chain(s),
+            Broadcast => s.backwards(chain),
+            Scan | ExclusiveScan => scan(s),
+            _ => phases::write(s, reduce_scatter, star::gather),
+        }
+    }
+}
+
+/// Each chunk goes once round the ring, and gathers every rank's share on the way to its owner.
+fn reduce_scatter(s: &mut Steps) {
+    let (next, previous) = (s.after(1), s.before(1));
+    for hop in 1..s.size() {
+        s.send([s.before(hop)], next);
+        s.reduce([s.before(hop + 1)], [Peer(previous), Local], [Local]);
+    }
+}
+
+/// The vector starts just after the root, and ends there.
+fn chain(s: &mut Steps) {
+    if s.before(1) != s.root() {
+        s.reduce([0], [Peer(s.before(1)), Local], [Local]);
+    }
+    if s.rank() != s.root() {
+        s.send([0], s.after(1));
+    }
+}
+
+fn scan(s: &mut Steps) {
+    let next = (s.rank() + 1 < s.size()).then_some(Peer(s.rank() + 1));
+    match (s.rank().checked_sub(1), s.collective()) {
+        (None, _) => s.copy([0], Local, next),
+        (Some(previous), Scan) => {
+            s.reduce([0], [Peer(previous), Local], next.into_iter().chain([Local]))
+        }
+        (Some(previous), _) => {
+            s.copy([0], Peer(previous), [Spare(0)]);
+            s.reduce([0], [Spare(0), Local], next);
+            s.copy([0], Spare(0), [Local]);
+        }
+    }
+}
