@@ -1,0 +1,89 @@
+//! Gives a plan's chunks their lengths and offsets for one call.
+
+use rankwise_reduce::Form;
+use rankwise_schedule::Collective::{AllGather, AllToAll, Gather};
+use rankwise_schedule::Plan;
+
+use crate::call::{Checked, Lengths};
+
+/// Where a chunk lies. `input` or `output` means nothing if this rank's buffer lacks the chunk.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Extent {
+    /// In the kernel's elements.
+    pub(crate) len: usize,
+    /// In bytes.
+    pub(crate) input: usize,
+    pub(crate) output: usize,
+}
+
+#[derive(Default)]
+pub(crate) struct Binding {
+    /// One for each of [`Plan::chunks`].
+    pub(crate) extents: Vec<Extent>,
+    /// The elements of each chunk in a tile.
+    pub(crate) tile: usize,
+    pub(crate) tiles: usize,
+    /// The bytes of a cell of scratch.
+    pub(crate) cell_size: usize,
+    /// The bytes of all chunks.
+    pub(crate) footprint: usize,
+    /// The even block length that this was made for, so that a repeated call skips the work.
+    block_len: Option<usize>,
+    /// Where each listed block starts.
+    starts: [Vec<usize>; 2],
+}
+
+impl Binding {
+    /// `room` is how many elements a message may have. It and the kernel's sizes are the same in
+    /// all calls of one binding.
+    #[inline]
+    pub(crate) fn bind(&mut self, plan: &Plan, call: &Checked, job: (usize, usize), room: usize) {
+        let block_len =
+            if let Lengths::Even(len) = call.lengths { Some(len * call.scale) } else { None };
+        if block_len.is_none() || block_len != self.block_len {
+            self.block_len = block_len;
+            self.measure(plan, call, job, room);
+        }
+    }
+
+    fn measure(&mut self, plan: &Plan, call: &Checked, (rank, size): (usize, usize), room: usize) {
+        if let Lengths::Listed(lists) = call.lengths {
+            for (starts, counts) in self.starts.iter_mut().zip(lists) {
+                starts.clear();
+                starts.extend(
+                    counts.iter().scan(0, |end, count| Some(std::mem::replace(end, *end + count))),
+                );
+            }
+        }
+        // The length and start of the `index`-th block of a buffer that holds them all.
+        let entry = |list: usize, index: usize| match call.lengths {
+            Lengths::Even(len) => (len, index * len),
+            Lengths::Own(len) => (len, 0),
+            Lengths::Listed(lists) => (lists[list][index], self.starts[list][index]),
+        };
+        let block = |block: usize| match call.collective {
+            AllToAll => {
+                let (from, to) = (block / size, block % size);
+                let (sent, received) = (entry(0, to), entry(1, from));
+                (if from == rank { sent.0 } else { received.0 }, sent.1, received.1)
+            }
+            AllGather | Gather => (entry(0, block).0, 0, entry(0, block).1),
+            _ => (entry(0, block).0, entry(0, block).1, 0),
+        };
+
+        let (outline, element_size) = (plan.outline(), call.kernel.size(Form::Input));
+        self.extents.clear();
+        self.extents.extend(plan.chunks().iter().map(|chunk| {
+            let (len, input, output) = block(chunk / outline.pieces());
+            let piece = outline.piece(chunk % outline.pieces(), len * call.scale);
+            let bytes = |start: usize| (start * call.scale + piece.start) * element_size;
+            Extent { len: piece.len(), input: bytes(input), output: bytes(output) }
+        }));
+        let longest = self.extents.iter().map(|extent| extent.len).max().unwrap_or(0);
+        self.tile = outline.tile(room);
+        self.tiles = longest.div_ceil(self.tile).max(1);
+        self.cell_size =
+            (longest.min(self.tile) * call.kernel.size(Form::Partial)).next_multiple_of(64);
+        self.footprint = self.extents.iter().map(|extent| extent.len * element_size).sum();
+    }
+}

@@ -1,0 +1,166 @@
+//! The plans of recent calls.
+
+use rankwise_reduce::Form;
+use rankwise_schedule::Collective::{AllGather, ReduceScatter};
+use rankwise_schedule::{Collective, Plan, Volume};
+use rankwise_transport::Port;
+use rustc_hash::FxHashMap;
+
+use crate::binding::Binding;
+use crate::call::{Checked, Lengths};
+use crate::{Request, Result};
+
+const MOST_PLANS: usize = 256;
+/// Keeps the cache to some megabytes when plans are large. One plan is kept whatever its size.
+const MOST_SEGMENTS: usize = 1 << 15;
+
+/// What the choice of a plan depends on. Lengths count only by their order of magnitude, so calls
+/// of ever-changing lengths share a few plans.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Key {
+    collective: Collective,
+    root: u32,
+    /// ⌈log₂⌉ of the mean block's length, unless only some ranks know the lengths.
+    magnitude: Option<u8>,
+    element_size: u8,
+    partial_size: u8,
+    pub(crate) in_place: bool,
+}
+
+impl Key {
+    #[inline]
+    pub(crate) fn of(call: &Checked) -> Self {
+        let block_len = match call.lengths {
+            Lengths::Even(len) => Some(len),
+            Lengths::Listed([counts, _])
+                if matches!(call.collective, AllGather | ReduceScatter) =>
+            {
+                Some(counts.iter().sum::<usize>().div_ceil(counts.len()))
+            }
+            Lengths::Listed(_) | Lengths::Own(_) => None,
+        };
+        Self {
+            collective: call.collective,
+            root: call.root as u32,
+            magnitude: block_len.map(|len| (len * call.scale).next_power_of_two().ilog2() as u8),
+            element_size: call.kernel.size(Form::Input) as u8,
+            partial_size: call.kernel.size(Form::Partial) as u8,
+            in_place: call.in_place,
+        }
+    }
+
+    pub(crate) fn request(&self) -> Request {
+        let request = match self.magnitude {
+            Some(magnitude) => {
+                let volume = Volume::new(1 << magnitude, self.element_size.into());
+                Request::new(self.collective, volume.with_partial_size(self.partial_size.into()))
+            }
+            None => Request::with_private_counts(self.collective),
+        };
+        request.with_root(self.root as usize)
+    }
+}
+
+/// A plan, and what is kept with it from call to call.
+pub(crate) struct Prepared {
+    pub(crate) plan: Plan,
+    /// One for each of [`Plan::peers`], once all those channels are open.
+    pub(crate) ports: Vec<Port>,
+    pub(crate) binding: Binding,
+    segments: usize,
+    last_call: u64,
+}
+
+impl Prepared {
+    pub(crate) fn new(plan: Plan) -> Self {
+        let segments = plan.actions().iter().map(|action| action.segments.len()).sum();
+        Self { plan, ports: Vec::new(), binding: Binding::default(), segments, last_call: 0 }
+    }
+}
+
+/// Forgets the plan that has gone unused longest.
+#[derive(Default)]
+pub(crate) struct Cache {
+    positions: FxHashMap<Key, usize>,
+    entries: Vec<(Key, Prepared)>,
+    latest: usize,
+}
+
+impl Cache {
+    #[inline]
+    pub(crate) fn get_or_make(
+        &mut self,
+        key: Key,
+        call: u64,
+        make: impl FnOnce() -> Result<Plan>,
+    ) -> Result<&mut Prepared> {
+        if self.entries.get(self.latest).is_none_or(|entry| entry.0 != key) {
+            self.latest = match self.positions.get(&key) {
+                Some(&position) => position,
+                None => self.insert(key, make()?),
+            };
+        }
+        let prepared = &mut self.entries[self.latest].1;
+        prepared.last_call = call;
+        Ok(prepared)
+    }
+
+    #[cold]
+    fn insert(&mut self, key: Key, plan: Plan) -> usize {
+        let new = Prepared::new(plan);
+        let mut segments =
+            new.segments + self.entries.iter().map(|it| it.1.segments).sum::<usize>();
+        self.entries.sort_by_key(|entry| std::cmp::Reverse(entry.1.last_call));
+        while (self.entries.len() >= MOST_PLANS || segments > MOST_SEGMENTS)
+            && let Some((_, oldest)) = self.entries.pop()
+        {
+            segments -= oldest.segments;
+        }
+        self.entries.push((key, new));
+        self.positions.clear();
+        self.positions.extend(self.entries.iter().enumerate().map(|(at, entry)| (entry.0, at)));
+        self.entries.len() - 1
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use rankwise_schedule::{Steps, Task};
+
+    use super::*;
+    use crate::{Buffers, Call};
+
+    fn key(len: usize, root: usize) -> Key {
+        let mut buffer = vec![0u8; len];
+        let call = Call::moving(Collective::Broadcast, Buffers::InPlace(&mut buffer));
+        Key::of(&call.with_root(root).check(0, 1000).unwrap())
+    }
+
+    /// Looks the keys up in turn, and returns how many plans had to be made.
+    fn misses(cache: &mut Cache, keys: impl IntoIterator<Item = Key>) -> usize {
+        let steps = Steps::of(&rankwise_templates::Star, Task::flat(Collective::Barrier, 2), 0);
+        let plan = Plan::lower(&steps.unwrap(), true).unwrap();
+        let mut made = 0;
+        for (call, key) in (1..).zip(keys) {
+            let make = || {
+                made += 1;
+                Ok(plan.clone())
+            };
+            cache.get_or_make(key, call, make).unwrap();
+        }
+        made
+    }
+
+    #[test]
+    fn ever_changing_counts_share_a_few_plans() {
+        assert_eq!(misses(&mut Cache::default(), (1..=4096).map(|len| key(len, 0))), 13);
+    }
+
+    #[test]
+    fn a_full_cache_keeps_the_plan_in_use() {
+        let mut cache = Cache::default();
+        let keys = (1..1000).flat_map(|root| [key(1, 0), key(1, root)]);
+        assert_eq!(misses(&mut cache, keys), 1000);
+        assert_eq!(cache.entries.len(), MOST_PLANS);
+    }
+}

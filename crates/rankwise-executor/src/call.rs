@@ -1,0 +1,273 @@
+//! A call's arguments, and the checks that make them safe to run.
+
+use std::marker::PhantomData;
+
+use bytemuck::Pod;
+use rankwise_reduce::{DataType, Element, Kernel, Op};
+use rankwise_schedule::Collective::{self, *};
+use rankwise_transport::Span;
+
+use crate::{Error, Result, Signature};
+
+/// A call's memory. A buffer that only the root uses is ignored on the other ranks.
+#[derive(Debug)]
+pub enum Buffers<'a, T> {
+    /// An input and an output.
+    Apart(&'a [T], &'a mut [T]),
+    /// One buffer for both. Where one of them is a single block, it is this rank's block of the
+    /// other, or the whole buffer on a rank that has no other.
+    InPlace(&'a mut [T]),
+}
+
+/// One collective call, not yet checked.
+#[derive(Debug)]
+pub struct Call<'a> {
+    collective: Collective,
+    root: usize,
+    reduction: Option<(DataType, Op)>,
+    counts: Option<[&'a [usize]; 2]>,
+    input: Buffer,
+    output: Buffer,
+    element_size: usize,
+    in_place: bool,
+    buffers: PhantomData<&'a mut [u8]>,
+}
+
+#[derive(Clone, Copy, Debug)]
+struct Buffer {
+    name: &'static str,
+    ptr: *mut u8,
+    len: usize,
+}
+
+/// The lengths of a call's blocks, in the caller's elements.
+#[derive(Clone, Copy)]
+pub(crate) enum Lengths<'a> {
+    /// All have this length.
+    Even(usize),
+    /// This rank's has this length, and it isn't told of the others.
+    Own(usize),
+    /// Those of each rank, or in an all-to-all those to and from each rank.
+    Listed([&'a [usize]; 2]),
+}
+
+/// A call whose buffers are known to hold all its blocks.
+pub(crate) struct Checked<'a> {
+    pub(crate) collective: Collective,
+    pub(crate) root: usize,
+    pub(crate) kernel: Kernel,
+    pub(crate) signature: Signature,
+    pub(crate) lengths: Lengths<'a>,
+    /// The kernel's elements in one of the caller's. A call that doesn't reduce moves bytes.
+    pub(crate) scale: usize,
+    pub(crate) input: *const u8,
+    pub(crate) output: *mut u8,
+    pub(crate) in_place: bool,
+}
+
+impl<'a> Call<'a> {
+    /// A call that takes no operator.
+    #[inline]
+    pub fn moving<T: Pod>(collective: Collective, buffers: Buffers<'a, T>) -> Self {
+        let in_place = matches!(buffers, Buffers::InPlace(_));
+        let [input, output] = match buffers {
+            Buffers::Apart(input, output) => [
+                Buffer { name: "input", len: input.len(), ptr: Span::of(input).ptr },
+                Buffer { name: "output", len: output.len(), ptr: Span::of_mut(output).ptr },
+            ],
+            Buffers::InPlace(both) => {
+                [Buffer { name: "buffer", len: both.len(), ptr: Span::of_mut(both).ptr }; 2]
+            }
+        };
+        Self {
+            collective,
+            root: 0,
+            reduction: None,
+            counts: None,
+            input,
+            output,
+            element_size: size_of::<T>(),
+            in_place,
+            buffers: PhantomData,
+        }
+    }
+
+    /// A call that takes an operator.
+    #[inline]
+    pub fn reducing<T: Element>(collective: Collective, op: Op, buffers: Buffers<'a, T>) -> Self {
+        Self { reduction: Some((T::TYPE, op)), ..Self::moving(collective, buffers) }
+    }
+
+    /// Sets the root, which is otherwise rank 0.
+    #[inline]
+    pub fn with_root(self, root: usize) -> Self {
+        Self { root, ..self }
+    }
+
+    /// Gives each rank's block its own length. Gather and scatter read `counts` on the root alone.
+    #[inline]
+    pub fn with_counts(self, counts: &'a [usize]) -> Self {
+        self.with_pair_counts(counts, counts)
+    }
+
+    /// Gives the lengths of an all-to-all's blocks to each rank and from each rank.
+    #[inline]
+    pub fn with_pair_counts(self, send_counts: &'a [usize], receive_counts: &'a [usize]) -> Self {
+        Self { counts: Some([send_counts, receive_counts]), ..self }
+    }
+
+    /// The collective.
+    pub fn collective(&self) -> Collective {
+        self.collective
+    }
+
+    #[inline]
+    pub(crate) fn check(&self, rank: usize, size: usize) -> Result<Checked<'a>> {
+        let &Self { collective, in_place, .. } = self;
+        let root = if collective.has_root() { self.root } else { 0 };
+        if root >= size {
+            let problem = format_args!("is {root}, but the ranks are 0 to {}", size - 1);
+            return Err(Error::argument("root", problem));
+        }
+        let (mut input, mut output) = (self.input.ptr, self.output.ptr);
+        let lengths = match collective {
+            AllGather | Gather => {
+                self.check_blocks(rank, size, &self.input, &self.output, &mut input)?
+            }
+            ReduceScatter | Scatter => {
+                self.check_blocks(rank, size, &self.output, &self.input, &mut output)?
+            }
+            AllToAll => self.check_pairs(rank, size)?,
+            _ => Lengths::Even(self.check_vector(rank)?),
+        };
+        let (kernel, scale) = match self.reduction {
+            Some((data_type, op)) if collective.reduces() => {
+                let contributions = match collective {
+                    Scan => rank + 1,
+                    ExclusiveScan => rank.max(1),
+                    _ => size,
+                };
+                let kernel = Kernel::new(data_type, op, contributions);
+                (kernel.map_err(|why| Error::argument("op", format_args!("won't do: {why}")))?, 1)
+            }
+            None if !collective.reduces() => (Kernel::bytes(), self.element_size),
+            Some(_) => {
+                return Err(Error::argument("op", format_args!("has no use in {collective}")));
+            }
+            None => return Err(Error::argument("op", format_args!("is needed for {collective}"))),
+        };
+        let count = if let Lengths::Even(len) = lengths { Some(len * scale) } else { None };
+        let signature = Signature::new(collective, root, self.reduction, count);
+        Ok(Checked { collective, root, kernel, signature, lengths, scale, input, output, in_place })
+    }
+
+    /// Whether `rank` has the buffer that a rooted call uses on the root alone.
+    #[inline]
+    fn has_both(&self, rank: usize) -> bool {
+        !self.collective.has_root() || rank == self.root
+    }
+
+    #[inline]
+    fn check_vector(&self, rank: usize) -> Result<usize> {
+        if self.counts.is_some() {
+            return Err(Error::argument(
+                "counts",
+                format_args!("has no use in {}", self.collective),
+            ));
+        }
+        let (known, other) = match self.collective {
+            Barrier => return Ok(0),
+            Broadcast => (&self.output, &self.input),
+            _ => (&self.input, &self.output),
+        };
+        if self.has_both(rank) {
+            other.expect(known.len, || format!("as `{}` has", known.name))?;
+        }
+        Ok(known.len)
+    }
+
+    /// `part` is one rank's block and `whole` holds all of them. Moves `part_ptr` to the block.
+    fn check_blocks(
+        &self,
+        rank: usize,
+        size: usize,
+        part: &Buffer,
+        whole: &Buffer,
+        part_ptr: &mut *mut u8,
+    ) -> Result<Lengths<'a>> {
+        let (lengths, own_start) = match self.counts {
+            None if !self.has_both(rank) => return Ok(Lengths::Even(part.len)),
+            Some(_) if !self.has_both(rank) => return Ok(Lengths::Own(part.len)),
+            None if self.in_place => {
+                let len = whole.divided_among(size)?;
+                (Lengths::Even(len), rank * len)
+            }
+            None => {
+                let reason =
+                    || format!("as `{}` has {} for each of {size} ranks", part.name, part.len);
+                whole.expect(part.len.saturating_mul(size), reason)?;
+                (Lengths::Even(part.len), 0)
+            }
+            Some([counts, _]) => {
+                whole.expect_counts("counts", counts, size)?;
+                if !self.in_place {
+                    part.expect(counts[rank], || format!("as `counts[{rank}]` says"))?;
+                }
+                (Lengths::Listed([counts; 2]), counts[..rank].iter().sum())
+            }
+        };
+        if self.in_place {
+            *part_ptr = part_ptr.wrapping_add(own_start * self.element_size);
+        }
+        Ok(lengths)
+    }
+
+    fn check_pairs(&self, rank: usize, size: usize) -> Result<Lengths<'a>> {
+        let Some([sent, received]) = self.counts else {
+            let len = self.input.divided_among(size)?;
+            self.output.expect(self.input.len, || "as `input` has".into())?;
+            return Ok(Lengths::Even(len));
+        };
+        let names = if self.in_place { ["counts"; 2] } else { ["send_counts", "receive_counts"] };
+        self.input.expect_counts(names[0], sent, size)?;
+        self.output.expect_counts(names[1], received, size)?;
+        let must_agree = if self.in_place { 0..size } else { rank..rank + 1 };
+        if let Some(peer) = must_agree.into_iter().find(|&peer| sent[peer] != received[peer]) {
+            let (from, to) = (received[peer], sent[peer]);
+            let problem = format_args!("has {from} for rank {peer}, but `send_counts` has {to}");
+            return Err(Error::argument("receive_counts", problem));
+        }
+        Ok(Lengths::Listed([sent, received]))
+    }
+}
+
+impl Buffer {
+    #[inline]
+    fn expect(&self, len: usize, reason: impl FnOnce() -> String) -> Result<()> {
+        if self.len == len {
+            return Ok(());
+        }
+        let problem = format_args!("has {} elements but needs {len}, {}", self.len, reason());
+        Err(Error::argument(self.name, problem))
+    }
+
+    fn divided_among(&self, size: usize) -> Result<usize> {
+        if self.len.is_multiple_of(size) {
+            return Ok(self.len / size);
+        }
+        let problem =
+            format_args!("has {} elements, which {size} ranks can't share evenly", self.len);
+        Err(Error::argument(self.name, problem))
+    }
+
+    fn expect_counts(&self, name: &'static str, counts: &[usize], size: usize) -> Result<()> {
+        if counts.len() != size {
+            let problem = format_args!("has {} entries but needs {size}, one a rank", counts.len());
+            return Err(Error::argument(name, problem));
+        }
+        let sum = counts.iter().try_fold(0, |sum: usize, &count| sum.checked_add(count));
+        let sum =
+            sum.ok_or_else(|| Error::argument(name, "adds up to more than a buffer can hold"))?;
+        self.expect(sum, || format!("the sum of `{name}`"))
+    }
+}

@@ -1,0 +1,58 @@
+use rankwise_schedule::Flaw;
+
+use crate::Signature;
+
+/// The result of a call.
+pub type Result<T> = std::result::Result<T, Error>;
+
+/// Why a call failed.
+///
+/// [`Argument`](Self::Argument), [`NoTemplate`](Self::NoTemplate) and [`Flawed`](Self::Flawed) come
+/// before anything is sent, and leave the executor as it was. After any other it gives that same
+/// error to every call.
+#[derive(Clone, Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// An argument is wrong.
+    #[error("`{name}` {problem}")]
+    Argument {
+        /// The argument.
+        name: &'static str,
+        /// What is wrong with it.
+        problem: String,
+    },
+    /// No template can do the call, or the one that was forced can't.
+    #[error("{0}")]
+    NoTemplate(String),
+    /// A template's steps make no sense.
+    #[error("the template `{template}` is wrong: {flaw}")]
+    Flawed {
+        /// Its name.
+        template: String,
+        /// The mistake.
+        flaw: Flaw,
+    },
+    /// A peer is in another call, or passed other arguments.
+    #[error(
+        "rank {peer} made {theirs}, but this rank made {ours}; \
+         all ranks must make the same calls in the same order"
+    )]
+    Mismatch {
+        /// The peer.
+        peer: usize,
+        /// This rank's call.
+        ours: Box<Signature>,
+        /// The peer's call.
+        theirs: Box<Signature>,
+    },
+    /// The transport failed.
+    #[error(transparent)]
+    Transport(#[from] rankwise_transport::Error),
+}
+
+impl Error {
+    #[cold]
+    pub(crate) fn argument(name: &'static str, problem: impl ToString) -> Self {
+        Self::Argument { name, problem: problem.to_string() }
+    }
+}

@@ -1,0 +1,136 @@
+//! What ranks must agree on in a call. Each message carries it, and each rank posts it.
+
+use std::fmt;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicU64, fence};
+
+use rankwise_reduce::{DataType, Op};
+use rankwise_schedule::{Collective, Form};
+use rankwise_transport::Envelope;
+
+/// A call's number, collective, count, type, operator and root.
+///
+/// A call that doesn't reduce counts bytes, so its ranks may use different types.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct Signature {
+    pub(crate) number: u64,
+    /// The length of a block. With a count for each rank, the length of what the message is part of.
+    pub(crate) count: u64,
+    /// From the low byte up: the collective, the type, the operator, flags, and four of the root.
+    shape: u64,
+}
+
+/// The call has a count for each rank.
+const UNEVEN: u64 = 1 << 24;
+/// In a message, two bits here give its form.
+const FORM_SHIFT: u32 = 26;
+
+impl Signature {
+    #[inline]
+    pub(crate) fn new(
+        collective: Collective,
+        root: usize,
+        reduction: Option<(DataType, Op)>,
+        count: Option<usize>,
+    ) -> Self {
+        let (data_type, op) =
+            reduction.map_or((0, 0), |(data_type, op)| (data_type.code(), op.code()));
+        let codes = u32::from_le_bytes([collective as u8, data_type, op, 0]);
+        let shape =
+            u64::from(codes) | if count.is_none() { UNEVEN } else { 0 } | (root as u64) << 32;
+        Self { number: 0, count: count.unwrap_or(0) as u64, shape }
+    }
+
+    /// The call's place among those of its communicator, from 1.
+    pub fn number(&self) -> u64 {
+        self.number
+    }
+
+    #[inline]
+    pub(crate) fn is_uneven(&self) -> bool {
+        self.shape & UNEVEN != 0
+    }
+
+    #[inline]
+    pub(crate) fn seal(self, form: Form) -> Envelope {
+        Envelope([self.number, self.count, self.shape | (form as u64) << FORM_SHIFT])
+    }
+
+    #[inline]
+    pub(crate) fn unseal(Envelope([number, count, shape]): Envelope) -> (Self, Form) {
+        let form = match shape >> FORM_SHIFT & 3 {
+            0 => Form::Input,
+            1 => Form::Partial,
+            _ => Form::Result,
+        };
+        (Self { number, count, shape: shape & !(3 << FORM_SHIFT) }, form)
+    }
+}
+
+/// As in `call 7, reduce(1024 f32, sum, root 2)`.
+impl fmt::Display for Signature {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let [collective, data_type, op, ..] = self.shape.to_le_bytes();
+        write!(f, "call {}, ", self.number)?;
+        let Some(&collective) = Collective::ALL.get(usize::from(collective)) else {
+            return write!(f, "an unknown collective");
+        };
+        if collective == Collective::Barrier {
+            return write!(f, "{collective}");
+        }
+        write!(f, "{collective}{}({} ", if self.is_uneven() { "_v" } else { "" }, self.count)?;
+        if collective.reduces() {
+            let data_type = DataType::from_code(data_type).map_or("?", DataType::name);
+            write!(f, "{data_type}, {}", Op::name_of(op).unwrap_or("?"))?;
+        } else {
+            write!(f, "bytes")?;
+        }
+        if collective.has_root() {
+            write!(f, ", root {}", self.shape >> 32)?;
+        }
+        write!(f, ")")
+    }
+}
+
+impl fmt::Debug for Signature {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(self, f)
+    }
+}
+
+/// Where an executor posts each call as it starts, for other threads to read without its lock.
+#[derive(Debug, Default)]
+pub struct Board {
+    /// Zero while the other two change.
+    number: AtomicU64,
+    count: AtomicU64,
+    shape: AtomicU64,
+}
+
+impl Board {
+    #[inline]
+    pub(crate) fn post(&self, signature: Signature) {
+        self.number.store(0, Relaxed);
+        // A reader that sees a new word also sees that the old number is gone.
+        fence(Release);
+        self.count.store(signature.count, Relaxed);
+        self.shape.store(signature.shape, Relaxed);
+        // Publishes both words.
+        self.number.store(signature.number, Release);
+    }
+
+    /// The call that was started last, if one was.
+    pub fn latest(&self) -> Option<Signature> {
+        loop {
+            let number = self.number.load(Acquire);
+            let (count, shape) = (self.count.load(Relaxed), self.shape.load(Relaxed));
+            fence(Acquire);
+            if number != 0 && self.number.load(Relaxed) == number {
+                return Some(Signature { number, count, shape });
+            } else if (number, count, shape) == (0, 0, 0) {
+                return None;
+            }
+            std::thread::yield_now();
+        }
+    }
+}
