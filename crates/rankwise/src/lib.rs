@@ -1,0 +1,36 @@
+//! Collective communication: all-reduce and its relatives, over shared memory and TCP.
+//!
+//! ```
+//! use rankwise::{Communicator, Op};
+//!
+//! // Under `rankwise run -n 4 -- PROGRAM` this is one of four ranks. Alone, it is a group of one.
+//! let comm = Communicator::from_env()?;
+//! let mut gradients = vec![comm.rank() as f32; 1000];
+//! comm.all_reduce(&mut gradients, Op::Avg)?;
+//! assert_eq!(gradients[0], (comm.size() - 1) as f32 / 2.0);
+//! # Ok::<(), rankwise::Error>(())
+//! ```
+//!
+//! [`spawn`] runs ranks as threads instead. [`Config`] lists the settings.
+#![forbid(unsafe_code)]
+
+mod collectives;
+mod communicator;
+mod config;
+mod error;
+mod settings;
+mod threads;
+mod uneven;
+
+pub use bytemuck::Pod;
+pub use communicator::Communicator;
+pub use config::{Config, Transport};
+pub use error::{Error, Result};
+pub use rankwise_cluster::{Address, Secret};
+pub use rankwise_executor::{Error as CallError, Signature};
+pub use rankwise_reduce::{DataType, Element, F8E4M3, F8E5M2, Op, bf16, f16};
+pub use rankwise_schedule::Collective;
+pub use rankwise_topology::Topology;
+pub use rankwise_transport::{Error as TransportError, SharedBuffer};
+pub use settings::Setting;
+pub use threads::{spawn, spawn_with};

@@ -1,0 +1,110 @@
+//! What the ranks tell one another, and what follows from it. No I/O happens here.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+
+use rankwise_topology::Topology;
+use serde::{Deserialize, Serialize};
+
+use crate::{Error, Result};
+
+/// What a rank says of itself.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub(crate) struct Card {
+    pub(crate) kernel: String,
+    pub(crate) sharing_domain: (u64, u32),
+    pub(crate) cores: Vec<usize>,
+    pub(crate) host: String,
+    pub(crate) pod: String,
+    pub(crate) terms: BTreeMap<String, String>,
+}
+
+/// Where a job's ranks are.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct Layout {
+    /// Ranks share a host if they are under one kernel and able to share memory.
+    pub topology: Topology,
+    /// Ranks for each core on the most crowded machine.
+    pub crowding: f64,
+    /// Whether all ranks are under one kernel, so that TCP goes over loopback.
+    pub one_machine: bool,
+}
+
+/// A [`Layout`] as rank 0 sends it.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Seating {
+    /// Each rank's host and pod.
+    places: Vec<(usize, usize)>,
+    crowding: f64,
+    one_machine: bool,
+}
+
+impl Seating {
+    /// Checks that the ranks agree, and groups them.
+    pub(crate) fn of(cards: &[Card]) -> Result<Self> {
+        for (rank, card) in cards.iter().enumerate() {
+            let (first, this) = (&cards[0].terms, &card.terms);
+            let differs = |name: &&String| first.get(*name) != this.get(*name);
+            if let Some(name) = first.keys().chain(this.keys()).find(differs) {
+                let [first, this] = [first, this].map(|terms| terms.get(name).map_or("", |it| it));
+                return Err(Error::Conflict(format!(
+                    "rank 0 has {name} = {first:?} but rank {rank} has {this:?}; \
+                     it must be the same on all ranks"
+                )));
+            }
+        }
+        let mut machines: HashMap<&str, (usize, BTreeSet<usize>)> = HashMap::new();
+        for card in cards {
+            let (ranks, cores) = machines.entry(&card.kernel).or_default();
+            *ranks += 1;
+            cores.extend(&card.cores);
+        }
+        let crowding =
+            machines.values().map(|(ranks, cores)| *ranks as f64 / cores.len().max(1) as f64);
+        let hosts = cards.iter().map(|card| (&card.kernel, card.sharing_domain, &card.host));
+        let topology = Topology::from_places(hosts).with_pods(|rank| &cards[rank].pod);
+        Ok(Self {
+            places: (0..cards.len())
+                .map(|it| (topology.host_of(it), topology.pod_of(it)))
+                .collect(),
+            crowding: crowding.fold(0.0, f64::max),
+            one_machine: machines.len() == 1,
+        })
+    }
+
+    pub(crate) fn layout(&self) -> Layout {
+        let hosts = Topology::from_places(self.places.iter().map(|place| place.0));
+        let topology = hosts.with_pods(|rank| self.places[rank].1);
+        Layout { topology, crowding: self.crowding, one_machine: self.one_machine }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn card(kernel: &str, namespace: u64, cores: &[usize]) -> Card {
+        let (kernel, cores) = (kernel.into(), cores.into());
+        Card { kernel, sharing_domain: (namespace, 0), cores, ..Card::default() }
+    }
+
+    #[test]
+    fn a_host_is_a_kernel_and_a_namespace_but_cores_are_shared_across_namespaces() {
+        let cards =
+            [card("a", 1, &[0]), card("b", 1, &[0]), card("a", 1, &[1]), card("a", 2, &[1])];
+        let layout = Seating::of(&cards).unwrap().layout();
+        assert_eq!(layout.topology.hosts(), [vec![0, 2], vec![1], vec![3]]);
+        assert_eq!((layout.crowding, layout.one_machine), (1.5, false));
+    }
+
+    #[test]
+    fn a_term_that_differs_is_named() {
+        let mut cards = vec![Card::default(); 3];
+        cards[2].terms.insert("TEMPLATE".into(), "ring".into());
+        let conflict = Seating::of(&cards).unwrap_err().to_string();
+        assert!(
+            conflict.starts_with(r#"rank 0 has TEMPLATE = "" but rank 2 has "ring""#),
+            "{conflict}"
+        );
+    }
+}

@@ -1,0 +1,180 @@
+//! Making a communicator, and the one way by which all its calls go.
+
+use std::sync::Arc;
+use std::task::{Poll, Waker};
+use std::{fmt, io};
+
+use parking_lot::Mutex;
+use rankwise_cluster::{Member, Ticket};
+use rankwise_executor::{Board, Call, Executor, Selector};
+use rankwise_schedule::Model;
+use rankwise_topology::Costs;
+use rankwise_transport::{Abort, Connector, Endpoint, InProcess, Options, Route, Socket};
+
+use crate::{Config, Error, Pod, Result, SharedBuffer, Signature, Topology, Transport};
+
+/// One rank's membership of a group, through which it makes collective calls.
+///
+/// All ranks must make the same calls in the same order. Calls from several threads take turns. A
+/// wrong argument is an error before anything is sent, and does no harm. After any other error
+/// the output is unspecified, and each later call gives the same cause.
+pub struct Communicator {
+    rank: usize,
+    executor: Mutex<Executor>,
+    board: Arc<Board>,
+    topology: Topology,
+    endpoint: Endpoint,
+}
+
+/// Lets the transport reach peers through the control plane.
+struct Dialler(Member);
+
+impl Connector for Dialler {
+    fn poll_connect(&self, peer: usize, waker: &Waker) -> Poll<io::Result<Socket>> {
+        self.0.poll_connect(peer, waker)
+    }
+}
+
+/// What all ranks have agreed about where they are.
+pub(crate) struct Site {
+    pub(crate) topology: Topology,
+    pub(crate) crowding: f64,
+    pub(crate) one_machine: bool,
+}
+
+impl Communicator {
+    /// Joins the job that the `RANKWISE_*` variables describe. Without them it is a group of one.
+    pub fn from_env() -> Result<Self> {
+        Self::new(&Config::from_env()?)
+    }
+
+    /// Joins the job that `config` describes, and returns once all its ranks have.
+    pub fn new(config: &Config) -> Result<Self> {
+        let &Config { rank, size, .. } = config;
+        if rank >= size {
+            return Err(Error::setting("RANK", format!("it is {rank}, but the size is {size}")));
+        }
+        let alone = Site { topology: Topology::one_host(1), crowding: 1.0, one_machine: true };
+        // A wrong template is refused before the other ranks are waited for.
+        selector(config, &alone, Options::default().slot_size)?;
+        if size == 1 {
+            let connector = InProcess::connectors(1, |_, _| Route::SharedMemory).remove(0);
+            return Self::assemble(config, rank, connector, &alone);
+        }
+        let member =
+            Member::join(&ticket(config)?).map_err(|cause| Error::Start { rank, cause })?;
+        let layout = member.layout().clone();
+        let site = Site {
+            topology: layout.topology,
+            crowding: layout.crowding,
+            one_machine: layout.one_machine,
+        };
+        Self::assemble(config, rank, Dialler(member), &site)
+    }
+
+    pub(crate) fn assemble(
+        config: &Config,
+        rank: usize,
+        connector: impl Connector + 'static,
+        site: &Site,
+    ) -> Result<Self> {
+        let hosts = site.topology.hosts();
+        if let (Transport::Shm, [first, second, ..]) = (config.transport, hosts) {
+            let problem =
+                format!("it is shm, but ranks {} and {} can't share memory", first[0], second[0]);
+            return Err(Error::setting("TRANSPORT", problem));
+        }
+        let mut options = Options::for_peers(hosts.iter().map(Vec::len).max().unwrap_or(1) - 1);
+        options.single_copy = config.single_copy;
+        options.crowded = site.crowding > 1.0;
+        options.timeout = config.timeout;
+        let selector = selector(config, site, options.slot_size)?;
+
+        let refused = |cause| Error::Resource { rank, cause };
+        let endpoint = Endpoint::new(connector, options).map_err(refused)?;
+        let lane = Abort::new().and_then(|abort| endpoint.lane(0, abort)).map_err(refused)?;
+        let executor =
+            Executor::new(rank, lane, selector).map_err(|why| Error::setting("RANK", why))?;
+        let (board, topology) = (executor.board().clone(), site.topology.clone());
+        Ok(Self { rank, executor: Mutex::new(executor), board, topology, endpoint })
+    }
+
+    /// This rank, from 0.
+    #[inline]
+    pub fn rank(&self) -> usize {
+        self.rank
+    }
+
+    /// The number of ranks.
+    #[inline]
+    pub fn size(&self) -> usize {
+        self.topology.size()
+    }
+
+    /// Which ranks share a host.
+    pub fn topology(&self) -> &Topology {
+        &self.topology
+    }
+
+    /// The call that this rank is in or made last. Another thread may ask while a call waits.
+    pub fn latest_call(&self) -> Option<Signature> {
+        self.board.latest()
+    }
+
+    /// Allocates `len` zeroed elements that peers on this host read in place, which saves a copy in
+    /// each call that is given them or a part of them. The other ranks take no part in it, and may
+    /// use ordinary buffers in the same calls.
+    pub fn alloc<T: Pod>(&self, len: usize) -> Result<SharedBuffer<T>> {
+        self.endpoint.alloc(len).map_err(|cause| Error::Resource { rank: self.rank, cause })
+    }
+
+    #[inline]
+    pub(crate) fn run(&self, mut call: Call) -> Result<()> {
+        let outcome = self.executor.lock().run(&mut call);
+        outcome.map_err(|cause| Error::Call {
+            rank: self.rank,
+            collective: call.collective(),
+            cause,
+        })
+    }
+}
+
+impl fmt::Debug for Communicator {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Communicator(rank {} of {})", self.rank, self.size())
+    }
+}
+
+fn ticket(config: &Config) -> Result<Ticket> {
+    let missing = || Error::setting("ROOT", "it is not set, and several ranks need it to meet");
+    let mut ticket =
+        Ticket::new(config.rank, config.size, config.root.clone().ok_or_else(missing)?);
+    ticket.secret = config.secret.clone();
+    ticket.host = config.host.clone();
+    ticket.pod = config.pod.clone();
+    ticket.tcp_only = config.transport == Transport::Tcp;
+    ticket.interface = config.ifname.clone();
+    ticket.timeout = config.timeout;
+    ticket.terms.extend([
+        ("the version of rankwise".into(), env!("CARGO_PKG_VERSION").into()),
+        ("RANKWISE_TRANSPORT".into(), format!("{:?}", config.transport).to_lowercase()),
+        ("RANKWISE_TEMPLATE".into(), config.template.clone().unwrap_or_default()),
+    ]);
+    Ok(ticket)
+}
+
+fn selector(config: &Config, site: &Site, slot_size: usize) -> Result<Selector> {
+    let mut model = Model::new(site.topology.clone(), slot_size);
+    model.crowding = site.crowding;
+    if site.one_machine {
+        model.costs = Costs::one_machine();
+    }
+    if config.transport == Transport::Tcp {
+        model.costs = model.costs.without_shared_memory();
+    }
+    let mut selector = Selector::new(model, rankwise_templates::built_in());
+    if let Some(name) = &config.template {
+        selector.force(name).map_err(|why| Error::setting("TEMPLATE", why))?;
+    }
+    Ok(selector)
+}

@@ -1,0 +1,227 @@
+//! The one table of settings, which reads the environment and feeds the manual.
+
+use std::ffi::OsString;
+use std::time::Duration;
+
+use rankwise_topology::MAX_RANKS;
+
+use crate::{Config, Error, Result, Secret, Transport};
+
+const PREFIX: &str = "RANKWISE_";
+
+type Parsed<T> = std::result::Result<T, String>;
+
+/// An environment variable that sets a field of [`Config`].
+#[derive(Debug)]
+pub struct Setting {
+    /// Its name after `RANKWISE_`.
+    pub name: &'static str,
+    /// What holds when it is unset or empty.
+    pub default: &'static str,
+    /// What it does, in Markdown.
+    pub meaning: &'static str,
+    apply: fn(&mut Config, &str) -> Parsed<()>,
+}
+
+impl Setting {
+    /// Every setting.
+    pub const ALL: &[Self] = &[
+        Self {
+            name: "RANK",
+            default: "0",
+            meaning: "This process's rank, from 0.",
+            apply: |config, text| number(text, 0, MAX_RANKS - 1).map(|it| config.rank = it),
+        },
+        Self {
+            name: "SIZE",
+            default: "1",
+            meaning: "The number of ranks, up to 1,048,576.",
+            apply: |config, text| number(text, 1, MAX_RANKS).map(|it| config.size = it),
+        },
+        Self {
+            name: "ROOT",
+            default: "none",
+            meaning: "Where rank 0 listens: `host:port`, or `@name` for a job on one host.",
+            apply: |config, text| parse(text).map(|it| config.root = Some(it)),
+        },
+        Self {
+            name: "SECRET",
+            default: "none",
+            meaning: "What each connection must prove that it knows. Without it, a job with a \
+                      `host:port` root is open to its network. Traffic is not encrypted.",
+            apply: |config, text| {
+                config.secret = Secret::new(text);
+                Ok(())
+            },
+        },
+        Self {
+            name: "HOST",
+            default: "none",
+            meaning: "Ranks with different names here are treated as on different hosts.",
+            apply: |config, text| parse(text).map(|it| config.host = it),
+        },
+        Self {
+            name: "POD",
+            default: "none",
+            meaning: "Hosts with the same name here form a pod.",
+            apply: |config, text| parse(text).map(|it| config.pod = it),
+        },
+        Self {
+            name: "IFNAME",
+            default: "the way to the root",
+            meaning: "The network interface for TCP.",
+            apply: |config, text| parse(text).map(|it| config.ifname = Some(it)),
+        },
+        Self {
+            name: "TRANSPORT",
+            default: "`auto`",
+            meaning: "`auto` is shared memory within a host and TCP between hosts. `shm` or `tcp` \
+                      uses that alone.",
+            apply: |config, text| {
+                let choices =
+                    [("auto", Transport::Auto), ("shm", Transport::Shm), ("tcp", Transport::Tcp)];
+                one_of(text, &choices).map(|it| config.transport = it)
+            },
+        },
+        Self {
+            name: "SINGLE_COPY",
+            default: "`on`",
+            meaning: "Whether peers on the host read large messages straight out of ordinary \
+                      buffers, where the kernel allows it.",
+            apply: |config, text| switch(text).map(|it| config.single_copy = it),
+        },
+        Self {
+            name: "TEMPLATE",
+            default: "the cheapest",
+            meaning: "Takes the named template for each call that it suits.",
+            apply: |config, text| parse(text).map(|it| config.template = Some(it)),
+        },
+        Self {
+            name: "TIMEOUT",
+            default: "1800",
+            meaning: "The seconds that start-up or a call may go without progress.",
+            apply: |config, text| seconds(text).map(|it| config.timeout = it),
+        },
+        Self {
+            name: "LOG",
+            default: "`warn`",
+            meaning: "How much the `rankwise` command logs: `error`, `warn`, `info`, `debug` or `trace`.",
+            apply: |config, text| parse(text).map(|it| config.log = it),
+        },
+    ];
+}
+
+impl Config {
+    /// The defaults, changed by the `RANKWISE_*` variables that are set.
+    pub fn from_env() -> Result<Self> {
+        Self::from_variables(|name| std::env::var_os(format!("{PREFIX}{name}")))
+    }
+
+    fn from_variables(variable: impl Fn(&str) -> Option<OsString>) -> Result<Self> {
+        let mut config = Self::default();
+        let mut given = Vec::new();
+        for &Setting { name, apply, .. } in Setting::ALL {
+            let value = variable(name).unwrap_or_default();
+            let text = value.to_str().ok_or_else(|| Error::setting(name, "it is not UTF-8"))?;
+            // Files of variables often bring their quotes and line ends along.
+            let text = text.trim().trim_matches(['"', '\'']);
+            if !text.is_empty() {
+                let malformed = |why| Error::setting(name, format!("{text:?} won't do; {why}"));
+                apply(&mut config, text).map_err(malformed)?;
+                given.push(name);
+            }
+        }
+        // Or each rank would quietly be a job of its own, or all would be rank 0.
+        match ["RANK", "SIZE"].map(|name| given.contains(&name)) {
+            [true, false] => Err(Error::setting("SIZE", "it is not set, though RANKWISE_RANK is")),
+            [false, true] if config.size > 1 => {
+                Err(Error::setting("RANK", "it is not set, though RANKWISE_SIZE is"))
+            }
+            _ => Ok(config),
+        }
+    }
+}
+
+fn parse<T: std::str::FromStr<Err: ToString>>(text: &str) -> Parsed<T> {
+    text.parse().map_err(|why: T::Err| why.to_string())
+}
+
+fn number(text: &str, least: usize, most: usize) -> Parsed<usize> {
+    let number = text.parse().ok().filter(|number| (least..=most).contains(number));
+    number.ok_or_else(|| format!("write a whole number from {least} to {most}"))
+}
+
+fn seconds(text: &str) -> Parsed<Duration> {
+    let seconds = text.strip_suffix('s').unwrap_or(text).trim_end().parse().ok();
+    let duration = seconds.and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
+    duration
+        .filter(|it| !it.is_zero())
+        .ok_or_else(|| "write seconds above zero, as in 30 or 0.5".into())
+}
+
+fn switch(text: &str) -> Parsed<bool> {
+    let pairs = [["on", "off"], ["1", "0"], ["true", "false"], ["yes", "no"]];
+    one_of(text, pairs.map(|[on, off]| [(on, true), (off, false)]).as_flattened())
+}
+
+fn one_of<T: Copy>(text: &str, choices: &[(&str, T)]) -> Parsed<T> {
+    let chosen = choices.iter().find(|(name, _)| name.eq_ignore_ascii_case(text));
+    chosen.map(|&(_, value)| value).ok_or_else(|| {
+        let names: Vec<_> = choices.iter().map(|&(name, _)| name).collect();
+        format!("write one of {}", names.join(", "))
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn read(variables: &[(&str, &str)]) -> Result<Config> {
+        Config::from_variables(|name| {
+            variables.iter().find(|it| it.0 == name).map(|it| it.1.into())
+        })
+    }
+
+    #[test]
+    fn values_read_the_same_with_spaces_quotes_and_capitals() {
+        let variables = [
+            ("RANK", " 1\r"),
+            ("SIZE", "\"4\""),
+            ("TRANSPORT", "TCP"),
+            ("TIMEOUT", "2.5s"),
+            ("ROOT", ""),
+        ];
+        let config = read(&variables).unwrap();
+        assert_eq!((config.rank, config.size, config.transport), (1, 4, Transport::Tcp));
+        assert_eq!((config.timeout, config.root), (Duration::from_millis(2500), None));
+    }
+
+    #[test]
+    fn a_malformed_value_is_named_with_its_variable() {
+        let malformed = [
+            ("RANK", "-1"),
+            ("SIZE", "0"),
+            ("SIZE", "99999999"),
+            ("ROOT", "node1"),
+            ("TRANSPORT", "udp"),
+            ("SINGLE_COPY", "maybe"),
+            ("TIMEOUT", "0"),
+            ("TIMEOUT", "nan"),
+            ("TIMEOUT", "5ms"),
+            ("LOG", "loud"),
+        ];
+        for (name, value) in malformed {
+            let message = read(&[(name, value)]).unwrap_err().to_string();
+            assert!(
+                message.starts_with(&format!("RANKWISE_{name}: {value:?} won't do; ")),
+                "{message}"
+            );
+        }
+    }
+
+    #[test]
+    fn rank_and_size_come_together() {
+        assert!(matches!(read(&[("RANK", "0")]), Err(Error::Setting { name: "SIZE", .. })));
+        assert!(matches!(read(&[("SIZE", "2")]), Err(Error::Setting { name: "RANK", .. })));
+    }
+}

@@ -1,0 +1,88 @@
+//! Ranks as threads.
+
+use std::num::NonZero;
+use std::panic::resume_unwind;
+use std::sync::OnceLock;
+use std::thread;
+
+use rankwise_topology::MAX_RANKS;
+use rankwise_transport::{InProcess, Route};
+
+use crate::communicator::Site;
+use crate::{Communicator, Config, Error, Result, Topology, Transport, TransportError};
+
+/// Runs `work` on `size` threads, each with the communicator of one rank, and gives their results
+/// in rank order. The `RANKWISE_*` variables apply, but for those that place a rank in a job.
+///
+/// If a rank fails or panics, the ranks that wait for it fail too, and the first cause comes back.
+///
+/// ```
+/// let sums = rankwise::spawn(4, |comm| {
+///     let mut value = [comm.rank() as u32];
+///     comm.scan(&mut value, rankwise::Op::Sum)?;
+///     Ok(value[0])
+/// })?;
+/// assert_eq!(sums, [0, 1, 3, 6]);
+/// # Ok::<(), rankwise::Error>(())
+/// ```
+pub fn spawn<T: Send>(
+    size: usize,
+    work: impl Fn(&Communicator) -> Result<T> + Sync,
+) -> Result<Vec<T>> {
+    if !(1..=MAX_RANKS).contains(&size) {
+        return Err(Error::setting(
+            "SIZE",
+            format!("it is {size}, but must be from 1 to {MAX_RANKS}"),
+        ));
+    }
+    spawn_with(&Config::from_env()?, &Topology::one_host(size), work)
+}
+
+/// As [`spawn`], with the settings of `config` and a thread for each rank of `topology`. Its hosts
+/// are pretend ones, which talk over TCP on loopback.
+///
+/// Each pair of ranks takes a few descriptors, so this raises the process's soft limit on them.
+pub fn spawn_with<T: Send>(
+    config: &Config,
+    topology: &Topology,
+    work: impl Fn(&Communicator) -> Result<T> + Sync,
+) -> Result<Vec<T>> {
+    // If it stays low, the link that meets it says so.
+    let _ = rankwise_platform::host::raise_descriptor_limit();
+    let cores = thread::available_parallelism().map_or(1, NonZero::get);
+    let crowding = topology.size() as f64 / cores as f64;
+    let site = Site { topology: topology.clone(), crowding, one_machine: true };
+    let (places, tcp_only) = (topology.clone(), config.transport == Transport::Tcp);
+    let connectors = InProcess::connectors(topology.size(), move |a, b| {
+        if tcp_only || places.host_of(a) != places.host_of(b) {
+            Route::Tcp
+        } else {
+            Route::SharedMemory
+        }
+    });
+
+    let first_error = OnceLock::new();
+    let fail = |error| _ = first_error.set(error);
+    let run = |rank, connector| {
+        // The error is noted while the communicator lives, since dropping that fails the peers.
+        let comm = Communicator::assemble(config, rank, connector, &site).map_err(fail).ok()?;
+        work(&comm).map_err(fail).ok()
+    };
+    let results: Vec<Option<T>> = thread::scope(|scope| {
+        let start = |(rank, connector)| {
+            let builder = thread::Builder::new().name(format!("rank {rank}"));
+            let started = builder.spawn_scoped(scope, move || run(rank, connector));
+            let refused = |cause: std::io::Error| TransportError::System {
+                action: "start its thread",
+                cause: cause.into(),
+            };
+            started.map_err(|cause| fail(Error::Resource { rank, cause: refused(cause) })).ok()
+        };
+        let threads: Vec<_> = connectors.into_iter().enumerate().filter_map(start).collect();
+        threads
+            .into_iter()
+            .map(|it| it.join().unwrap_or_else(|panic| resume_unwind(panic)))
+            .collect()
+    });
+    first_error.into_inner().map_or_else(|| Ok(results.into_iter().flatten().collect()), Err)
+}
