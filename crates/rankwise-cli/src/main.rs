@@ -1,1 +1,52 @@
-fn main() {}
+//! The `rankwise` command. Each subcommand is a module with an `Args` that can `execute`.
+#![forbid(unsafe_code)]
+
+mod bench;
+mod hosts;
+mod launch;
+mod run;
+mod size;
+
+use std::fmt::Display;
+use std::io::{self, Write};
+use std::process::ExitCode;
+
+use clap::Parser;
+
+/// Starts, times and explains collective jobs.
+#[derive(Parser)]
+#[command(name = "rankwise", version)]
+enum Command {
+    Run(run::Args),
+    Bench(bench::Args),
+    #[command(name = launch::SUPERVISE, hide = true)]
+    Supervise(launch::Supervise),
+}
+
+fn main() -> ExitCode {
+    let outcome = match Command::parse() {
+        Command::Run(args) => args.execute(),
+        Command::Bench(args) => args.execute(),
+        Command::Supervise(args) => args.execute(),
+    };
+    outcome.unwrap_or_else(|error| {
+        complain(format_args!("{error:#}"));
+        ExitCode::FAILURE
+    })
+}
+
+/// Prints a line on stderr, in one write because all ranks share it, and with no panic if it is
+/// closed.
+fn complain(message: impl Display) {
+    let _ = io::stderr().write_all(format!("rankwise: {message}\n").as_bytes());
+}
+
+#[cfg(test)]
+mod tests {
+    use clap::CommandFactory;
+
+    #[test]
+    fn no_flags_clash() {
+        super::Command::command().debug_assert();
+    }
+}

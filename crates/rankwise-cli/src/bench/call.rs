@@ -1,0 +1,62 @@
+//! The calls into the library. Only [`reduce`] is compiled for each element type.
+
+use bytemuck::{cast_slice, cast_slice_mut};
+use rankwise::{Collective, Communicator, Element, Op, Result};
+
+use super::case::Case;
+
+/// An instance of [`reduce`].
+pub(super) type Reducer = fn(&Communicator, &Case, Op, Option<&[u8]>, &mut [u8]) -> Result<()>;
+
+/// Calls the case's collective from `input` into `buffer`, or in place if there is no input.
+pub(super) fn collective(
+    comm: &Communicator,
+    case: &Case,
+    input: Option<&[u8]>,
+    buffer: &mut [u8],
+) -> Result<()> {
+    use Collective::*;
+    if let Some(op) = case.op {
+        return (case.ty.reducer)(comm, case, op, input, buffer);
+    }
+    let root = case.root.unwrap_or_default();
+    match (case.collective, input) {
+        (Broadcast, Some(input)) => comm.broadcast_into(input, buffer, root),
+        (Broadcast, None) => comm.broadcast(buffer, root),
+        (AllGather, Some(input)) => comm.all_gather(input, buffer),
+        (AllGather, None) => comm.all_gather_in_place(buffer),
+        (AllToAll, Some(input)) => comm.all_to_all(input, buffer),
+        (AllToAll, None) => comm.all_to_all_in_place(buffer),
+        (Gather, Some(input)) => comm.gather(input, buffer, root),
+        (Gather, None) => comm.gather_in_place(buffer, root),
+        (Scatter, Some(input)) => comm.scatter(input, buffer, root),
+        (Scatter, None) => comm.scatter_in_place(buffer, root),
+        (Barrier, _) => comm.barrier(),
+        (other, _) => unreachable!("{other} needs an operator"),
+    }
+}
+
+pub(super) fn reduce<T: Element>(
+    comm: &Communicator,
+    case: &Case,
+    op: Op,
+    input: Option<&[u8]>,
+    buffer: &mut [u8],
+) -> Result<()> {
+    use Collective::*;
+    let buffer: &mut [T] = cast_slice_mut(buffer);
+    let root = case.root.unwrap_or_default();
+    match (case.collective, input.map(cast_slice::<u8, T>)) {
+        (AllReduce, Some(input)) => comm.all_reduce_into(input, buffer, op),
+        (AllReduce, None) => comm.all_reduce(buffer, op),
+        (Reduce, Some(input)) => comm.reduce_into(input, buffer, op, root),
+        (Reduce, None) => comm.reduce(buffer, op, root),
+        (ReduceScatter, Some(input)) => comm.reduce_scatter(input, buffer, op),
+        (ReduceScatter, None) => comm.reduce_scatter_in_place(buffer, op),
+        (Scan, Some(input)) => comm.scan_into(input, buffer, op),
+        (Scan, None) => comm.scan(buffer, op),
+        (ExclusiveScan, Some(input)) => comm.exclusive_scan_into(input, buffer, op),
+        (ExclusiveScan, None) => comm.exclusive_scan(buffer, op),
+        (other, _) => unreachable!("{other} takes no operator"),
+    }
+}

@@ -1,0 +1,93 @@
+//! `rankwise bench`: times and checks a collective, with the flags and the table of nccl-tests.
+//!
+//! The command first runs as a launcher, which refuses bad arguments and starts the same command
+//! line as ranks. Each rank then measures every [`Case`](case::Case), and rank 0 reports.
+
+mod args;
+mod call;
+mod case;
+mod check;
+mod element;
+mod measure;
+mod pattern;
+mod report;
+
+use std::process::ExitCode;
+use std::{env, io, iter};
+
+use anyhow::{Context, Result, ensure};
+use rankwise::{Communicator, Config, Transport};
+
+pub(crate) use self::args::Args;
+use self::measure::Bench;
+use self::report::Report;
+use crate::hosts;
+use crate::launch::Job;
+
+const DEFAULT_RANKS: usize = 2;
+
+impl Args {
+    pub(crate) fn execute(self) -> Result<ExitCode> {
+        let ranks = hosts::agreed_ranks(self.ranks, self.hosts.as_ref())?;
+        let config = self.config()?;
+        if env::var_os("RANKWISE_RANK").is_some_and(|rank| !rank.is_empty()) {
+            self.join(&config, ranks)
+        } else {
+            self.launch(&config, ranks.unwrap_or(DEFAULT_RANKS))
+        }
+    }
+
+    /// The environment's settings, with the flags on top.
+    fn config(&self) -> Result<Config> {
+        let mut config = Config::from_env()?;
+        config.transport = self.transport.unwrap_or(config.transport);
+        config.template = self.template.clone().or(config.template);
+        Ok(config)
+    }
+
+    fn launch(self, config: &Config, ranks: usize) -> Result<ExitCode> {
+        // Faults that every rank would find and report. A group of one tries the settings.
+        self.sweep(ranks)?;
+        Communicator::new(config)?;
+        if let (Transport::Shm, Some(hosts)) = (config.transport, &self.hosts) {
+            let one_host = hosts.topology.hosts().len() == 1;
+            ensure!(one_host, "the shm transport can't join --hosts {hosts}: use auto or tcp");
+        }
+
+        let program = env::current_exe().context("can't find this program to start it as ranks")?;
+        let command = iter::once(program.into()).chain(env::args_os().skip(1)).collect();
+        Job { ranks, hosts: self.hosts, keep_going: false, bind: true, command }.run()
+    }
+
+    fn join(&self, config: &Config, ranks: Option<usize>) -> Result<ExitCode> {
+        tracing_subscriber::fmt().with_max_level(config.log).with_writer(io::stderr).init();
+        let comm = Communicator::new(config)?;
+        let size = comm.size();
+        if let Some(ranks) = ranks {
+            ensure!(ranks == size, "the flags ask for {ranks} ranks, but this job has {size}");
+        }
+        if let Some(hosts) = &self.hosts {
+            ensure!(hosts.topology == *comm.topology(), "this job's hosts are not --hosts {hosts}");
+        }
+
+        let sweep = self.sweep(size)?;
+        let mut bench = Bench::new(&comm, self.method, sweep.max_bytes())?;
+        let mut report = (comm.rank() == 0).then(|| Report::new(self, config, comm.topology()));
+        let mut wrong = 0;
+        for case in sweep.cases() {
+            let row = bench.measure(&case)?;
+            wrong += row.wrong();
+            // When the reader has gone, as `head` does, all ranks stop together.
+            let mut stop = [u8::from(report.as_mut().is_some_and(|report| !report.add(row)))];
+            comm.broadcast(&mut stop, 0)?;
+            if stop != [0] {
+                break;
+            }
+        }
+        if let Some(report) = report {
+            report.finish().context("can't write the results")?;
+            ensure!(wrong == 0, "{} gave {wrong} wrong values", self.collective);
+        }
+        Ok(ExitCode::SUCCESS)
+    }
+}

@@ -1,0 +1,49 @@
+//! The arguments that lay out a job: a rank count and a list of hosts.
+
+use std::fmt;
+use std::str::FromStr;
+
+use anyhow::{Result, bail};
+use clap::builder::RangedU64ValueParser;
+use rankwise::Topology;
+
+/// The library's limit.
+const MAX_RANKS: u64 = 1 << 20;
+
+/// The value of `--hosts`. It keeps its text, to be shown and passed on as it was written.
+#[derive(Clone, Debug)]
+pub(crate) struct Hosts {
+    text: String,
+    pub(crate) topology: Topology,
+}
+
+impl FromStr for Hosts {
+    type Err = <Topology as FromStr>::Err;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        Ok(Self { text: text.to_owned(), topology: text.parse()? })
+    }
+}
+
+impl fmt::Display for Hosts {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.text)
+    }
+}
+
+/// The parser of `--ranks`.
+pub(crate) fn rank_count() -> RangedU64ValueParser<usize> {
+    (1..=MAX_RANKS).into()
+}
+
+/// The number of ranks that `--ranks` and `--hosts` ask for, if either is given.
+pub(crate) fn agreed_ranks(ranks: Option<usize>, hosts: Option<&Hosts>) -> Result<Option<usize>> {
+    let Some(hosts) = hosts else { return Ok(ranks) };
+    let held = hosts.topology.size();
+    match ranks {
+        Some(ranks) if ranks != held => {
+            bail!("--hosts {hosts} holds {held} ranks, but --ranks is {ranks}: drop one of them")
+        }
+        _ => Ok(Some(held)),
+    }
+}

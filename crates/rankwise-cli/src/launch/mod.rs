@@ -1,0 +1,125 @@
+//! Starts the ranks of a job on this host, waits for them, and leaves no process behind.
+//!
+//! ```text
+//! launcher ── supervisor ─┬─ rank 0 ── its own children
+//!                         └─ rank 1
+//! ```
+//!
+//! The *launcher* is the process that the user started. It can't clean up after its own SIGKILL,
+//! so it leaves the work to a *supervisor*, a second process of this program, and only relays
+//! signals. Both adopt orphans, and whichever outlives the other kills what is left.
+//!
+//! The ranks stay in the launcher's process group. So to a terminal the job is one program: rank 0
+//! can read from it, and Ctrl-C and Ctrl-Z reach every process.
+
+mod cores;
+mod family;
+mod signals;
+mod spawn;
+mod supervisor;
+
+use std::ffi::OsString;
+use std::os::unix::process::{CommandExt, ExitStatusExt};
+use std::process::{self, Command, ExitCode, ExitStatus};
+use std::thread;
+
+use anyhow::{Context, Result};
+use nix::sys::prctl;
+use nix::sys::signal::kill;
+use nix::unistd::{Pid, getpgid, getpgrp};
+
+use self::signals::Signals;
+pub(crate) use self::supervisor::Supervise;
+use crate::complain;
+use crate::hosts::Hosts;
+
+/// The hidden subcommand that runs the supervisor.
+pub(crate) const SUPERVISE: &str = "supervise";
+
+/// A command to run as ranks. It reaches the supervisor as command-line arguments.
+#[derive(clap::Args)]
+pub(crate) struct Job {
+    /// The number of ranks.
+    #[arg(long)]
+    pub(crate) ranks: usize,
+    /// Pretend hosts that hold exactly those ranks.
+    #[arg(long)]
+    pub(crate) hosts: Option<Hosts>,
+    /// Whether the other ranks go on when one fails.
+    #[arg(long)]
+    pub(crate) keep_going: bool,
+    /// Whether each rank gets cores of its own.
+    #[arg(long)]
+    pub(crate) bind: bool,
+    /// The program and its arguments.
+    #[arg(last = true, required = true)]
+    pub(crate) command: Vec<OsString>,
+}
+
+impl Job {
+    /// Runs the job, and gives the exit code of the first rank that failed.
+    ///
+    /// This takes over the process's signals for good, so no other thread may be running.
+    pub(crate) fn run(&self) -> Result<ExitCode> {
+        let signals = Signals::capture()?;
+        prctl::set_child_subreaper(true)?;
+        // A shell can leave us children, such as the `tee` of `> >(tee log)`.
+        let bystanders = family::children(Pid::this());
+
+        let mut supervisor =
+            self.supervisor_command().spawn().context("can't start the ranks' supervisor")?;
+        let pid = Pid::from_raw(supervisor.id().cast_signed());
+        thread::spawn(move || relay(&signals, pid));
+
+        let status = supervisor.wait()?;
+        family::kill_all_but(&bystanders);
+        if status.signal().is_some() {
+            complain(format_args!("the ranks' supervisor {}", describe(status)));
+        }
+        Ok(exit_code(status))
+    }
+
+    fn supervisor_command(&self) -> Command {
+        // This path stays good when the binary is replaced.
+        let mut command = Command::new("/proc/self/exe");
+        command
+            .arg0(supervisor::NAME.to_string_lossy().as_ref())
+            .arg(SUPERVISE)
+            .arg(format!("--launcher={}", process::id()))
+            .arg(format!("--ranks={}", self.ranks))
+            .args(self.hosts.as_ref().map(|hosts| format!("--hosts={hosts}")))
+            .args(self.keep_going.then_some("--keep-going"))
+            .args(self.bind.then_some("--bind"))
+            .arg("--")
+            .args(&self.command);
+        command
+    }
+}
+
+/// Passes the launcher's signals on, so that each rank gets each of them once.
+fn relay(signals: &Signals, supervisor: Pid) {
+    while let Ok(received) = signals.next() {
+        if received.typed {
+            // The terminal has signalled our group, but a rank may have left it, as `timeout` does.
+            let mut missed = family::children(supervisor);
+            missed.retain(|&rank| getpgid(Some(rank)) != Ok(getpgrp()));
+            family::signal(missed, received.signal);
+        } else if signals::PASSED_ON.contains(&received.signal) {
+            let _ = kill(supervisor, received.signal);
+        }
+    }
+}
+
+/// How a process ended, to follow its name in a sentence.
+fn describe(status: ExitStatus) -> String {
+    match status.code() {
+        Some(code) => format!("exited with code {code}"),
+        None => format!("was killed by {}", status.to_string().replace("signal:", "signal")),
+    }
+}
+
+/// The status as a shell reports it.
+fn exit_code(status: ExitStatus) -> ExitCode {
+    let code = status.code().or(status.signal().map(|signal| 128 + signal));
+    code.map_or(ExitCode::FAILURE, |code| ExitCode::from(code as u8))
+}

@@ -1,0 +1,83 @@
+//! Starts the ranks, each with its variables, its input and its cores.
+
+use std::collections::{BTreeMap, HashMap};
+use std::env;
+use std::ffi::{CString, OsString};
+use std::io;
+use std::os::unix::ffi::OsStrExt;
+
+use nix::fcntl::OFlag;
+use nix::libc::STDIN_FILENO;
+use nix::sched::{sched_getaffinity, sched_setaffinity};
+use nix::spawn::{PosixSpawnAttr, PosixSpawnFileActions, PosixSpawnFlags, posix_spawnp};
+use nix::sys::signal::{SigSet, Signal};
+use nix::sys::stat::Mode;
+use nix::unistd::Pid;
+
+use super::{Job, cores};
+
+type Environment = BTreeMap<OsString, OsString>;
+
+/// Starts every rank, and gives the rank of each process. After an error some may be running.
+pub(super) fn ranks(job: &Job) -> io::Result<HashMap<Pid, usize>> {
+    let mut environment: Environment = env::vars_os().collect();
+    // Inside another job, its layout must not leak into this one.
+    environment.retain(|name, _| name != "RANKWISE_HOST" && name != "RANKWISE_POD");
+    set(&mut environment, "RANKWISE_SIZE", job.ranks);
+    set(&mut environment, "RANKWISE_ROOT", format!("@rankwise-{}", random_hex::<8>()?));
+    set(&mut environment, "RANKWISE_SECRET", random_hex::<32>()?);
+
+    let allowed = job.bind.then(|| sched_getaffinity(Pid::this())).transpose()?;
+    let shares = allowed.and_then(|allowed| cores::shares(&allowed, job.ranks));
+
+    let mut ranks = HashMap::new();
+    for rank in 0..job.ranks {
+        set(&mut environment, "RANKWISE_RANK", rank);
+        if let Some(hosts) = &job.hosts {
+            set(&mut environment, "RANKWISE_HOST", hosts.topology.host_of(rank));
+            set(&mut environment, "RANKWISE_POD", hosts.topology.pod_of(rank));
+        }
+        if let Some(shares) = &shares {
+            // The rank inherits this, so it is bound before it touches any memory.
+            sched_setaffinity(Pid::this(), &shares[rank])?;
+        }
+        ranks.insert(spawn(&job.command, &environment, rank == 0)?, rank);
+    }
+    if let Some(allowed) = allowed {
+        sched_setaffinity(Pid::this(), &allowed)?;
+    }
+    Ok(ranks)
+}
+
+fn set(environment: &mut Environment, name: &str, value: impl ToString) {
+    environment.insert(name.into(), value.to_string().into());
+}
+
+fn random_hex<const BYTES: usize>() -> io::Result<String> {
+    let mut bytes = [0; BYTES];
+    getrandom::fill(&mut bytes)?;
+    Ok(bytes.map(|byte| format!("{byte:02x}")).concat())
+}
+
+/// Like `std::process::Command`, which has no safe way to unblock the child's signals.
+fn spawn(command: &[OsString], environment: &Environment, keeps_stdin: bool) -> io::Result<Pid> {
+    let mut attributes = PosixSpawnAttr::init()?;
+    attributes.set_sigmask(&SigSet::empty())?;
+    // Rust's runtime ignores SIGPIPE, and other programs rely on it.
+    attributes.set_sigdefault(&Signal::SIGPIPE.into())?;
+    attributes.set_flags(
+        PosixSpawnFlags::POSIX_SPAWN_SETSIGMASK | PosixSpawnFlags::POSIX_SPAWN_SETSIGDEF,
+    )?;
+
+    let mut files = PosixSpawnFileActions::init()?;
+    if !keeps_stdin {
+        files.add_open(STDIN_FILENO, "/dev/null", OFlag::O_RDONLY, Mode::empty())?;
+    }
+
+    let arguments: Vec<_> =
+        command.iter().map(|word| CString::new(word.as_bytes())).collect::<Result<_, _>>()?;
+    let variables: Vec<_> = (environment.iter())
+        .map(|(name, value)| CString::new([name.as_bytes(), b"=", value.as_bytes()].concat()))
+        .collect::<Result<_, _>>()?;
+    Ok(posix_spawnp(&arguments[0], &files, &attributes, &arguments, &variables)?)
+}

@@ -1,0 +1,122 @@
+//! The parent of the ranks: it watches them, and ends the job.
+
+use std::collections::HashMap;
+use std::ffi::CStr;
+use std::io::ErrorKind;
+use std::process::{ExitCode, ExitStatus};
+
+use anyhow::Result;
+use nix::sys::prctl;
+use nix::sys::signal::Signal;
+use nix::unistd::{Pid, alarm, setpgid};
+
+use super::signals::Signals;
+use super::{Job, describe, exit_code, family, spawn};
+use crate::complain;
+
+/// The process's name. It is not the launcher's, so that killing that by name spares the cleanup.
+pub(super) const NAME: &CStr = c"rank-supervisor";
+
+/// How long processes have to end by themselves, and say why, once the job is over.
+const SECONDS_TO_REPORT: u32 = 1;
+/// How long they then have between SIGTERM and SIGKILL.
+const SECONDS_TO_TERMINATE: u32 = 3;
+
+/// Runs a job on behalf of a launcher
+#[derive(clap::Args)]
+pub(crate) struct Supervise {
+    /// The launcher's process ID. It may be dead before we can ask who our parent is.
+    #[arg(long)]
+    launcher: i32,
+    #[command(flatten)]
+    job: Job,
+}
+
+impl Supervise {
+    pub(crate) fn execute(self) -> Result<ExitCode> {
+        let outcome = self.supervise();
+        family::kill_all_but(&[]);
+        outcome
+    }
+
+    /// Returns when no process is left, or when it is time to kill those that are.
+    fn supervise(&self) -> Result<ExitCode> {
+        let signals = Signals::capture()?;
+        prctl::set_name(NAME)?;
+        prctl::set_child_subreaper(true)?;
+        // Any signal that wakes the loop will do.
+        prctl::set_pdeathsig(Signal::SIGCHLD)?;
+
+        let running = match spawn::ranks(&self.job) {
+            Ok(running) => running,
+            Err(error) => {
+                complain(format_args!("can't start {}: {error}", self.job.command[0].display()));
+                // The codes that a shell gives.
+                return Ok(if error.kind() == ErrorKind::NotFound { 127 } else { 126 }.into());
+            }
+        };
+        // The ranks have inherited the launcher's group. Leave it, to survive its being killed.
+        setpgid(Pid::this(), Pid::this())?;
+
+        let mut ranks = Ranks { running, failure: None, keep_going: self.job.keep_going };
+        let mut phase = Phase::Running;
+        while Pid::parent().as_raw() == self.launcher && !family::is_childless() {
+            let received = signals.next()?;
+            match (received.signal, phase) {
+                (Signal::SIGCHLD, _) => {
+                    for (pid, status) in family::reap(received.sender) {
+                        ranks.ended(pid, status);
+                    }
+                }
+                (Signal::SIGALRM, Phase::Reporting) => {
+                    family::signal(family::descendants(), Signal::SIGTERM);
+                    alarm::set(SECONDS_TO_TERMINATE);
+                    phase = Phase::Terminating;
+                }
+                (Signal::SIGALRM, Phase::Terminating) => break,
+                (signal, _) => family::signal(ranks.running.keys().copied(), signal),
+            }
+            if phase == Phase::Running && ranks.job_is_over() {
+                alarm::set(SECONDS_TO_REPORT);
+                phase = Phase::Reporting;
+            }
+        }
+        Ok(ranks.failure.map_or(ExitCode::SUCCESS, exit_code))
+    }
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Phase {
+    Running,
+    /// The job is over, and what is left of it may still end by itself.
+    Reporting,
+    /// What was left has had SIGTERM.
+    Terminating,
+}
+
+struct Ranks {
+    running: HashMap<Pid, usize>,
+    /// How the first rank to fail ended.
+    failure: Option<ExitStatus>,
+    keep_going: bool,
+}
+
+impl Ranks {
+    /// Takes note of a child's end. The child may also be an adopted orphan.
+    fn ended(&mut self, pid: Pid, status: ExitStatus) {
+        // Failures after the one that ended the job are its effects, and would only bury it.
+        let is_news = !status.success() && !self.job_is_over();
+        if let Some(rank) = self.running.remove(&pid)
+            && is_news
+        {
+            self.failure.get_or_insert(status);
+            let ending = !self.keep_going && !self.running.is_empty();
+            let sequel = if ending { "; ending the other ranks" } else { "" };
+            complain(format_args!("rank {rank} {}{sequel}", describe(status)));
+        }
+    }
+
+    fn job_is_over(&self) -> bool {
+        self.running.is_empty() || (self.failure.is_some() && !self.keep_going)
+    }
+}
