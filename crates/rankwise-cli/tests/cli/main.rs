@@ -1,0 +1,6 @@
+//! Drives the `rankwise` binary as its users do.
+
+mod bench;
+mod run;
+mod support;
+mod terminal;
