@@ -42,7 +42,8 @@ pub(crate) struct Trial<'a> {
 
 impl Trial<'_> {
     pub(crate) fn refill(&mut self, data: &[f32]) {
-        if self.in_place { &mut self.output } else { &mut self.input }.copy_from_slice(data);
+        let source = if self.in_place { &mut *self.output } else { &mut *self.input };
+        source.copy_from_slice(data);
     }
 
     pub(crate) fn call(&mut self) -> Result<()> {
@@ -95,7 +96,7 @@ mod tests {
             let ranks = rankwise::spawn(3, |comm| {
                 let input = &mut Vec::from_iter((0..100).map(|i| value(comm.rank(), i)));
                 let output = &mut [-1.0; 100];
-                let mut trial = Trial { comm: &comm, collective, in_place: false, input, output };
+                let mut trial = Trial { comm, collective, in_place: false, input, output };
                 let before = trial.is_right();
                 trial.call()?;
                 Ok((before, trial.is_right()))
