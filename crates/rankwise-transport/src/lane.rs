@@ -85,6 +85,8 @@ impl Lane {
         self.ports.insert(peer, port);
         self.opening.remove(&peer);
         self.sleeper.reserve(2 * self.channels.len() + 2);
+        // The channel has missed any `arm` so far, and any ring, so the next sleep must not last.
+        self.bell.ring();
         Ok(Some(port))
     }
 
