@@ -1,0 +1,27 @@
+//! The harness of the tests that run whole jobs.
+//!
+//! A [`Case`] describes one collective call on all ranks, and a [`Job`] says where the ranks are.
+//! [`check`] makes the calls on one rank and compares each result with a serial reference.
+//!
+//! ```
+//! use rankwise::Transport;
+//! use rankwise_tests::{Case, Job};
+//!
+//! let job = Job::on("2,1/2").over(Transport::Tcp).forcing("ring");
+//! job.check(&Case::every_form(job.size(), job.tile(4) + 1));
+//! ```
+#![forbid(unsafe_code)]
+
+mod buffer;
+mod case;
+mod check;
+mod job;
+mod processes;
+mod reference;
+mod scalar;
+
+pub use case::{Case, Counts, Memory, Style};
+pub use check::check;
+pub use job::Job;
+pub use processes::{Ranks, as_rank, report};
+pub use scalar::{Scalar, ops_of};

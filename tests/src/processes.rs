@@ -1,0 +1,110 @@
+//! Ranks as processes: each is this test binary, running only the test that launched it.
+
+use std::io::{BufRead, BufReader};
+use std::process::{self, Child, ChildStdout, Command, Stdio};
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::{env, fmt, thread};
+
+use rankwise::Config;
+
+use crate::Job;
+
+/// Set in a rank's process.
+const MARK: &str = "LAUNCHED_BY_RANKWISE_TESTS";
+/// Sets a rank's reports apart from the test harness's chatter.
+const REPORT: &str = "report: ";
+
+/// In a rank's process, runs `work` with the settings from the environment, and exits. In the
+/// test's own process, does nothing. A test calls it before it [launches](Job::launch) anything.
+pub fn as_rank(work: impl FnOnce(Config) -> rankwise::Result<()>) {
+    if env::var_os(MARK).is_some() {
+        if let Err(error) = Config::from_env().and_then(work) {
+            panic!("{error}");
+        }
+        report("done");
+        process::exit(0);
+    }
+}
+
+/// Sends a line from a rank to its test.
+pub fn report(line: impl fmt::Display) {
+    println!("{REPORT}{line}");
+}
+
+/// The processes of a job. Dropping this kills those that still run.
+pub struct Ranks(Vec<(Child, BufReader<ChildStdout>)>);
+
+impl Job {
+    /// Starts a process for each rank, which runs what the current test gave to [`as_rank`].
+    pub fn launch(&self) -> Ranks {
+        static JOBS: AtomicUsize = AtomicUsize::new(0);
+        assert!(env::var_os(MARK).is_none(), "the test must call `as_rank` first");
+        self.announce();
+        let test = thread::current().name().expect("a test's thread has its name").to_owned();
+        let job = JOBS.fetch_add(1, Ordering::Relaxed);
+        let root = format!("@rankwise-tests-{}-{job}", process::id());
+
+        let mut ranks = Ranks(Vec::new());
+        for rank in 0..self.size() {
+            let settings = [
+                ("RANK", rank.to_string()),
+                ("SIZE", self.size().to_string()),
+                ("ROOT", root.clone()),
+                ("HOST", self.topology.host_of(rank).to_string()),
+                ("POD", self.topology.pod_of(rank).to_string()),
+                ("TRANSPORT", format!("{:?}", self.config.transport)),
+                ("SINGLE_COPY", self.config.single_copy.to_string()),
+                ("TEMPLATE", self.config.template.clone().unwrap_or_default()),
+                ("TIMEOUT", self.config.timeout.as_secs_f64().to_string()),
+            ];
+            let mut child = Command::new(env::current_exe().unwrap())
+                .args([&test, "--exact", "--nocapture", "--include-ignored"])
+                .env_clear()
+                .envs(env::vars_os().filter(|it| !it.0.to_string_lossy().starts_with("RANKWISE_")))
+                .envs(settings.map(|(name, value)| (format!("RANKWISE_{name}"), value)))
+                .env(MARK, "1")
+                .stdout(Stdio::piped())
+                .spawn()
+                .unwrap();
+            let output = BufReader::new(child.stdout.take().unwrap());
+            ranks.0.push((child, output));
+        }
+        ranks
+    }
+}
+
+impl Ranks {
+    /// Waits for the next line that `rank` [reports](report).
+    #[track_caller]
+    pub fn next_report(&mut self, rank: usize) -> String {
+        let mut lines = (&mut self.0[rank].1).lines().map(Result::unwrap);
+        let report = lines.find_map(|line| Some(line.split_once(REPORT)?.1.to_owned()));
+        report.unwrap_or_else(|| panic!("rank {rank} ended early"))
+    }
+
+    /// Sends SIGKILL to `rank`, and waits until it is dead.
+    pub fn kill(&mut self, rank: usize) {
+        let child = &mut self.0[rank].0;
+        child.kill().and_then(|()| child.wait()).unwrap();
+    }
+
+    /// The process ID of `rank`.
+    pub fn pid(&self, rank: usize) -> u32 {
+        self.0[rank].0.id()
+    }
+
+    /// Waits until each rank has done its work and exited, with no report left unread.
+    #[track_caller]
+    pub fn succeed(mut self) {
+        for rank in 0..self.0.len() {
+            assert_eq!(self.next_report(rank), "done");
+            assert!(self.0[rank].0.wait().unwrap().success(), "rank {rank} failed");
+        }
+    }
+}
+
+impl Drop for Ranks {
+    fn drop(&mut self) {
+        (0..self.0.len()).for_each(|rank| self.kill(rank));
+    }
+}

@@ -1,0 +1,5 @@
+//! Whole jobs, with ranks as threads.
+
+mod collectives;
+mod properties;
+mod templates;
