@@ -12,12 +12,21 @@
 //! assert_eq!(cluster.size(), 4096);
 //! # Ok::<(), rankwise_topology::HostsError>(())
 //! ```
+//!
+//! A [`RankTable`] gives a topology and the ranks' addresses from a file. [`Costs`] says what each
+//! level's links cost, and is kept in a tuning file.
 #![forbid(unsafe_code)]
 
 mod costs;
+mod error;
+mod file;
 mod hosts;
+mod rank_table;
 mod topology;
+mod tuning;
 
 pub use costs::{Costs, LinkCost};
+pub use error::FileError;
 pub use hosts::HostsError;
+pub use rank_table::{RankEntry, RankTable};
 pub use topology::{Level, MAX_RANKS, Topology};

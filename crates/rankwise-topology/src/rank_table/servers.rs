@@ -1,0 +1,123 @@
+//! Versions 1.0 and 1.2: servers list their devices, and pods list their servers.
+
+use std::collections::HashMap;
+use std::net::IpAddr;
+use std::num::NonZeroU16;
+
+use serde::Deserialize;
+
+use super::scalar::{Name, Scalar};
+use super::{Listed, Place, RankEntry};
+use crate::FileError;
+
+#[derive(Deserialize)]
+#[serde(expecting = "a server's object")]
+pub(super) struct Server {
+    server_id: Scalar<Name>,
+    #[serde(default)]
+    host_ip: Scalar<Option<IpAddr>>,
+    device: Vec<Device>,
+}
+
+#[derive(Deserialize)]
+#[serde(expecting = "a device's object")]
+struct Device {
+    rank_id: Scalar<u32>,
+    device_id: Scalar<u32>,
+    #[serde(default)]
+    device_ip: Scalar<Option<IpAddr>>,
+    #[serde(default)]
+    backup_device_ip: Scalar<Option<IpAddr>>,
+    #[serde(default)]
+    device_port: Scalar<Option<NonZeroU16>>,
+    #[serde(default)]
+    host_port: Scalar<Option<NonZeroU16>>,
+}
+
+#[derive(Deserialize)]
+#[serde(expecting = "a pod's object")]
+pub(super) struct Pod {
+    super_pod_id: Scalar<Name>,
+    server_list: Vec<Member>,
+}
+
+#[derive(Deserialize)]
+#[serde(expecting = "an object with a server_id")]
+struct Member {
+    server_id: Scalar<Name>,
+}
+
+pub(super) fn ranks(servers: &[Server], pods: &[Pod]) -> Result<Vec<Listed>, FileError> {
+    let pod_of_server = pod_of_each(servers, pods)?;
+    let mut listed = Vec::new();
+    for (s, (server, pod)) in servers.iter().zip(pod_of_server).enumerate() {
+        if server.device.is_empty() {
+            return Err(FileError::at(format!("server_list[{s}].device"), "is empty"));
+        }
+        let host = server.server_id.as_str();
+        let address = [server.host_ip.0, host.parse().ok()]
+            .into_iter()
+            .flatten()
+            .find(|address| !address.is_unspecified());
+        listed.extend(server.device.iter().enumerate().map(|(d, device)| Listed {
+            place: Place::Device { server: s, device: d },
+            rank: device.rank_id.0 as usize,
+            entry: RankEntry {
+                host: host.to_owned(),
+                pod: pod.map(str::to_owned),
+                device_id: device.device_id.0,
+                address,
+                host_port: device.host_port.port(),
+                device_addresses:
+                    device.device_ip.0.into_iter().chain(device.backup_device_ip.0).collect(),
+                device_port: device.device_port.port(),
+            },
+        }));
+    }
+    Ok(listed)
+}
+
+/// The name of each server's pod. If there are pods, each server must be in exactly one.
+fn pod_of_each<'a>(servers: &[Server], pods: &'a [Pod]) -> Result<Vec<Option<&'a str>>, FileError> {
+    let numbers = index("server_list", "server_id", servers.iter().map(|it| &it.server_id))?;
+    index("super_pod_list", "super_pod_id", pods.iter().map(|it| &it.super_pod_id))?;
+
+    let mut pod_of_server = vec![None; servers.len()];
+    for (p, pod) in pods.iter().enumerate() {
+        for (m, member) in pod.server_list.iter().enumerate() {
+            let name = member.server_id.as_str();
+            let bad_member = |problem| {
+                FileError::at(format!("super_pod_list[{p}].server_list[{m}].server_id"), problem)
+            };
+            let Some(&server) = numbers.get(name) else {
+                return Err(bad_member(format!("{name:?} is not in server_list")));
+            };
+            if let Some(other) = pod_of_server[server].replace(pod.super_pod_id.as_str()) {
+                return Err(bad_member(format!("{name:?} is already in pod {other:?}")));
+            }
+        }
+    }
+    if !pods.is_empty()
+        && let Some(s) = pod_of_server.iter().position(Option::is_none)
+    {
+        let problem = format!("{:?} is in no pod of super_pod_list", servers[s].server_id.as_str());
+        return Err(FileError::at(format!("server_list[{s}].server_id"), problem));
+    }
+    Ok(pod_of_server)
+}
+
+/// Maps the names in `list[..].field` to their positions, and refuses a duplicate.
+fn index<'a>(
+    list: &str,
+    field: &str,
+    names: impl Iterator<Item = &'a Scalar<Name>>,
+) -> Result<HashMap<&'a str, usize>, FileError> {
+    let mut positions = HashMap::new();
+    for (position, name) in names.map(Scalar::as_str).enumerate() {
+        if let Some(first) = positions.insert(name, position) {
+            let problem = format!("{name:?} is also at {list}[{first}]");
+            return Err(FileError::at(format!("{list}[{position}].{field}"), problem));
+        }
+    }
+    Ok(positions)
+}
