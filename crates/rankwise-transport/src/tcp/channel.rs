@@ -62,9 +62,11 @@ impl TcpChannel {
         let mut state = self.link.state.lock();
         loop {
             if let Some(found) = look(&mut state) {
+                state.hand_over(self.lane);
                 return Ok(Some(found));
             }
             if state.lane(self.lane).peer_cancelled {
+                state.hand_over(self.lane);
                 return Err(Error::Lost { peer: self.link.peer });
             }
             if !self.link.read(&mut state)? {

@@ -43,6 +43,11 @@ impl Inbox {
         Self { ahead, unread: 0..0, incoming: None, vacant: Vec::with_capacity(8) }
     }
 
+    /// Whether bytes wait here, of which the socket no longer tells.
+    pub(super) fn has_read_ahead(&self) -> bool {
+        !self.unread.is_empty()
+    }
+
     /// The next frame's header, once it has arrived. No payload may be outstanding.
     pub(super) fn header(&mut self, stream: &TcpStream) -> io::Result<Option<Frame>> {
         loop {

@@ -57,6 +57,16 @@ impl LaneState {
     }
 }
 
+impl State {
+    /// `reader` stops reading. What it leaves read ahead may be for a lane that sleeps on the socket.
+    pub(super) fn hand_over(&mut self, reader: u32) {
+        if self.inbox.has_read_ahead() {
+            let others = self.lanes.iter_mut().filter(|&(&id, _)| id != reader);
+            others.for_each(|(_, lane)| lane.wake());
+        }
+    }
+}
+
 impl Link {
     pub(crate) fn new(peer: usize, stream: TcpStream, options: &Options) -> io::Result<Self> {
         stream.set_nodelay(true)?;
@@ -78,7 +88,10 @@ impl Link {
         if let Some(failure) = &state.read_failure {
             return Err(failure.clone());
         }
-        self.read_next(state).inspect_err(|failure| state.read_failure = Some(failure.clone()))
+        self.read_next(state).inspect_err(|failure| {
+            state.read_failure = Some(failure.clone());
+            state.lanes.values_mut().for_each(LaneState::wake);
+        })
     }
 
     fn read_next(&self, state: &mut State) -> Result<bool> {
