@@ -28,7 +28,8 @@ impl Process {
     /// Copies `theirs`, in its address space, into `ours` with `process_vm_readv`.
     ///
     /// The kernel allows that where it would allow `ptrace`; Yama and container profiles often
-    /// answer `EPERM`. A bad address in `theirs` is an error and no more.
+    /// answer `EPERM`. A bad address in `theirs` is an error and no more. A process that has died
+    /// gives `UnexpectedEof`, as its sockets will a moment later.
     ///
     /// # Safety
     /// `ours` are writable, and nothing else uses them meanwhile.
@@ -44,11 +45,12 @@ impl Process {
                 0,
             )
         };
-        // A short count means that it met an unmapped page.
-        if nix::Error::result(copied)? as usize == Span::total(ours) {
-            Ok(())
-        } else {
-            Err(nix::Error::EFAULT.into())
+        match nix::Error::result(copied) {
+            Ok(copied) if copied as usize == Span::total(ours) => Ok(()),
+            // A short count means that it met an unmapped page.
+            Ok(_) => Err(nix::Error::EFAULT.into()),
+            Err(nix::Error::ESRCH) => Err(io::ErrorKind::UnexpectedEof.into()),
+            Err(cause) => Err(cause.into()),
         }
     }
 
