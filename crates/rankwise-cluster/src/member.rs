@@ -87,6 +87,10 @@ impl Member {
     /// Starts or continues connecting to `peer`, without blocking. Both ends call this; the higher
     /// rank dials. After `Pending`, `waker` is woken when the socket is there.
     pub fn poll_connect(&self, peer: usize, waker: &Waker) -> Poll<io::Result<Socket>> {
+        if peer == self.ticket.rank || peer >= self.ticket.size {
+            let cause = format!("rank {peer} is no peer of rank {}", self.ticket.rank);
+            return Poll::Ready(Err(io::Error::new(io::ErrorKind::InvalidInput, cause)));
+        }
         let mut links = self.links.0.lock();
         let pending = links.entry(peer).or_default();
         if let Some(socket) = pending.socket.take() {
