@@ -94,6 +94,11 @@ impl Address {
                     outcome = outcome.or_else(|_| TcpStream::connect_timeout(&address, limit));
                 }
                 let stream = outcome?;
+                // Dialling a closed port of this host often enough ends in a call from that very
+                // port, which TCP answers itself. It would keep the port from its rightful owner.
+                if stream.local_addr()? == stream.peer_addr()? {
+                    return Err(io::ErrorKind::ConnectionRefused.into());
+                }
                 stream.set_nodelay(true)?;
                 Ok(Socket::Network(stream))
             }
