@@ -1,0 +1,6 @@
+//! Whole start-ups, with ranks as threads, on local sockets and on loopback.
+
+mod dialling;
+mod job;
+mod meeting;
+mod strangers;
