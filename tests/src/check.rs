@@ -1,16 +1,18 @@
 //! Makes the call that a [`Case`] describes, and judges it.
 
+use std::time::Instant;
+
 use rankwise::Collective::*;
 use rankwise::{Communicator, DataType, F8E4M3, F8E5M2, bf16, f16};
 
 use crate::buffer::Guarded;
 use crate::reference::Part;
-use crate::{Case, Counts, Scalar};
+use crate::{Case, Counts, Job, Scalar};
 
 /// Makes this rank's calls, in order. Each has data of its own, seeded by its place in the list.
 ///
 /// # Panics
-/// If a call fails, an output is wrong in any bit, or anything else was written to.
+/// If a call fails or stalls, an output is wrong in any bit, or anything else was written to.
 pub fn check(comm: &Communicator, cases: &[Case]) {
     for (seed, case) in (0..).zip(cases) {
         let run = match case.data_type {
@@ -30,7 +32,13 @@ pub fn check(comm: &Communicator, cases: &[Case]) {
             DataType::F8E5M2 => run::<F8E5M2>,
             other => unimplemented!("the reference lacks {other}"),
         };
-        if let Err(fault) = run(comm, case, seed) {
+        let start = Instant::now();
+        let mut verdict = run(comm, case, seed);
+        // A sleeper looks once more when its time is up, so a lost wake-up is only slow.
+        if start.elapsed() >= Job::PATIENCE {
+            verdict = verdict.and(Err("it slept until its time was up".into()));
+        }
+        if let Err(fault) = verdict {
             let hosts = comm.topology().hosts();
             panic!("rank {} of {hosts:?}: {fault}\nin case {seed}: {case:?}", comm.rank());
         }

@@ -88,11 +88,6 @@ impl Ranks {
         child.kill().and_then(|()| child.wait()).unwrap();
     }
 
-    /// The process ID of `rank`.
-    pub fn pid(&self, rank: usize) -> u32 {
-        self.0[rank].0.id()
-    }
-
     /// Waits until each rank has done its work and exited, with no report left unread.
     #[track_caller]
     pub fn succeed(mut self) {

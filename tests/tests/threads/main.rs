@@ -1,5 +1,9 @@
 //! Whole jobs, with ranks as threads.
 
+mod arguments;
 mod collectives;
+mod failures;
+mod numerics;
 mod properties;
 mod templates;
+mod threading;

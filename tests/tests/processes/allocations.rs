@@ -1,0 +1,85 @@
+//! A warm call allocates nothing.
+
+use std::alloc::{GlobalAlloc, Layout, System};
+use std::cell::Cell;
+
+use rankwise::{Communicator, Result, Transport};
+use rankwise_tests::{Job, as_rank};
+
+use crate::make_every_call;
+
+thread_local! {
+    static ALLOCATIONS: Cell<usize> = const { Cell::new(0) };
+}
+
+struct Counting;
+
+#[global_allocator]
+static ALLOCATOR: Counting = Counting;
+
+// SAFETY: it passes everything on to the system's allocator. `realloc` goes through `alloc`.
+unsafe impl GlobalAlloc for Counting {
+    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
+        ALLOCATIONS.set(ALLOCATIONS.get() + 1);
+        // SAFETY: the contracts are the same.
+        unsafe { System.alloc(layout) }
+    }
+
+    /// The default would touch every page, which the tests of the footprint would see.
+    unsafe fn alloc_zeroed(&self, layout: Layout) -> *mut u8 {
+        ALLOCATIONS.set(ALLOCATIONS.get() + 1);
+        // SAFETY: the contracts are the same.
+        unsafe { System.alloc_zeroed(layout) }
+    }
+
+    unsafe fn dealloc(&self, ptr: *mut u8, layout: Layout) {
+        // SAFETY: the contracts are the same.
+        unsafe { System.dealloc(ptr, layout) }
+    }
+}
+
+fn allocations_in(work: impl FnOnce() -> Result<()>) -> Result<usize> {
+    let before = ALLOCATIONS.get();
+    work().map(|()| ALLOCATIONS.get() - before)
+}
+
+/// Makes each call once with blocks of about `block`, and then again with counts that shrink.
+fn check_warm_calls(
+    comm: &Communicator,
+    input: &[f32],
+    output: &mut [f32],
+    block: usize,
+) -> Result<()> {
+    let mut round = |less: usize| {
+        let counts: Vec<_> = (0..comm.size()).map(|rank| block - (less + rank) % 8).collect();
+        allocations_in(|| make_every_call(comm, input, output, &counts))
+    };
+    round(0)?;
+    for less in 0..8 {
+        assert_eq!(round(less)?, 0, "rank {}, blocks of {block} less {less}", comm.rank());
+    }
+    Ok(())
+}
+
+#[test]
+fn a_warm_call_allocates_nothing() {
+    // Counts share a plan while they have the same order of magnitude, as these do less 0 to 7.
+    const BLOCKS: [usize; 4] = [30, 400, 6 << 10, 300 << 10];
+    as_rank(|config| {
+        let comm = Communicator::new(&config)?;
+        assert_ne!(allocations_in(|| comm.barrier())?, 0, "a cold call shows on the counter");
+        let len = BLOCKS[3] * comm.size();
+        let mut private = [vec![0.0; len], vec![0.0; len]];
+        let mut shared = [comm.alloc(len)?, comm.alloc(len)?];
+        for block in BLOCKS {
+            let [input, output] = &mut private;
+            check_warm_calls(&comm, input, output, block)?;
+            let [input, output] = &mut shared;
+            check_warm_calls(&comm, input, output, block)?;
+        }
+        Ok(())
+    });
+    for job in [Job::on(2), Job::on(4), Job::on(2).over(Transport::Tcp), Job::on("2,2")] {
+        job.launch().succeed();
+    }
+}

@@ -1,0 +1,73 @@
+//! What a rank costs its host in memory and in processor time.
+
+use std::time::Duration;
+use std::{fs, thread};
+
+use nix::time::ClockId;
+use rankwise::{Communicator, Op};
+use rankwise_tests::{Job, as_rank, report};
+
+use crate::make_every_call;
+
+/// A line of `/proc/self/status`, in bytes.
+fn status(field: &str) -> usize {
+    let status = fs::read_to_string("/proc/self/status").unwrap();
+    let line = status.lines().find_map(|line| line.strip_prefix(field)).unwrap();
+    line.trim_matches([':', '\t', ' ', 'k', 'B']).parse::<usize>().unwrap() << 10
+}
+
+#[test]
+fn eight_ranks_hold_under_32_mib_each_whatever_the_message_size() {
+    /// Each buffer is larger than the limit, so no copy of one can hide in it.
+    const BLOCK: usize = 1_100_000;
+    as_rank(|config| {
+        let (input, mut output) = (vec![1.0; 8 * BLOCK], vec![1.0; 8 * BLOCK]);
+        let before = status("VmRSS");
+        let comm = Communicator::new(&config)?;
+        for block in [1, 100, 10_000, BLOCK] {
+            make_every_call(&comm, &input, &mut output, &[block; 8])?;
+        }
+        // The peak counts the library's code too, and each ring on both of its ends.
+        report(status("VmHWM") - before);
+        Ok(())
+    });
+    let mut without_single_copy = Job::on(8);
+    without_single_copy.config.single_copy = false;
+    for job in Job::on_each_transport(8).into_iter().chain([without_single_copy]) {
+        let mut ranks = job.launch();
+        let most = (0..8).map(|rank| ranks.next_report(rank).parse::<usize>().unwrap()).max();
+        let mebibytes = most.unwrap() as f64 / f64::from(1 << 20);
+        println!("at most {mebibytes:.1} MiB a rank");
+        assert!(mebibytes < 32.0);
+        ranks.succeed();
+    }
+}
+
+#[test]
+fn a_rank_that_waits_uses_under_5_percent_of_a_core() {
+    const WAIT: Duration = Duration::from_secs(3);
+    let busy = || Duration::from(ClockId::CLOCK_PROCESS_CPUTIME_ID.now().unwrap());
+    as_rank(|config| {
+        let comm = Communicator::new(&config)?;
+        let mut buffer = vec![1u8; 4 << 20];
+        let before = busy();
+        // Rank 0 is late three times: the others wait for a link, for a message, and for room.
+        let mut after_rank_0 = |call: fn(&Communicator, &mut [u8]) -> rankwise::Result<()>| {
+            if comm.rank() == 0 {
+                thread::sleep(WAIT / 3);
+            }
+            call(&comm, &mut buffer)
+        };
+        after_rank_0(|comm, _| comm.barrier())?;
+        after_rank_0(|comm, buffer| comm.all_reduce(&mut buffer[..1], Op::Sum))?;
+        after_rank_0(|comm, buffer| comm.broadcast(buffer, 1))?;
+        report(100.0 * (busy() - before).div_duration_f64(WAIT));
+        Ok(())
+    });
+    for mut ranks in Job::on_each_transport(2).map(|job| job.launch()) {
+        let percents = [0, 1].map(|rank| ranks.next_report(rank).parse::<f64>().unwrap());
+        println!("{percents:.2?} percent of a core");
+        assert!(percents.iter().all(|&percent| percent < 5.0));
+        ranks.succeed();
+    }
+}
