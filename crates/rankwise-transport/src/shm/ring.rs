@@ -84,7 +84,7 @@ impl Ring {
     pub(super) fn must_wake(&self) -> bool {
         fence(SeqCst);
         let asleep = &self.flags.0.owner_asleep;
-        asleep.load(Relaxed) != 0 && asleep.swap(0, Relaxed) != 0
+        asleep.load(Relaxed) != 0 && asleep.compare_exchange(1, 0, Relaxed, Relaxed).is_ok()
     }
 
     /// The owner takes back its loans. It may change their bytes afterwards.
