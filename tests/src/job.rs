@@ -76,7 +76,7 @@ impl Job {
         }
     }
 
-    /// Has each rank [`check`] `cases`.
+    /// Has each rank [`check()`] `cases`.
     #[track_caller]
     pub fn check(&self, cases: &[Case]) {
         self.run(|comm| {

@@ -1,7 +1,7 @@
 //! The harness of the tests that run whole jobs.
 //!
 //! A [`Case`] describes one collective call on all ranks, and a [`Job`] says where the ranks are.
-//! [`check`] makes the calls on one rank and compares each result with a serial reference.
+//! [`check()`] makes the calls on one rank and compares each result with a serial reference.
 //!
 //! ```
 //! use rankwise::Transport;
