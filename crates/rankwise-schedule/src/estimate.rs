@@ -11,9 +11,9 @@
 //! Further tiles follow at the pace of the slowest stage.
 
 use std::collections::BTreeMap;
-use std::collections::btree_map::Entry;
 
-use crate::{Flaw, Model, Step, Steps, Task, Template, Volume};
+use crate::steps::Budget;
+use crate::{Flaw, Model, Outline, Step, Steps, Task, Template, Volume};
 
 /// The most ranks of the root's host that are looked at.
 const HOST_SAMPLE: usize = 8;
@@ -30,27 +30,16 @@ impl Model {
         volume: Volume,
         bound: f64,
     ) -> Result<Option<f64>, Flaw> {
-        let first = Steps::of(template, task, task.root())?;
-        let outline = first.outline();
-        let tile = volume.tile(outline, self.slot_size);
+        let Some(outline) = template.outline(&task) else { return Ok(None) };
+        let tile = volume.tile(&outline, self.slot_size);
         if tile == 0 {
             return Ok(None);
         }
-        let lens = (0..outline.pieces()).map(|piece| outline.piece(piece, volume.block_len).len());
-        let tiles = lens.clone().max().unwrap_or(0).div_ceil(tile).max(1) as f64;
-        let piece_bytes = lens.map(|len| (len * volume.element_size) as f64 / tiles).collect();
-        let mut survey = Survey {
-            model: self,
-            template,
-            task,
-            piece_bytes,
-            tiles,
-            ranks: BTreeMap::new(),
-            effort: 0,
-        };
-        let account = survey.account(&first);
-        survey.ranks.insert(task.root(), account);
-        Ok(survey.total(bound)?.filter(|&time| time < bound))
+        let tiles = outline.longest_piece(volume.block_len).div_ceil(tile).max(1) as f64;
+        let (ranks, effort) = Default::default();
+        let mut survey =
+            Survey { model: self, template, task, outline, volume, tiles, bound, ranks, effort };
+        Ok(survey.total()?.filter(|&time| time < bound))
     }
 }
 
@@ -58,9 +47,10 @@ struct Survey<'a> {
     model: &'a Model,
     template: &'a dyn Template,
     task: Task<'a>,
-    /// The bytes of each piece in one tile.
-    piece_bytes: Vec<f64>,
+    outline: Outline,
+    volume: Volume,
     tiles: f64,
+    bound: f64,
     ranks: BTreeMap<usize, Account>,
     effort: usize,
 }
@@ -79,6 +69,7 @@ struct Account {
 #[derive(Clone, Copy, Default)]
 struct Priced {
     stage: usize,
+    lag: usize,
     work: f64,
     /// The latency of its slowest source, if it has a peer among them.
     latency: Option<f64>,
@@ -92,6 +83,7 @@ struct Priced {
 struct Pace {
     /// When each step ends.
     clock: Vec<f64>,
+    end: f64,
     work: f64,
     waits: f64,
     /// The time between one tile and the next.
@@ -99,7 +91,7 @@ struct Pace {
 }
 
 impl Survey<'_> {
-    fn total(&mut self, bound: f64) -> Result<Option<f64>, Flaw> {
+    fn total(&mut self) -> Result<Option<f64>, Flaw> {
         let (root, size) = (self.task.root(), self.task.size());
         let topology = &self.model.topology;
         let host = &topology.hosts()[topology.host_of(root)];
@@ -108,9 +100,11 @@ impl Survey<'_> {
         let ends = [root, (root + size - 1) % size, size - 1];
         let sample = || ends.iter().chain(&neighbours).copied();
         for rank in sample() {
-            self.look_at(rank)?;
+            if !self.look_at(rank)? {
+                return Ok(None);
+            }
             let alone = self.pace(rank, 1.0);
-            if alone.clock.last().unwrap_or(&0.0) + (self.tiles - 1.0) * alone.interval >= bound {
+            if alone.end + (self.tiles - 1.0) * alone.interval >= self.bound {
                 return Ok(None);
             }
         }
@@ -132,25 +126,34 @@ impl Survey<'_> {
 
         let mut first_tile = shared;
         for rank in sample() {
-            first_tile = first_tile.max(self.chain_to(rank, sharers, bound)?);
+            first_tile = first_tile.max(self.chain_to(rank, sharers)?);
         }
         let interval = largest(paces.values().map(|pace| pace.interval)).max(shared);
         Ok(Some(first_tile + (self.tiles - 1.0) * interval))
     }
 
-    fn look_at(&mut self, rank: usize) -> Result<(), Flaw> {
-        if let Entry::Vacant(_) = self.ranks.entry(rank) {
-            let account = self.account(&Steps::of(self.template, self.task, rank)?);
+    /// Opens `rank`'s account. Returns `false` if its messages alone take longer than the bound.
+    fn look_at(&mut self, rank: usize) -> Result<bool, Flaw> {
+        if !self.ranks.contains_key(&rank) {
+            let (model, last) = (self.model, self.task.size() - 1);
+            let toll = |peer: usize| model.link(rank, peer.min(last)).overhead_ns;
+            let budget = Budget { toll: &toll, left: self.bound / self.tiles };
+            let steps = Steps::within(self.template, self.task, rank, Some(budget))?;
+            if steps.is_over_budget() {
+                return Ok(false);
+            }
+            let account = self.account(&steps);
             self.ranks.insert(rank, account);
         }
-        Ok(())
+        Ok(true)
     }
 
     fn account(&mut self, steps: &Steps) -> Account {
         let mut account = Account::default();
         for step in steps.list() {
             self.effort += step.chunks.len() + step.sources.len() + step.destinations.len();
-            let priced = self.price(steps.rank(), step, &mut account);
+            let mut priced = self.price(steps.rank(), step, &mut account);
+            priced.lag = steps.lags()[step.stage];
             account.wire = [0, 1].map(|way| account.wire[way] + priced.wire[way]);
             account.steps.push(priced);
         }
@@ -158,8 +161,8 @@ impl Survey<'_> {
     }
 
     fn price(&self, rank: usize, step: &Step, account: &mut Account) -> Priced {
-        let pieces = self.piece_bytes.len();
-        let bytes: f64 = step.chunks.iter().map(|chunk| self.piece_bytes[chunk % pieces]).sum();
+        let share = self.outline.share(&step.chunks);
+        let bytes = share * (self.volume.block_len * self.volume.element_size) as f64 / self.tiles;
         let mut priced = Priced { stage: step.stage, ..Priced::default() };
         let mut reduce_rate = self.model.costs.host.reduce_gb_per_s;
         for (way, places) in [&step.sources, &step.destinations].into_iter().enumerate() {
@@ -193,8 +196,13 @@ impl Survey<'_> {
     /// `sharers` ranks use the host's network link as much as this one.
     fn pace(&self, rank: usize, sharers: f64) -> Pace {
         let mut pace = Pace::default();
-        let (mut clock, mut wire_free) = (0.0_f64, 0.0_f64);
+        let (mut lag, mut lag_start, mut wire_free) = (0, 0.0, 0.0_f64);
         for stage in self.ranks[&rank].steps.chunk_by(|a, b| a.stage == b.stage) {
+            // Stages of equal lag run side by side.
+            if std::mem::replace(&mut lag, stage[0].lag) != lag {
+                lag_start = pace.end;
+            }
+            let mut clock = lag_start;
             // The peers send when this rank first did after its last receive.
             let mut round_start = None;
             let (mut in_round, mut steady, mut peers_sent) = (false, 0.0, clock);
@@ -216,7 +224,8 @@ impl Survey<'_> {
                     round_start = Some(clock);
                 }
                 pace.work += step.work;
-                pace.clock.push(clock);
+                pace.end = pace.end.max(clock).max(pace.work);
+                pace.clock.push(pace.end);
             }
             pace.interval = pace.interval.max(steady);
         }
@@ -225,10 +234,10 @@ impl Survey<'_> {
     }
 
     /// The time of the first tile, by the chain of last messages that ends at `rank`.
-    fn chain_to(&mut self, mut rank: usize, sharers: f64, bound: f64) -> Result<f64, Flaw> {
+    fn chain_to(&mut self, mut rank: usize, sharers: f64) -> Result<f64, Flaw> {
         let mut end = self.ranks[&rank].steps.len();
         let (mut longest, mut after) = (0.0_f64, 0.0);
-        while end > 0 && longest < bound {
+        while end > 0 && longest < self.bound {
             longest = longest.max(self.pace(rank, sharers).clock[end - 1] + after);
             let account = &self.ranks[&rank];
             let earlier = &account.receives[..account.receives.partition_point(|it| it.1 < end)];
@@ -241,7 +250,9 @@ impl Survey<'_> {
             if self.effort > EFFORT && account.sends.first().is_some_and(|first| first.1 < at) {
                 break;
             }
-            self.look_at(sender)?;
+            if !self.look_at(sender)? {
+                return Ok(f64::INFINITY);
+            }
             let mut sent = self.ranks[&sender].sends.iter().filter(|it| it.0 == rank);
             let Some(&(_, at)) = sent.nth(nth) else { break };
             (rank, end) = (sender, at + 1);

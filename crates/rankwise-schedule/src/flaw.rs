@@ -32,6 +32,48 @@ pub enum FlawKind {
     /// A chunk of the output never arrives.
     #[error("the output never gets the chunk")]
     Missing,
+    /// A message is not the one that its receiver expects.
+    #[error("the step expects chunks {expected:?} from rank {peer}, which sends {sent:?}")]
+    Crossed {
+        /// The sender.
+        peer: usize,
+        /// What the step names.
+        expected: Vec<usize>,
+        /// What the message holds.
+        sent: Vec<usize>,
+    },
+    /// A message is left over.
+    #[error("rank {0} never receives the message")]
+    Unreceived(usize),
+    /// No rank can go on.
+    #[error("deadlock: the step waits {} rank {peer}", if *.sending { "for room to send to" } else { "for a message from" })]
+    Deadlock {
+        /// The rank that is waited for.
+        peer: usize,
+        /// Whether the wait is for a slot.
+        sending: bool,
+    },
+    /// Memory is written while a step or a peer still needs it, or may do so if the timing differs.
+    #[error("the chunk is overwritten while it is needed")]
+    Overwritten,
+    /// Memory is read before it is written, or may be if the timing differs.
+    #[error("the chunk may be read before it is written")]
+    Premature,
+    /// A result, which has been divided and rounded, is treated as a partial one.
+    #[error("a finished result is reduced or finished again")]
+    Refinished,
+    /// An output lacks a rank's share.
+    #[error("the output lacks the share of rank {0}")]
+    Lacks(usize),
+    /// An output has a rank's share twice, or has one that doesn't belong.
+    #[error("the output has the share of rank {0} once too often")]
+    Surplus(usize),
+    /// Two ranks would get different bits.
+    #[error("the shares are reduced in another order than on rank {0}")]
+    Disagrees(usize),
+    /// The outline makes a promise that the steps don't keep.
+    #[error("the outline promises {0}, but the steps don't keep to that")]
+    BrokenPromise(&'static str),
 }
 
 impl fmt::Display for Flaw {

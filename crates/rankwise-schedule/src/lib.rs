@@ -1,5 +1,5 @@
 //! An algorithm is data: a [`Template`] writes one rank's [`Steps`], and those are lowered to the
-//! [`Plan`] that the engine runs.
+//! [`Plan`] that the engine runs. [`verify`] proves plans right, and a [`Model`] of a cluster prices them.
 //!
 //! A template sees the call's data as numbered *chunks*. Each rank has a working copy of each,
 //! [`Local`](Place::Local), which starts as its input and ends as its output. There is one kind of
@@ -30,10 +30,12 @@
 //! let steps = Steps::of(&Swap, Task::flat(Collective::AllReduce, 2), 0)?;
 //! assert_eq!(steps.list()[0].destinations[..], [Peer(1)]);
 //! assert_eq!(Plan::lower(&steps, false)?.actions().len(), 2);
-//! # Ok::<(), rankwise_schedule::Flaw>(())
+//! rankwise_schedule::verify(&Swap, 1..=8)?;
+//! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 #![forbid(unsafe_code)]
 
+mod check;
 mod collective;
 mod estimate;
 mod flaw;
@@ -41,13 +43,18 @@ mod lower;
 mod model;
 mod outline;
 mod plan;
+mod simulate;
+mod step;
 mod steps;
 mod template;
 
+pub use check::{Counterexample, verify};
 pub use collective::{Collective, UnknownCollective};
 pub use flaw::{Flaw, FlawKind};
 pub use model::{Model, Volume};
 pub use outline::{Order, Outline};
 pub use plan::{Action, Form, Operand, Plan, Segment, Strand};
-pub use steps::{Place, Step, Steps};
+pub use simulate::Simulation;
+pub use step::{Place, Step};
+pub use steps::Steps;
 pub use template::{Task, Template};

@@ -77,6 +77,12 @@ impl Outline {
         self.widest
     }
 
+    /// The most chunks of a [delegating](crate::Steps::delegate) template in one of this one's
+    /// messages, if a block is made of at most `chunks` of them.
+    pub fn widest_over(&self, chunks: usize) -> usize {
+        self.widest * chunks.div_ceil(self.pieces)
+    }
+
     /// The order promised.
     pub fn order(&self) -> Order {
         self.order
@@ -95,6 +101,23 @@ impl Outline {
             None => len / self.pieces * piece + piece.min(len % self.pieces),
         };
         start(piece)..start(piece + 1)
+    }
+
+    pub(crate) fn longest_piece(&self, len: usize) -> usize {
+        let distinct = if self.bounds.is_some() { self.pieces } else { 1 };
+        (0..distinct).map(|piece| self.piece(piece, len).len()).max().unwrap_or(0)
+    }
+
+    /// The length of `chunks` together, where a block has length 1.
+    pub(crate) fn share(&self, chunks: &[usize]) -> f64 {
+        match &self.bounds {
+            None => chunks.len() as f64 / self.pieces as f64,
+            Some(_) => {
+                let len =
+                    |chunk: &usize| self.piece(chunk % self.pieces, Self::WHOLE as usize).len();
+                chunks.iter().map(len).sum::<usize>() as f64 / Self::WHOLE as f64
+            }
+        }
     }
 
     /// How many elements of each chunk a tile takes, if a message has room for `room` elements.

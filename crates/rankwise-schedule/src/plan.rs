@@ -74,8 +74,6 @@ pub struct Action {
 pub struct Strand {
     /// Its part of [`Plan::actions`].
     pub actions: Range<usize>,
-    /// The number of the stage.
-    pub stage: usize,
     /// It works on tile t in round t + `lag`.
     pub lag: usize,
     /// The other strands that use one of its channels in the same direction. Messages aren't
@@ -135,24 +133,40 @@ impl Plan {
     /// How many tiles may be under way at once, each with its own cells.
     #[inline]
     pub fn window(&self) -> usize {
-        match &self.strands[..] {
-            [first, .., last] => last.lag - first.lag + 2,
-            _ => 1,
-        }
+        window(&self.strands)
     }
 
     /// Whether `strand` may start its next tile, when each strand has finished `done(strand)` tiles
     /// of `tiles`.
     #[inline]
     pub fn may_start(&self, strand: usize, tiles: usize, done: impl Fn(usize) -> usize) -> bool {
-        let (this, tile) = (&self.strands[strand], done(strand));
-        let fed_and_has_cells = self.strands.iter().enumerate().all(|(other, that)| {
-            (that.lag >= this.lag || done(other) > tile) && done(other) + self.window() > tile
-        });
-        let has_turn = this.rivals.iter().all(|&rival| {
-            let round = done(rival) + self.strands[rival].lag;
-            done(rival) == tiles || (round, rival) > (tile + this.lag, strand)
-        });
-        fed_and_has_cells && has_turn
+        prerequisites(&self.strands, strand, done(strand), tiles)
+            .all(|(it, needed)| done(it) >= needed)
     }
+}
+
+#[inline]
+fn window(strands: &[Strand]) -> usize {
+    match strands {
+        [first, .., last] => last.lag - first.lag + 2,
+        _ => 1,
+    }
+}
+
+/// Each strand, with how many of `tiles` it must have finished before `this` one starts `tile`.
+pub(crate) fn prerequisites(
+    strands: &[Strand],
+    this: usize,
+    tile: usize,
+    tiles: usize,
+) -> impl Iterator<Item = (usize, usize)> {
+    let Strand { lag, rivals, .. } = &strands[this];
+    let to_free_cells = (tile + 1).saturating_sub(window(strands));
+    strands.iter().enumerate().map(move |(that, other)| {
+        let to_feed = if other.lag < *lag { tile + 1 } else { 0 };
+        let round = tile + lag + usize::from(that < this);
+        let to_take_turns =
+            if rivals.contains(&that) { round.saturating_sub(other.lag) } else { 0 };
+        (that, to_free_cells.max(to_feed).max(to_take_turns).min(tiles))
+    })
 }

@@ -1,46 +1,14 @@
 //! The language in which templates are written.
 
-use std::fmt;
 use std::ops::Deref;
 
 use smallvec::SmallVec;
 
-use crate::{Flaw, FlawKind, Outline, Task, Template};
+use crate::Place::{self, Local, Peer, Spare};
+use crate::{Flaw, FlawKind, Outline, Step, Task, Template};
 
-/// Where a step reads or writes its chunks.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Place {
-    /// This rank's working copy of the chunk. It starts as the input, if the rank has that chunk,
-    /// and what it holds at the end is the output, if the rank wants it.
-    Local,
-    /// A further copy, for algorithms that need two values of a chunk at once. It starts empty.
-    Spare(u8),
-    /// The next message from that rank, or a message to it.
-    Peer(usize),
-}
-
-use Place::{Local, Peer};
-
-impl Place {
-    /// The rank, if this is a peer.
-    pub fn peer(self) -> Option<usize> {
-        if let Peer(rank) = self { Some(rank) } else { None }
-    }
-}
-
-/// For each of some chunks: the sources, reduced from left to right, go to each destination.
-#[derive(Clone, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Step {
-    /// The chunks. They travel to or from a peer as one message, in this order.
-    pub chunks: SmallVec<[usize; 2]>,
-    /// One source makes the step a copy.
-    pub sources: SmallVec<[Place; 2]>,
-    /// At least one.
-    pub destinations: SmallVec<[Place; 2]>,
-    /// The number of the [stage](Steps::stage) that it is in.
-    pub stage: usize,
-}
+/// The spares of a template that is delegated to start here.
+const DELEGATED_SPARES: u8 = 32;
 
 /// One rank's steps for a task, to which it derefs.
 ///
@@ -53,6 +21,17 @@ pub struct Steps<'a> {
     outline: Outline,
     list: Vec<Step>,
     lags: Vec<usize>,
+    budget: Option<Budget<'a>>,
+    /// A template that this one delegated to didn't suit its part.
+    unsuited: bool,
+}
+
+/// Stops the writing of steps once their messages cost too much to be of interest.
+#[derive(Clone, Copy)]
+pub(crate) struct Budget<'a> {
+    /// The cost of a message to or from a peer.
+    pub(crate) toll: &'a dyn Fn(usize) -> f64,
+    pub(crate) left: f64,
 }
 
 impl<'a> Deref for Steps<'a> {
@@ -66,11 +45,23 @@ impl<'a> Deref for Steps<'a> {
 impl<'a> Steps<'a> {
     /// Has `template` write the steps of `rank`.
     pub fn of(template: &dyn Template, task: Task<'a>, rank: usize) -> Result<Self, Flaw> {
-        let unsuited = Flaw { rank, step: None, chunk: None, kind: FlawKind::Unsuited };
-        let outline = template.outline(&task).ok_or(unsuited)?;
-        let mut steps = Self { task, rank, outline, list: Vec::new(), lags: vec![0] };
+        Self::within(template, task, rank, None)
+    }
+
+    /// The steps are cut short if they go over `budget`.
+    pub(crate) fn within(
+        template: &dyn Template,
+        task: Task<'a>,
+        rank: usize,
+        budget: Option<Budget<'a>>,
+    ) -> Result<Self, Flaw> {
+        let unsuited = || Flaw { rank, step: None, chunk: None, kind: FlawKind::Unsuited };
+        let exists = rank < task.size() && task.root() < task.size();
+        let outline = exists.then(|| template.outline(&task)).flatten().ok_or_else(unsuited)?;
+        let (list, lags) = (Vec::new(), vec![0]);
+        let mut steps = Self { task, rank, outline, list, lags, budget, unsuited: false };
         template.steps(&mut steps);
-        Ok(steps)
+        if steps.unsuited { Err(unsuited()) } else { Ok(steps) }
     }
 
     /// The steps so far.
@@ -122,13 +113,28 @@ impl<'a> Steps<'a> {
         sources: impl IntoIterator<Item = Place>,
         destinations: impl IntoIterator<Item = Place>,
     ) {
+        if !self.is_over_budget() {
+            self.push(chunks.into_iter().collect(), sources, destinations);
+        }
+    }
+
+    fn push(
+        &mut self,
+        chunks: SmallVec<[usize; 2]>,
+        sources: impl IntoIterator<Item = Place>,
+        destinations: impl IntoIterator<Item = Place>,
+    ) {
         let step = Step {
-            chunks: chunks.into_iter().collect(),
+            chunks,
             sources: sources.into_iter().collect(),
             destinations: destinations.into_iter().collect(),
             stage: self.lags.len() - 1,
         };
         if !step.chunks.is_empty() && !step.destinations.is_empty() {
+            if let Some(Budget { toll, left }) = &mut self.budget {
+                let places = step.sources.iter().chain(&step.destinations);
+                *left -= places.filter_map(|place| place.peer()).map(toll).sum::<f64>();
+            }
             self.list.push(step);
         }
     }
@@ -186,6 +192,60 @@ impl<'a> Steps<'a> {
         self.lags.push(lag);
     }
 
+    /// Has `template` do `task` among `team`, which lists this rank and `task.size() - 1` others.
+    ///
+    /// `block` gives the chunks that make up each of the task's blocks, perhaps none. The template's
+    /// steps all join the present stage, and leave the first 32 spares alone.
+    pub fn delegate<C: AsRef<[usize]>>(
+        &mut self,
+        template: &dyn Template,
+        task: Task,
+        team: &[usize],
+        block: impl Fn(usize) -> C,
+    ) {
+        if team.len() == 1 || self.is_over_budget() {
+            return;
+        }
+        let outer = self.budget;
+        let toll =
+            |member: usize| outer.zip(team.get(member)).map_or(0.0, |(it, &rank)| (it.toll)(rank));
+        let budget = outer.map(|outer| Budget { toll: &toll, left: outer.left });
+        let member = team.iter().position(|&rank| rank == self.rank);
+        let Some(Ok(inner)) = member.map(|member| Steps::within(template, task, member, budget))
+        else {
+            self.unsuited = true;
+            return;
+        };
+        if inner.is_over_budget() {
+            self.budget = outer.map(|outer| Budget { left: -1.0, ..outer });
+            return;
+        }
+        let pieces = inner.outline.pieces();
+        let outer_place = |&place: &Place| match place {
+            Local => Local,
+            Spare(number) => Spare(number.wrapping_add(DELEGATED_SPARES)),
+            // Lowering reports a member that the team doesn't have.
+            Peer(member) => Peer(team.get(member).copied().unwrap_or(usize::MAX)),
+        };
+        for step in &inner.list {
+            let mut chunks = SmallVec::<[usize; 2]>::new();
+            for chunk in &step.chunks {
+                let (all, piece) = (block(chunk / pieces), chunk % pieces);
+                let start = |piece: usize| piece * all.as_ref().len() / pieces;
+                chunks.extend_from_slice(&all.as_ref()[start(piece)..start(piece + 1)]);
+            }
+            self.push(
+                chunks,
+                step.sources.iter().map(outer_place),
+                step.destinations.iter().map(outer_place),
+            );
+        }
+    }
+
+    pub(crate) fn is_over_budget(&self) -> bool {
+        self.budget.is_some_and(|budget| budget.left < 0.0)
+    }
+
     /// Changes each step that `write` writes, and drops those left with no destination.
     fn amend(&mut self, write: impl FnOnce(&mut Self), change: impl Fn(&mut Step)) -> &mut [Step] {
         let first = self.list.len();
@@ -193,37 +253,5 @@ impl<'a> Steps<'a> {
         self.list[first..].iter_mut().for_each(change);
         self.list.extract_if(first.., |step| step.destinations.is_empty()).for_each(drop);
         &mut self.list[first..]
-    }
-}
-
-impl fmt::Display for Place {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Local => write!(f, "local"),
-            Self::Spare(number) => write!(f, "spare {number}"),
-            Peer(rank) => write!(f, "rank {rank}"),
-        }
-    }
-}
-
-/// As in `chunk 3: rank 1 + local -> rank 0`.
-impl fmt::Display for Step {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let noun = if self.chunks.len() == 1 { "chunk" } else { "chunks" };
-        let (sources, destinations) =
-            (abridge(&self.sources, " + "), abridge(&self.destinations, ", "));
-        write!(f, "{noun} {}: {sources} -> {destinations}", abridge(&self.chunks, ", "))
-    }
-}
-
-/// Joins `items`, and leaves out the middle of a long list.
-fn abridge(items: &[impl fmt::Display], separator: &str) -> String {
-    let join =
-        |items: &[_]| items.iter().map(ToString::to_string).collect::<Vec<_>>().join(separator);
-    match items {
-        [first @ .., last] if items.len() > 8 => {
-            format!("{}{separator}…{separator}{last} ({} in all)", join(&first[..3]), items.len())
-        }
-        _ => join(items),
     }
 }

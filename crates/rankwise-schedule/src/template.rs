@@ -1,7 +1,9 @@
+use std::fmt;
 use std::iter::StepBy;
 use std::ops::Range;
+use std::sync::Arc;
 
-use rankwise_topology::Topology;
+use rankwise_topology::{Level, Topology};
 
 use crate::Collective::{self, *};
 use crate::{Outline, Steps};
@@ -16,6 +18,18 @@ pub trait Template: Send + Sync {
 
     /// Writes one rank's steps, for a task that it has an outline for.
     fn steps(&self, s: &mut Steps);
+
+    /// If it is composed of a template for each level, the same with `inner` at `level`.
+    fn with_level(&self, level: Level, inner: &Arc<dyn Template>) -> Option<Arc<dyn Template>> {
+        let _ = (level, inner);
+        None
+    }
+}
+
+impl fmt::Debug for dyn Template {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.name())
+    }
 }
 
 /// What a template is asked to do. It is the same on all ranks, and says nothing of lengths.

@@ -15,6 +15,20 @@ pub enum Level {
     Cluster,
 }
 
+impl Level {
+    /// From the inside out.
+    pub const ALL: [Self; 3] = [Self::Host, Self::Pod, Self::Cluster];
+
+    /// Its name in settings and reports.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Host => "host",
+            Self::Pod => "pod",
+            Self::Cluster => "cluster",
+        }
+    }
+}
+
 /// The ranks of a job, grouped into hosts and pods.
 ///
 /// Hosts and pods are numbered in the order of their lowest ranks.
@@ -68,6 +82,15 @@ impl Topology {
     /// The number of `rank`'s pod.
     pub fn pod_of(&self, rank: usize) -> usize {
         self.pod_of_host[self.host_of(rank)]
+    }
+
+    /// Whether any two ranks meet at `level`.
+    pub fn has_level(&self, level: Level) -> bool {
+        match level {
+            Level::Host => self.hosts.len() < self.size(),
+            Level::Pod => self.pods.len() < self.hosts.len(),
+            Level::Cluster => self.pods.len() > 1,
+        }
     }
 
     /// The innermost unit that ranks `a` and `b` share.

@@ -257,7 +257,7 @@ fn strands(actions: &[Action], stages: &[usize], lags: &[usize]) -> Vec<Strand> 
         let first = strands.last().map_or(0, |last| last.actions.end);
         let lag = lags.get(run[0]).copied().unwrap_or(lags[lags.len() - 1] + 1);
         let actions = first..first + run.len();
-        strands.push(Strand { actions, stage: run[0], lag, rivals: Vec::new() });
+        strands.push(Strand { actions, lag, rivals: Vec::new() });
     }
     if strands.len() > 1 {
         let channels = |strand: &Strand| -> FxHashSet<(usize, bool)> {

@@ -1,0 +1,170 @@
+//! What takes time in the ranks' plans, with a symmetric cluster folded onto its first host or pod.
+
+use rankwise_topology::{Level, Topology};
+use rustc_hash::FxHashMap;
+use smallvec::SmallVec;
+
+use crate::{Flaw, Form, Model, Outline, Plan, Steps, Strand, Task, Template};
+
+const MOST_MOVES: usize = 20_000_000;
+
+pub(super) struct Script {
+    pub(super) outline: Outline,
+    pub(super) actors: Vec<Actor>,
+    pub(super) channels: Vec<Channel>,
+}
+
+/// A rank that is simulated.
+pub(super) struct Actor {
+    pub(super) host: usize,
+    pub(super) strands: Vec<Strand>,
+    pub(super) acts: Vec<Act>,
+}
+
+/// An action's traffic, by channel. Until the script is wired, it is by peer.
+#[derive(PartialEq)]
+pub(super) struct Act {
+    pub(super) receives: SmallVec<[u32; 2]>,
+    pub(super) sends: SmallVec<[u32; 2]>,
+    /// The length of its chunks, where a block has length 1.
+    pub(super) share: f64,
+    pub(super) sends_partials: bool,
+    pub(super) reductions: u32,
+}
+
+/// From one actor to another.
+pub(super) struct Channel {
+    pub(super) from: usize,
+    pub(super) to: usize,
+    pub(super) level: Level,
+}
+
+/// Units of ranks, and a way to turn the cluster that brings any unit to the place of the first.
+struct Folding {
+    units: Vec<Vec<usize>>,
+    /// Each rank's unit, and its place in it.
+    places: Vec<(usize, usize)>,
+    by_xor: bool,
+}
+
+impl Folding {
+    fn new(units: Vec<Vec<usize>>, by_xor: bool) -> Self {
+        let mut places = vec![(0, 0); units.iter().map(Vec::len).sum()];
+        for (unit, ranks) in units.iter().enumerate() {
+            ranks.iter().enumerate().for_each(|(place, &rank)| places[rank] = (unit, place));
+        }
+        Self { units, places, by_xor }
+    }
+
+    /// The ways in which the topology is symmetric.
+    fn candidates(topology: &Topology) -> Vec<Self> {
+        let (hosts, pods) = (topology.hosts(), topology.pods());
+        let ranks_of =
+            |pod: &Vec<usize>| pod.iter().flat_map(|&host| hosts[host].clone()).collect();
+        let units: Vec<_> =
+            if pods.len() > 1 { pods.iter().map(ranks_of).collect() } else { hosts.to_vec() };
+        let alike = |groups: &[Vec<usize>]| groups.iter().all(|it| it.len() == groups[0].len());
+        let symmetric = units.len() > 1 && alike(hosts) && alike(pods);
+        let ways = [(symmetric, false), (symmetric && units.len().is_power_of_two(), true)];
+        ways.into_iter().filter(|way| way.0).map(|way| Self::new(units.clone(), way.1)).collect()
+    }
+
+    /// Where `rank` goes when the unit of `origin` becomes the first.
+    fn seen_from(&self, origin: usize, rank: usize) -> usize {
+        let ((from, _), (unit, place), count) =
+            (self.places[origin], self.places[rank], self.units.len());
+        self.units[if self.by_xor { unit ^ from } else { (unit + count - from) % count }][place]
+    }
+}
+
+impl Script {
+    pub(super) fn of(
+        model: &Model,
+        template: &dyn Template,
+        task: Task,
+        fold: bool,
+    ) -> Result<Option<Self>, Flaw> {
+        let topology = &model.topology;
+        let outline = Steps::of(template, task, 0)?.outline().clone();
+        let mut foldings = if fold { Folding::candidates(topology) } else { Vec::new() };
+        foldings.push(Folding::new(vec![(0..topology.size()).collect()], false));
+        'foldings: for folding in foldings {
+            let first = &folding.units[0];
+            let actor = |rank| actor(topology, &folding, Steps::of(template, task, rank)?);
+            let middle = Steps::of(template, task, first[first.len() / 2])?;
+            if middle.list().iter().map(|step| step.chunks.len()).sum::<usize>() * first.len()
+                > MOST_MOVES
+            {
+                continue;
+            }
+            let actors = first.iter().map(|&rank| actor(rank)).collect::<Result<Vec<_>, _>>()?;
+            // A spot check, on the units where a template would put its exceptions.
+            let count = folding.units.len();
+            for unit in [1, count / 2, count - 1, folding.places[task.root()].0] {
+                for (&rank, twin) in
+                    folding.units.get(unit).filter(|_| unit > 0).into_iter().flatten().zip(&actors)
+                {
+                    if actor(rank)?.acts != twin.acts {
+                        continue 'foldings;
+                    }
+                }
+            }
+            return Ok(Some(wire(topology, &folding, outline, actors)));
+        }
+        Ok(None)
+    }
+}
+
+fn actor(topology: &Topology, folding: &Folding, steps: Steps) -> Result<Actor, Flaw> {
+    let (rank, plan) = (steps.rank(), Plan::lower(&steps, false)?);
+    let peers = |indices: &[usize]| {
+        let seen = indices.iter().map(|&index| folding.seen_from(rank, plan.peers()[index]) as u32);
+        seen.collect::<SmallVec<[u32; 2]>>()
+    };
+    let acts = plan.actions().iter().map(|action| {
+        let chunks: Vec<_> = action.segments.iter().map(|it| plan.chunks()[it.chunk]).collect();
+        let mut receives = peers(&action.receives);
+        receives.sort_unstable();
+        Act {
+            receives,
+            sends: peers(&action.sends),
+            share: plan.outline().share(&chunks),
+            sends_partials: action.form == Form::Partial,
+            reductions: action.segments[0].sources.len() as u32 - 1,
+        }
+    });
+    Ok(Actor {
+        host: topology.host_of(rank),
+        strands: plan.strands().to_vec(),
+        acts: acts.collect(),
+    })
+}
+
+/// Turns peers into channels. What comes from another unit is what its twin in the first one sends.
+fn wire(
+    topology: &Topology,
+    folding: &Folding,
+    outline: Outline,
+    mut actors: Vec<Actor>,
+) -> Script {
+    let (mut channels, mut numbers) = (Vec::new(), FxHashMap::default());
+    let mut channel = |from: usize, to: usize| {
+        let (from, to) = (folding.seen_from(from, from), folding.seen_from(from, to));
+        *numbers.entry((from, to)).or_insert_with(|| {
+            let level = topology.level_between(from, to);
+            channels.push(Channel {
+                from: folding.places[from].1,
+                to: folding.places[to].1,
+                level,
+            });
+            channels.len() as u32 - 1
+        })
+    };
+    for (actor, &rank) in actors.iter_mut().zip(&folding.units[0]) {
+        for act in &mut actor.acts {
+            act.receives.iter_mut().for_each(|peer| *peer = channel(*peer as usize, rank));
+            act.sends.iter_mut().for_each(|peer| *peer = channel(rank, *peer as usize));
+        }
+    }
+    Script { outline, actors, channels }
+}
