@@ -4,7 +4,8 @@ use rankwise_schedule::Collective::{AllReduce, Barrier, ExclusiveScan, Scan};
 use rankwise_schedule::Place::{self, Local, Peer, Spare};
 use rankwise_schedule::{Order, Outline, Steps, Task, Template};
 
-use crate::powers_below;
+use crate::phases::{self, Phases};
+use crate::{powers_below, tree};
 
 /// Pairs exchange whole vectors, at distances 1, 2, 4, …
 ///
@@ -27,7 +28,7 @@ impl Template for RecursiveDoubling {
             return scan(s);
         }
         let cube = Cube::among(s.size());
-        cube.fold(s, 0..1);
+        cube.fold(s, |_| 0..1);
         if let Some(corner) = cube.corner_of(s.rank()) {
             for distance in powers_below(cube.corners) {
                 let partner = cube.rank_at(corner ^ distance);
@@ -35,7 +36,71 @@ impl Template for RecursiveDoubling {
                 s.reduce([0], in_rank_order(s, partner), [Local]);
             }
         }
-        s.backwards(|s| cube.fold(s, 0..1));
+        s.backwards(|s| cube.fold(s, |_| 0..1));
+    }
+}
+
+/// Pairs exchange halves of what they have left, at distances p/2, p/4, …, and then double back.
+///
+/// A phase costs α log₂ p + fnβ, with each message in one piece. Where p is no power of two, the
+/// spare ranks first fold their whole vectors onto neighbours, for α + nβ more. It wins between
+/// hosts whose number is a power of two.
+pub struct HalvingDoubling;
+
+impl Template for HalvingDoubling {
+    fn name(&self) -> &str {
+        "halving-doubling"
+    }
+
+    fn outline(&self, task: &Task) -> Option<Outline> {
+        let cube = Cube::among(task.size());
+        let (outline, chunks) = match task.collective() {
+            AllReduce => (Outline::cut_into(cube.corners), cube.corners),
+            _ => (phases::outline(task)?, task.size()),
+        };
+        Some(outline.gathering(if cube.doubled > 0 { chunks } else { chunks / 2 }))
+    }
+
+    fn steps(&self, s: &mut Steps) {
+        if s.collective() == AllReduce {
+            // The folded ranks needn't own a chunk, so each corner gets an equal one.
+            let cube = Cube::among(s.size());
+            let phase = |s: &mut Steps| {
+                cube.fold(s, |_| 0..cube.corners);
+                halve(s, |_, corner| corner);
+            };
+            phase(s);
+            s.backwards(phase);
+        } else {
+            Phases::of(reduce_scatter, tree::gather).write(s);
+        }
+    }
+}
+
+/// Leaves each corner with the chunks from `first(corner)` up to those of the next.
+fn halve(s: &mut Steps, first: fn(Cube, usize) -> usize) {
+    let cube = Cube::among(s.size());
+    let Some(corner) = cube.corner_of(s.rank()) else { return };
+    for distance in powers_below(cube.corners).rev() {
+        let half = |corner: usize| {
+            let start = corner / distance * distance;
+            first(cube, start)..first(cube, start + distance)
+        };
+        let partner = cube.rank_at(corner ^ distance);
+        s.send(half(corner ^ distance), partner);
+        s.reduce(half(corner), [Local, Peer(partner)], [Local]);
+    }
+}
+
+fn reduce_scatter(s: &mut Steps) {
+    let (cube, rank, size) = (Cube::among(s.size()), s.rank(), s.size());
+    // A folded rank keeps its own chunk, so that an all-gather doesn't send it that again.
+    cube.fold(s, |folded| (0..size).filter(move |&chunk| chunk != folded));
+    halve(s, Cube::rank_at);
+    match cube.corner_of(rank) {
+        None => s.reduce([rank], [Peer(rank - 1), Local], [Local]),
+        Some(corner) if corner < cube.doubled => s.send([rank + 1], rank + 1),
+        Some(_) => {}
     }
 }
 
@@ -93,12 +158,12 @@ impl Cube {
         }
     }
 
-    /// The ranks that aren't corners hand `chunks` to their neighbours.
-    fn fold(self, s: &mut Steps, chunks: std::ops::Range<usize>) {
+    /// The ranks that aren't corners hand their `chunks` to their neighbours.
+    fn fold<C: Iterator<Item = usize>>(self, s: &mut Steps, chunks: impl Fn(usize) -> C) {
         match self.corner_of(s.rank()) {
-            None => s.send(chunks, s.rank() - 1),
+            None => s.send(chunks(s.rank()), s.rank() - 1),
             Some(corner) if corner < self.doubled => {
-                s.reduce(chunks, [Local, Peer(s.rank() + 1)], [Local]);
+                s.reduce(chunks(s.rank() + 1), [Local, Peer(s.rank() + 1)], [Local]);
             }
             Some(_) => {}
         }

@@ -23,10 +23,13 @@
 //! ```
 #![forbid(unsafe_code)]
 
+mod bruck;
+mod composed;
 mod dissemination;
 mod doubling;
 mod mesh;
 mod nhr;
+mod pairwise;
 mod phases;
 mod ring;
 mod star;
@@ -34,12 +37,15 @@ mod tree;
 
 use std::sync::Arc;
 
+pub use bruck::Bruck;
+pub use composed::Composed;
 pub use dissemination::Dissemination;
-pub use doubling::RecursiveDoubling;
+pub use doubling::{HalvingDoubling, RecursiveDoubling};
 pub use mesh::{Mesh, MeshOneShot};
 pub use nhr::Nhr;
+pub use pairwise::Pairwise;
 use rankwise_schedule::Template;
-pub use ring::Ring;
+pub use ring::{DoubleRing, Ring};
 pub use star::Star;
 pub use tree::Tree;
 
@@ -52,8 +58,17 @@ pub fn built_in() -> Vec<Arc<dyn Template>> {
         Arc::new(Tree),
         Arc::new(Dissemination),
         Arc::new(RecursiveDoubling),
+        Arc::new(HalvingDoubling),
         Arc::new(Nhr),
+        Arc::new(Bruck),
+        Arc::new(Pairwise),
         Arc::new(Ring),
+        Arc::new(DoubleRing),
+        Arc::new(Composed::hierarchical()),
+        Arc::new(Composed::pipeline()),
+        Arc::new(Composed::mesh_2d()),
+        Arc::new(Composed::ahc()),
+        Arc::new(Composed::staged()),
     ]
 }
 

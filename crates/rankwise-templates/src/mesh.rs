@@ -2,7 +2,8 @@ use rankwise_schedule::Collective::{AllReduce, AllToAll, Barrier, ExclusiveScan,
 use rankwise_schedule::Place::{Local, Peer};
 use rankwise_schedule::{Order, Outline, Steps, Task, Template};
 
-use crate::{phases, star};
+use crate::phases::{self, Phases};
+use crate::star;
 
 /// Each chunk goes straight to the rank that owns it, which reduces in rank order.
 ///
@@ -18,14 +19,14 @@ impl Template for Mesh {
     fn outline(&self, task: &Task) -> Option<Outline> {
         match task.collective() {
             AllToAll => Some(Outline::whole().direct()),
-            _ => Some(phases::outline(task, 1)?.in_order(Order::Serial)),
+            _ => Some(phases::outline(task)?.in_order(Order::Serial)),
         }
     }
 
     fn steps(&self, s: &mut Steps) {
         match s.collective() {
             AllToAll => all_to_all(s),
-            _ => phases::write(s, reduce_scatter, star::gather),
+            _ => Phases::of(reduce_scatter, star::gather).write(s),
         }
     }
 }

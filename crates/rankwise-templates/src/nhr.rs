@@ -1,7 +1,8 @@
 use rankwise_schedule::Place::{Local, Peer};
 use rankwise_schedule::{Outline, Steps, Task, Template};
 
-use crate::{phases, powers_below, tree};
+use crate::phases::{self, Phases};
+use crate::{powers_below, tree};
 
 /// The nonuniform hierarchical ring: p binomial trees, one rooted at each chunk's owner, that share
 /// their messages.
@@ -16,20 +17,22 @@ impl Template for Nhr {
     }
 
     fn outline(&self, task: &Task) -> Option<Outline> {
-        Some(phases::outline(task, 1)?.gathering(task.size() / 2))
+        Some(phases::outline(task)?.gathering(task.size() / 2))
     }
 
     fn steps(&self, s: &mut Steps) {
-        phases::write(s, reduce_scatter, tree::gather);
+        Phases::of(|s| reduce_scatter(s, Steps::before), tree::gather).write(s);
     }
 }
 
-/// In round d, each chunk whose owner is an odd multiple of d behind moves d nearer to it.
-fn reduce_scatter(s: &mut Steps) {
+/// In round d, each chunk whose owner is an odd multiple of d away moves d `towards` it.
+pub(crate) fn reduce_scatter<'a>(s: &mut Steps<'a>, towards: fn(&Steps<'a>, usize) -> usize) {
     let size = s.size();
     for d in powers_below(size) {
-        let leaving = |rank| (d..size).step_by(2 * d).map(move |back| (rank + size - back) % size);
-        s.send(leaving(s.rank()), s.before(d));
-        s.reduce(leaving(s.after(d)), [Local, Peer(s.after(d))], [Local]);
+        let leaving = (d..size).step_by(2 * d);
+        let sent: Vec<_> = leaving.clone().map(|distance| towards(s, distance)).collect();
+        let received: Vec<_> = leaving.map(|distance| towards(s, distance - d)).collect();
+        s.send(sent, towards(s, d));
+        s.reduce(received, [Local, Peer(towards(s, size - d))], [Local]);
     }
 }

@@ -3,32 +3,50 @@
 use rankwise_schedule::Collective::{AllGather, AllReduce, Broadcast, Reduce, ReduceScatter};
 use rankwise_schedule::{Outline, Steps, Task};
 
-/// A cut that gives each rank `shares` chunks, if [`write`] can do the task.
-pub(crate) fn outline(task: &Task, shares: usize) -> Option<Outline> {
+/// A cut that gives each rank a chunk, if [`Phases`] can do the task.
+pub(crate) fn outline(task: &Task) -> Option<Outline> {
     match task.collective() {
-        ReduceScatter | AllGather => Some(Outline::cut_into(shares)),
-        AllReduce | Reduce | Broadcast => Some(Outline::cut_into(shares * task.size())),
+        ReduceScatter | AllGather => Some(Outline::whole()),
+        AllReduce | Reduce | Broadcast => Some(Outline::cut_into(task.size())),
         _ => None,
     }
 }
 
-/// `reduce_scatter` leaves each rank with its own chunks reduced, and `gather` takes those to the
-/// root. Played backwards they are an all-gather and a scatter.
-pub(crate) fn write(s: &mut Steps, reduce_scatter: fn(&mut Steps), gather: fn(&mut Steps)) {
-    match s.collective() {
-        ReduceScatter => reduce_scatter(s),
-        AllGather => s.backwards(reduce_scatter),
-        Reduce => {
-            reduce_scatter(s);
-            gather(s);
-        }
-        Broadcast => {
-            s.backwards(gather);
-            s.sparing(s.root(), |s| s.backwards(reduce_scatter));
-        }
-        _ => {
-            reduce_scatter(s);
-            s.backwards(reduce_scatter);
+/// The parts of a family.
+pub(crate) struct Phases {
+    /// Leaves each rank with its own chunk reduced.
+    pub(crate) reduce_scatter: fn(&mut Steps),
+    /// Without one, it is the reduce-scatter played backwards.
+    pub(crate) all_gather: Option<fn(&mut Steps)>,
+    /// Takes each rank's chunk to the root. Played backwards it is a scatter.
+    pub(crate) gather: fn(&mut Steps),
+}
+
+impl Phases {
+    pub(crate) fn of(reduce_scatter: fn(&mut Steps), gather: fn(&mut Steps)) -> Self {
+        Self { reduce_scatter, all_gather: None, gather }
+    }
+
+    pub(crate) fn write(&self, s: &mut Steps) {
+        let all_gather = |s: &mut Steps| match self.all_gather {
+            Some(all_gather) => all_gather(s),
+            None => s.backwards(self.reduce_scatter),
+        };
+        match s.collective() {
+            ReduceScatter => (self.reduce_scatter)(s),
+            AllGather => all_gather(s),
+            Reduce => {
+                (self.reduce_scatter)(s);
+                (self.gather)(s);
+            }
+            Broadcast => {
+                s.backwards(self.gather);
+                s.sparing(s.root(), all_gather);
+            }
+            _ => {
+                (self.reduce_scatter)(s);
+                all_gather(s);
+            }
         }
     }
 }

@@ -2,7 +2,8 @@ use rankwise_schedule::Collective::{Broadcast, ExclusiveScan, Reduce, Scan};
 use rankwise_schedule::Place::{Local, Peer, Spare};
 use rankwise_schedule::{Order, Outline, Steps, Task, Template};
 
-use crate::{phases, star};
+use crate::phases::{self, Phases};
+use crate::star;
 
 /// Each rank talks only to its two neighbours.
 ///
@@ -20,7 +21,7 @@ impl Template for Ring {
         match task.collective() {
             Reduce | Broadcast => Some(Outline::whole()),
             Scan | ExclusiveScan => Some(Outline::whole().in_order(Order::Serial)),
-            _ => phases::outline(task, 1),
+            _ => phases::outline(task),
         }
     }
 
@@ -29,7 +30,39 @@ impl Template for Ring {
             Reduce => chain(s),
             Broadcast => s.backwards(chain),
             Scan | ExclusiveScan => scan(s),
-            _ => phases::write(s, reduce_scatter, star::gather),
+            _ => Phases::of(reduce_scatter, star::gather).write(s),
+        }
+    }
+}
+
+/// Two rings in opposite directions, each with half of every chunk.
+///
+/// A phase costs (p − 1)α + fnβ/2 where a rank's links to its two neighbours are separate and
+/// duplex, which is when it wins. Through one shared link it is no faster than a ring.
+pub struct DoubleRing;
+
+impl Template for DoubleRing {
+    fn name(&self) -> &str {
+        "double-ring"
+    }
+
+    fn outline(&self, task: &Task) -> Option<Outline> {
+        let ring = Ring.outline(task).filter(|_| !task.collective().is_scan())?;
+        Some(Outline::cut_into(2 * ring.pieces()))
+    }
+
+    fn steps(&self, s: &mut Steps) {
+        let (collective, size, half) = (s.collective(), s.size(), s.outline().pieces() / 2);
+        for way in [0, 1] {
+            let turned = |rank: usize| if way == 0 { rank } else { size - 1 - rank };
+            let team: Vec<usize> = (0..size).map(turned).collect();
+            let vector: Vec<usize> = (way * half..(way + 1) * half).collect();
+            let task = Task::flat(collective, size).with_root(turned(s.root()));
+            s.stage(0);
+            match collective.blocks(size) {
+                1 => s.delegate(&Ring, task, &team, |_| &vector),
+                _ => s.delegate(&Ring, task, &team, |member| [2 * turned(member) + way]),
+            }
         }
     }
 }
