@@ -30,6 +30,13 @@ pub struct Layout {
     pub one_machine: bool,
 }
 
+impl Layout {
+    /// Ranks that are all under this kernel, as threads are.
+    pub fn on_one_machine(topology: Topology, crowding: f64) -> Self {
+        Self { topology, crowding, one_machine: true }
+    }
+}
+
 /// A [`Layout`] as rank 0 sends it.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct Seating {

@@ -148,7 +148,7 @@ fn listen(
             Some(name) => {
                 address_of(name).map_err(Error::system(format!("use the interface {name:?}")))?
             }
-            None => own_ip.unwrap_or(Ipv4Addr::LOCALHOST.into()),
+            None => ticket.address.or(own_ip).unwrap_or(Ipv4Addr::LOCALHOST.into()),
         };
         let listener =
             Address::network(ip, 0).listen().map_err(Error::system(format!("listen on {ip}")))?;

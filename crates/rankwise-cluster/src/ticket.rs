@@ -1,4 +1,5 @@
 use std::collections::BTreeMap;
+use std::net::IpAddr;
 use std::time::Duration;
 
 use crate::{Address, Secret};
@@ -21,8 +22,11 @@ pub struct Ticket {
     pub pod: String,
     /// Whether ranks on one host use TCP too.
     pub tcp_only: bool,
-    /// The network interface to listen on. Otherwise it is the one that leads to the root.
+    /// The network interface to listen on.
     pub interface: Option<String>,
+    /// The address to listen on, if no interface is named. Otherwise it is the one that leads to
+    /// the root.
+    pub address: Option<IpAddr>,
     /// How long to wait for the other ranks.
     pub timeout: Duration,
     /// Settings that must be the same on all ranks, by name.
@@ -41,6 +45,7 @@ impl Ticket {
             pod: String::new(),
             tcp_only: false,
             interface: None,
+            address: None,
             timeout: Duration::from_secs(300),
             terms: BTreeMap::new(),
         }

@@ -74,8 +74,12 @@ impl Binding {
         let (outline, element_size) = (plan.outline(), call.kernel.size(Form::Input));
         self.extents.clear();
         self.extents.extend(plan.chunks().iter().map(|chunk| {
-            let (len, input, output) = block(chunk / outline.pieces());
-            let piece = outline.piece(chunk % outline.pieces(), len * call.scale);
+            let (number, piece) = (chunk / outline.pieces(), chunk % outline.pieces());
+            let (len, input, output) = block(number);
+            let is_relayed =
+                !call.relayed.is_empty() && number / size != rank && number % size != rank;
+            let len = if is_relayed { call.relayed[number] as usize } else { len * call.scale };
+            let piece = outline.piece(piece, len);
             let bytes = |start: usize| (start * call.scale + piece.start) * element_size;
             Extent { len: piece.len(), input: bytes(input), output: bytes(output) }
         }));

@@ -100,9 +100,15 @@ impl Cache {
                 None => self.insert(key, make()?),
             };
         }
-        let prepared = &mut self.entries[self.latest].1;
+        let prepared = self.current();
         prepared.last_call = call;
         Ok(prepared)
+    }
+
+    /// What [`get_or_make`](Self::get_or_make) gave last.
+    #[inline]
+    pub(crate) fn current(&mut self) -> &mut Prepared {
+        &mut self.entries[self.latest].1
     }
 
     #[cold]

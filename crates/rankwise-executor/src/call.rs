@@ -60,6 +60,8 @@ pub(crate) struct Checked<'a> {
     pub(crate) lengths: Lengths<'a>,
     /// The kernel's elements in one of the caller's. A call that doesn't reduce moves bytes.
     pub(crate) scale: usize,
+    /// In an uneven all-to-all whose plan relays blocks: the bytes of each, on all ranks.
+    pub(crate) relayed: &'a [u64],
     pub(crate) input: *const u8,
     pub(crate) output: *mut u8,
     pub(crate) in_place: bool,
@@ -158,7 +160,18 @@ impl<'a> Call<'a> {
         };
         let count = if let Lengths::Even(len) = lengths { Some(len * scale) } else { None };
         let signature = Signature::new(collective, root, self.reduction, count);
-        Ok(Checked { collective, root, kernel, signature, lengths, scale, input, output, in_place })
+        Ok(Checked {
+            collective,
+            root,
+            kernel,
+            signature,
+            lengths,
+            scale,
+            relayed: &[],
+            input,
+            output,
+            in_place,
+        })
     }
 
     /// Whether `rank` has the buffer that a rooted call uses on the root alone.

@@ -30,7 +30,7 @@ pub enum Error {
         /// Its name.
         template: String,
         /// The mistake.
-        flaw: Flaw,
+        flaw: Box<Flaw>,
     },
     /// A peer is in another call, or passed other arguments.
     #[error(

@@ -1,12 +1,14 @@
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::Arc;
 
+use rankwise_schedule::Collective;
 use rankwise_transport::Lane;
 
 use crate::backend::Host;
-use crate::cache::{Cache, Key};
+use crate::cache::{Cache, Key, Prepared};
+use crate::call::{Checked, Lengths};
 use crate::engine::Engine;
-use crate::{Board, Call, Error, Result, Selector};
+use crate::{Board, Buffers, Call, Error, Result, Selector};
 
 /// Runs one rank's collective calls, in order, over one lane.
 pub struct Executor {
@@ -16,6 +18,8 @@ pub struct Executor {
     cache: Cache,
     engine: Engine<Host>,
     calls: u64,
+    /// The table of [`relay`](Self::relay), kept between calls.
+    lengths: Vec<u64>,
     board: Arc<Board>,
     failure: Option<Error>,
 }
@@ -33,8 +37,8 @@ impl Executor {
             return Err(Error::argument("selector", problem));
         }
         let engine = Engine::new(Host::default(), rank, size);
-        let (cache, board) = Default::default();
-        Ok(Self { rank, lane, selector, cache, engine, calls: 0, board, failure: None })
+        let (cache, lengths, board) = Default::default();
+        Ok(Self { rank, lane, selector, cache, engine, calls: 0, lengths, board, failure: None })
     }
 
     /// Where the calls are posted as they start.
@@ -47,19 +51,70 @@ impl Executor {
     /// Whatever it returns, nothing touches the buffers afterwards. After an error the output's
     /// contents are unspecified.
     pub fn run(&mut self, call: &mut Call) -> Result<()> {
-        let Self { rank, lane, selector, engine, .. } = self;
         if let Some(failure) = &self.failure {
             return Err(failure.clone());
         }
-        let mut call = call.check(*rank, selector.model().topology.size())?;
+        let mut call = call.check(self.rank, self.size())?;
         call.signature.number = self.calls + 1;
-        let key = Key::of(&call);
-        let plan = || selector.plan(&key.request(), *rank, key.in_place);
-        let prepared = self.cache.get_or_make(key, call.signature.number, plan)?;
+        let is_direct = self.prepare(&call)?.plan.outline().is_direct();
         self.calls += 1;
         self.board.post(call.signature);
+        match call.lengths {
+            Lengths::Listed(counts) if !is_direct && call.collective == Collective::AllToAll => {
+                self.relay(call, counts)
+            }
+            _ => self.execute(&call),
+        }
+    }
 
-        let job = engine.start(&call, prepared, lane);
+    fn size(&self) -> usize {
+        self.selector.model().topology.size()
+    }
+
+    /// Finds or makes the call's plan, and makes it the cache's current one.
+    #[inline]
+    fn prepare(&mut self, call: &Checked) -> Result<&mut Prepared> {
+        let key = Key::of(call);
+        let plan = || self.selector.plan(&key.request(), self.rank, key.in_place);
+        self.cache.get_or_make(key, call.signature.number, plan)
+    }
+
+    /// An uneven all-to-all whose ranks pass on one another's blocks. They first learn all lengths.
+    #[cold]
+    fn relay(&mut self, call: Checked, [sent, received]: [&[usize]; 2]) -> Result<()> {
+        let (rank, size) = (self.rank, self.size());
+        let mut table = std::mem::take(&mut self.lengths);
+        table.resize(size * size, 0);
+        table[rank * size..]
+            .iter_mut()
+            .zip(sent)
+            .for_each(|(it, len)| *it = (len * call.scale) as u64);
+
+        let gather = Call::moving(Collective::AllGather, Buffers::InPlace(&mut table));
+        let mut gather = gather.check(rank, size)?;
+        gather.signature.number = call.signature.number;
+        self.prepare(&gather)?;
+        self.execute(&gather)?;
+
+        for (peer, len) in received.iter().enumerate() {
+            let (ours, theirs) = ((len * call.scale) as u64, table[peer * size + rank]);
+            if ours != theirs {
+                let [ours, theirs] =
+                    [ours, theirs].map(|count| call.signature.with_count(count).into());
+                return Err(self.fail(Error::Mismatch { peer, ours, theirs }));
+            }
+        }
+        self.prepare(&call)?;
+        let outcome = self.execute(&Checked { relayed: &table, ..call });
+        self.lengths = table;
+        outcome
+    }
+
+    /// Runs a call on the plan that was prepared last.
+    #[inline]
+    fn execute(&mut self, call: &Checked) -> Result<()> {
+        let (lane, engine, prepared) = (&mut self.lane, &mut self.engine, self.cache.current());
+        let job = engine.start(call, prepared, lane);
         let outcome = catch_unwind(AssertUnwindSafe(|| {
             lane.abort().check()?;
             // SAFETY: `call` borrows the buffers, and each way out but success cancels below.

@@ -46,6 +46,10 @@ impl Signature {
         self.number
     }
 
+    pub(crate) fn with_count(self, count: u64) -> Self {
+        Self { count, ..self }
+    }
+
     #[inline]
     pub(crate) fn is_uneven(&self) -> bool {
         self.shape & UNEVEN != 0

@@ -5,11 +5,9 @@ use std::task::{Poll, Waker};
 use std::{fmt, io};
 
 use parking_lot::Mutex;
-use rankwise_cluster::{Member, Ticket};
-use rankwise_executor::{Board, Call, Executor, Selector};
-use rankwise_schedule::Model;
-use rankwise_topology::Costs;
-use rankwise_transport::{Abort, Connector, Endpoint, InProcess, Options, Route, Socket};
+use rankwise_cluster::{Layout, Member};
+use rankwise_executor::{Board, Call, Executor};
+use rankwise_transport::{Abort, Connector, Endpoint, InProcess, Route, Socket};
 
 use crate::{Config, Error, Pod, Result, SharedBuffer, Signature, Topology, Transport};
 
@@ -35,13 +33,6 @@ impl Connector for Dialler {
     }
 }
 
-/// What all ranks have agreed about where they are.
-pub(crate) struct Site {
-    pub(crate) topology: Topology,
-    pub(crate) crowding: f64,
-    pub(crate) one_machine: bool,
-}
-
 impl Communicator {
     /// Joins the job that the `RANKWISE_*` variables describe. Without them it is a group of one.
     pub fn from_env() -> Result<Self> {
@@ -54,48 +45,37 @@ impl Communicator {
         if rank >= size {
             return Err(Error::setting("RANK", format!("it is {rank}, but the size is {size}")));
         }
-        let alone = Site { topology: Topology::one_host(1), crowding: 1.0, one_machine: true };
-        // A wrong template is refused before the other ranks are waited for.
-        selector(config, &alone, Options::default().slot_size)?;
-        if size == 1 {
+        // Wrong settings are refused before the other ranks are waited for.
+        let alone = Layout::on_one_machine(Topology::one_host(1), 1.0);
+        config.selector_for(&alone)?;
+        let Some(ticket) = config.ticket()? else {
             let connector = InProcess::connectors(1, |_, _| Route::SharedMemory).remove(0);
             return Self::assemble(config, rank, connector, &alone);
-        }
-        let member =
-            Member::join(&ticket(config)?).map_err(|cause| Error::Start { rank, cause })?;
-        let layout = member.layout().clone();
-        let site = Site {
-            topology: layout.topology,
-            crowding: layout.crowding,
-            one_machine: layout.one_machine,
         };
-        Self::assemble(config, rank, Dialler(member), &site)
+        let member = Member::join(&ticket).map_err(|cause| Error::Start { rank, cause })?;
+        let layout = member.layout().clone();
+        Self::assemble(config, rank, Dialler(member), &layout)
     }
 
     pub(crate) fn assemble(
         config: &Config,
         rank: usize,
         connector: impl Connector + 'static,
-        site: &Site,
+        layout: &Layout,
     ) -> Result<Self> {
-        let hosts = site.topology.hosts();
+        let hosts = layout.topology.hosts();
         if let (Transport::Shm, [first, second, ..]) = (config.transport, hosts) {
             let problem =
                 format!("it is shm, but ranks {} and {} can't share memory", first[0], second[0]);
             return Err(Error::setting("TRANSPORT", problem));
         }
-        let mut options = Options::for_peers(hosts.iter().map(Vec::len).max().unwrap_or(1) - 1);
-        options.single_copy = config.single_copy;
-        options.crowded = site.crowding > 1.0;
-        options.timeout = config.timeout;
-        let selector = selector(config, site, options.slot_size)?;
-
+        let (options, selector) = (config.options_for(layout), config.selector_for(layout)?);
         let refused = |cause| Error::Resource { rank, cause };
         let endpoint = Endpoint::new(connector, options).map_err(refused)?;
         let lane = Abort::new().and_then(|abort| endpoint.lane(0, abort)).map_err(refused)?;
         let executor =
             Executor::new(rank, lane, selector).map_err(|why| Error::setting("RANK", why))?;
-        let (board, topology) = (executor.board().clone(), site.topology.clone());
+        let (board, topology) = (executor.board().clone(), layout.topology.clone());
         Ok(Self { rank, executor: Mutex::new(executor), board, topology, endpoint })
     }
 
@@ -143,38 +123,4 @@ impl fmt::Debug for Communicator {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "Communicator(rank {} of {})", self.rank, self.size())
     }
-}
-
-fn ticket(config: &Config) -> Result<Ticket> {
-    let missing = || Error::setting("ROOT", "it is not set, and several ranks need it to meet");
-    let mut ticket =
-        Ticket::new(config.rank, config.size, config.root.clone().ok_or_else(missing)?);
-    ticket.secret = config.secret.clone();
-    ticket.host = config.host.clone();
-    ticket.pod = config.pod.clone();
-    ticket.tcp_only = config.transport == Transport::Tcp;
-    ticket.interface = config.ifname.clone();
-    ticket.timeout = config.timeout;
-    ticket.terms.extend([
-        ("the version of rankwise".into(), env!("CARGO_PKG_VERSION").into()),
-        ("RANKWISE_TRANSPORT".into(), format!("{:?}", config.transport).to_lowercase()),
-        ("RANKWISE_TEMPLATE".into(), config.template.clone().unwrap_or_default()),
-    ]);
-    Ok(ticket)
-}
-
-fn selector(config: &Config, site: &Site, slot_size: usize) -> Result<Selector> {
-    let mut model = Model::new(site.topology.clone(), slot_size);
-    model.crowding = site.crowding;
-    if site.one_machine {
-        model.costs = Costs::one_machine();
-    }
-    if config.transport == Transport::Tcp {
-        model.costs = model.costs.without_shared_memory();
-    }
-    let mut selector = Selector::new(model, rankwise_templates::built_in());
-    if let Some(name) = &config.template {
-        selector.force(name).map_err(|why| Error::setting("TEMPLATE", why))?;
-    }
-    Ok(selector)
 }

@@ -1,4 +1,8 @@
+use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::Duration;
+
+use rankwise_schedule::Template;
 
 use crate::{Address, Secret};
 
@@ -42,10 +46,35 @@ pub struct Config {
     pub single_copy: bool,
     /// Forces templates, instead of the cheapest for each call.
     pub template: Option<String>,
+    /// Whether each reduction goes in the order of a serial loop over the ranks, so that its bits
+    /// depend on nothing but the inputs.
+    pub reproducible: bool,
+    /// A file of link costs, from `rankwise tune`.
+    pub tuning: Option<PathBuf>,
+    /// A rank table, which gives this rank's `host`, `pod` and network address.
+    pub rank_table: Option<PathBuf>,
     /// How long start-up or a call may go without progress.
     pub timeout: Duration,
     /// How much the front ends log. The library itself only emits `tracing` events.
     pub log: tracing::Level,
+    templates: Vec<Arc<dyn Template>>,
+}
+
+impl Config {
+    /// Adds a template, which is then priced like the others and can be forced by its name. It
+    /// replaces one of the same name. All ranks must register the same, in the same order.
+    ///
+    /// Prove it with [`schedule::verify`](crate::schedule::verify) first: a wrong template gives
+    /// wrong results.
+    pub fn register(&mut self, template: impl Template + 'static) {
+        self.templates.retain(|known| known.name() != template.name());
+        self.templates.push(Arc::new(template));
+    }
+
+    /// The built-in templates, and then the registered ones.
+    pub fn templates(&self) -> &[Arc<dyn Template>] {
+        &self.templates
+    }
 }
 
 impl Default for Config {
@@ -61,8 +90,12 @@ impl Default for Config {
             transport: Transport::Auto,
             single_copy: true,
             template: None,
+            reproducible: false,
+            tuning: None,
+            rank_table: None,
             timeout: Duration::from_secs(1800),
             log: tracing::Level::WARN,
+            templates: rankwise_templates::built_in(),
         }
     }
 }

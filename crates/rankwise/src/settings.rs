@@ -93,8 +93,31 @@ impl Setting {
         Self {
             name: "TEMPLATE",
             default: "the cheapest",
-            meaning: "Takes the named template for each call that it suits.",
+            meaning: "Forces templates: a list, with commas, of \
+                      `[COLLECTIVE=]TEMPLATE[:LEVEL=TEMPLATE]…`, as in `ring` or \
+                      `all_reduce=pipeline:host=mesh:pod=nhr,barrier=tree`. Without a collective \
+                      it holds for each call that it suits. With one, a call that it doesn't suit \
+                      is an error.",
             apply: |config, text| parse(text).map(|it| config.template = Some(it)),
+        },
+        Self {
+            name: "REPRODUCIBLE",
+            default: "`off`",
+            meaning: "Reduces as a serial loop over the ranks would, so that the bits of a result \
+                      depend only on the inputs, not on size, position, transport or placement.",
+            apply: |config, text| switch(text).map(|it| config.reproducible = it),
+        },
+        Self {
+            name: "TUNING",
+            default: "built-in costs",
+            meaning: "A file of link costs from `rankwise tune`, by which templates are priced.",
+            apply: |config, text| parse(text).map(|it| config.tuning = Some(it)),
+        },
+        Self {
+            name: "RANK_TABLE",
+            default: "none",
+            meaning: "A rank table, which gives each rank's `HOST`, `POD` and network address.",
+            apply: |config, text| parse(text).map(|it| config.rank_table = Some(it)),
         },
         Self {
             name: "TIMEOUT",

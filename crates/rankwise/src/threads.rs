@@ -5,10 +5,10 @@ use std::panic::resume_unwind;
 use std::sync::OnceLock;
 use std::thread;
 
+use rankwise_cluster::Layout;
 use rankwise_topology::MAX_RANKS;
 use rankwise_transport::{InProcess, Route};
 
-use crate::communicator::Site;
 use crate::{Communicator, Config, Error, Result, Topology, Transport, TransportError};
 
 /// Runs `work` on `size` threads, each with the communicator of one rank, and gives their results
@@ -29,12 +29,7 @@ pub fn spawn<T: Send>(
     size: usize,
     work: impl Fn(&Communicator) -> Result<T> + Sync,
 ) -> Result<Vec<T>> {
-    if !(1..=MAX_RANKS).contains(&size) {
-        return Err(Error::setting(
-            "SIZE",
-            format!("it is {size}, but must be from 1 to {MAX_RANKS}"),
-        ));
-    }
+    check_size(size)?;
     spawn_with(&Config::from_env()?, &Topology::one_host(size), work)
 }
 
@@ -47,11 +42,12 @@ pub fn spawn_with<T: Send>(
     topology: &Topology,
     work: impl Fn(&Communicator) -> Result<T> + Sync,
 ) -> Result<Vec<T>> {
+    check_size(topology.size())?;
     // If it stays low, the link that meets it says so.
     let _ = rankwise_platform::host::raise_descriptor_limit();
     let cores = thread::available_parallelism().map_or(1, NonZero::get);
     let crowding = topology.size() as f64 / cores as f64;
-    let site = Site { topology: topology.clone(), crowding, one_machine: true };
+    let layout = Layout::on_one_machine(topology.clone(), crowding);
     let (places, tcp_only) = (topology.clone(), config.transport == Transport::Tcp);
     let connectors = InProcess::connectors(topology.size(), move |a, b| {
         if tcp_only || places.host_of(a) != places.host_of(b) {
@@ -65,7 +61,7 @@ pub fn spawn_with<T: Send>(
     let fail = |error| _ = first_error.set(error);
     let run = |rank, connector| {
         // The error is noted while the communicator lives, since dropping that fails the peers.
-        let comm = Communicator::assemble(config, rank, connector, &site).map_err(fail).ok()?;
+        let comm = Communicator::assemble(config, rank, connector, &layout).map_err(fail).ok()?;
         work(&comm).map_err(fail).ok()
     };
     let results: Vec<Option<T>> = thread::scope(|scope| {
@@ -85,4 +81,10 @@ pub fn spawn_with<T: Send>(
             .collect()
     });
     first_error.into_inner().map_or_else(|| Ok(results.into_iter().flatten().collect()), Err)
+}
+
+fn check_size(size: usize) -> Result<()> {
+    let problem =
+        || Error::setting("SIZE", format!("it is {size}, but must be from 1 to {MAX_RANKS}"));
+    (1..=MAX_RANKS).contains(&size).then_some(()).ok_or_else(problem)
 }

@@ -1,0 +1,202 @@
+//! Chooses a template for a call. It does no I/O, and all ranks choose alike.
+
+mod choice;
+#[cfg(test)]
+mod tests;
+
+use std::sync::Arc;
+
+use rankwise_schedule::{Collective, Flaw, Model, Order, Plan, Steps, Task, Template, Volume};
+
+use rankwise_topology::Level;
+
+use self::choice::{Choice, Forced};
+use crate::{Error, Result};
+
+/// What a choice depends on: only things that all ranks pass alike.
+#[derive(Clone, Copy, Debug)]
+pub struct Request {
+    collective: Collective,
+    root: usize,
+    volume: Volume,
+    /// Only the two ends of a block know its length.
+    private_counts: bool,
+}
+
+impl Request {
+    /// A call with rank 0 as its root.
+    pub fn new(collective: Collective, volume: Volume) -> Self {
+        let volume = if collective == Collective::Barrier { Volume::new(0, 1) } else { volume };
+        Self { collective, root: 0, volume, private_counts: false }
+    }
+
+    /// A gather, scatter or all-to-all with a count for each rank. It is priced at a middling size.
+    pub fn with_private_counts(collective: Collective) -> Self {
+        Self { private_counts: true, ..Self::new(collective, Volume::new(16 << 10, 1)) }
+    }
+
+    /// The same with another root.
+    pub fn with_root(self, root: usize) -> Self {
+        Self { root, ..self }
+    }
+}
+
+/// A template that could do a call, and its price.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Candidate {
+    /// The template, with its levels filled in if it is a composed one.
+    pub template: Arc<dyn Template>,
+    /// What [`Selector::force`] would take for it, as in `pipeline:pod=nhr`.
+    pub label: String,
+    /// The estimated time in nanoseconds.
+    pub time_ns: f64,
+}
+
+/// A composed template is searched for better levels only if, with its usual ones, it takes less
+/// than this many times the best so far.
+const WORTH_VARYING: f64 = 4.0;
+
+/// Prices templates on a model of the cluster, and picks the cheapest.
+#[derive(Clone, Debug)]
+pub struct Selector {
+    model: Model,
+    templates: Vec<Arc<dyn Template>>,
+    forced: Vec<Forced>,
+    reproducible: bool,
+}
+
+impl Selector {
+    /// Chooses among `templates`. Of two that are priced alike it takes the earlier.
+    pub fn new(model: Model, templates: Vec<Arc<dyn Template>>) -> Self {
+        Self { model, templates, forced: Vec::new(), reproducible: false }
+    }
+
+    /// Forces choices: a list, with commas, of `[COLLECTIVE=]TEMPLATE[:LEVEL=TEMPLATE]…`.
+    ///
+    /// An entry without a collective holds for each call that it suits. One with a collective comes
+    /// first, and a call that it doesn't suit is an error. Levels left open are chosen by price.
+    pub fn force(&mut self, choices: &str) -> Result<()> {
+        let entries = choices.split(',').filter(|entry| !entry.trim().is_empty());
+        let forced = entries.map(|entry| Forced::parse(entry, &self.templates));
+        self.forced = forced.collect::<std::result::Result<_, _>>().map_err(Error::NoTemplate)?;
+        Ok(())
+    }
+
+    /// Allows only templates that reduce as a serial loop over the ranks would. The bits of a result
+    /// then depend on nothing but the inputs.
+    pub fn keep_serial_order(&mut self) {
+        self.reproducible = true;
+    }
+
+    /// The cluster that it prices for.
+    pub fn model(&self) -> &Model {
+        &self.model
+    }
+
+    /// The task that a template gets for `request`.
+    pub fn task(&self, request: &Request) -> Task<'_> {
+        Task::new(request.collective, &self.model.topology).with_root(request.root)
+    }
+
+    /// Each template that could do `request`, with its best levels, from the cheapest up.
+    pub fn candidates(&self, request: &Request) -> Result<Vec<Candidate>> {
+        let mut candidates = Vec::new();
+        for template in &self.templates {
+            candidates.extend(self.best_variant(Choice::of(template), request, f64::INFINITY)?);
+        }
+        candidates.sort_by(|a, b| a.time_ns.total_cmp(&b.time_ns));
+        Ok(candidates)
+    }
+
+    /// The template for `request`.
+    pub fn select(&self, request: &Request) -> Result<Candidate> {
+        let collective = request.collective;
+        let named = self.forced.iter().filter(|it| it.collective == Some(collective));
+        let general = self.forced.iter().filter(|it| it.collective.is_none());
+        for Forced { collective: only, choice } in named.chain(general) {
+            // Only a forced template is worth an exchange of counts.
+            let request = Request {
+                private_counts: request.private_counts && collective != Collective::AllToAll,
+                ..*request
+            };
+            match self.best_variant(choice.clone(), &request, f64::INFINITY)? {
+                Some(candidate) => return Ok(candidate),
+                None if only.is_some() => return Err(self.refusal(&choice.label(), &request)),
+                None => {}
+            }
+        }
+        let mut best: Option<Candidate> = None;
+        for template in &self.templates {
+            let bound = best.as_ref().map_or(f64::INFINITY, to_beat);
+            best = self.best_variant(Choice::of(template), request, bound)?.or(best);
+        }
+        best.ok_or_else(|| self.refusal("any template", request))
+    }
+
+    /// Selects a template, and lowers its steps for `rank`.
+    pub fn plan(&self, request: &Request, rank: usize, in_place: bool) -> Result<Plan> {
+        let Candidate { template, label, time_ns } = self.select(request)?;
+        tracing::debug!(?request, template = label, time_ns, "selected");
+        let steps = Steps::of(&*template, self.task(request), rank);
+        steps.and_then(|steps| Plan::lower(&steps, in_place)).map_err(flawed(&label))
+    }
+
+    /// Improves a choice's open levels one by one, from the outside in, if it can get below `bound`.
+    fn best_variant(
+        &self,
+        mut choice: Choice,
+        request: &Request,
+        bound: f64,
+    ) -> Result<Option<Candidate>> {
+        let levels = Level::ALL.into_iter().rev().filter(|&it| self.model.topology.has_level(it));
+        let open: Vec<Level> = levels.filter(|&level| choice.is_open(level)).collect();
+        let leeway = if open.is_empty() { 1.0 } else { WORTH_VARYING };
+        let Some(mut best) = self.price(&choice, request, bound * leeway)? else { return Ok(None) };
+        for (later, &level) in (0..open.len()).rev().zip(&open) {
+            let base = choice.clone();
+            for variant in self.templates.iter().filter_map(|inner| base.with(level, inner)) {
+                let limit = if later == 0 { to_beat(&best).min(bound) } else { to_beat(&best) };
+                if let Some(better) = self.price(&variant, request, limit)? {
+                    (best, choice) = (better, variant);
+                }
+            }
+        }
+        Ok(Some(best).filter(|best| best.time_ns < bound))
+    }
+
+    fn price(&self, choice: &Choice, request: &Request, bound: f64) -> Result<Option<Candidate>> {
+        let (task, template) = (self.task(request), choice.template());
+        let allowed = template.outline(&task).is_some_and(|outline| {
+            let must_be_serial = self.reproducible && request.collective.reduces();
+            (outline.is_direct() || !request.private_counts)
+                && (outline.order() == Order::Serial || !must_be_serial)
+        });
+        if !allowed {
+            return Ok(None);
+        }
+        let label = choice.label();
+        let estimate = self.model.estimate(&**template, task, request.volume, bound);
+        let time_ns = estimate.map_err(flawed(&label))?;
+        Ok(time_ns.map(|time_ns| Candidate { template: template.clone(), label, time_ns }))
+    }
+
+    fn refusal(&self, label: &str, request: &Request) -> Error {
+        let (collective, topology) = (request.collective, &self.model.topology);
+        let counts = if request.private_counts { " with a count for each rank" } else { "" };
+        let mode = if self.reproducible { " in reproducible mode" } else { "" };
+        let (ranks, hosts) = (topology.size(), topology.hosts().len());
+        Error::NoTemplate(format!(
+            "{collective}{counts} can't be done by {label}{mode} (ranks: {ranks}, hosts: {hosts})"
+        ))
+    }
+}
+
+/// A hair's breadth is rounding, and doesn't unseat the earlier candidate.
+fn to_beat(best: &Candidate) -> f64 {
+    best.time_ns * 0.999
+}
+
+fn flawed(label: &str) -> impl FnOnce(Flaw) -> Error {
+    move |flaw| Error::Flawed { template: label.to_owned(), flaw: flaw.into() }
+}

@@ -1,0 +1,103 @@
+use rankwise_schedule::Collective::{AllReduce, AllToAll, Barrier, Broadcast, Gather};
+
+use super::*;
+
+fn selector(hosts: &str, forced: &str) -> Selector {
+    let model = Model::new(hosts.parse().unwrap(), 256 << 10);
+    let mut selector = Selector::new(model, rankwise_templates::built_in());
+    selector.force(forced).unwrap();
+    selector
+}
+
+fn request(collective: Collective, bytes: usize) -> Request {
+    Request::new(collective, Volume::new(bytes / 4, 4))
+}
+
+fn chosen(selector: &Selector, collective: Collective, bytes: usize) -> String {
+    selector.select(&request(collective, bytes)).unwrap().label
+}
+
+#[test]
+fn the_choice_follows_size_and_topology() {
+    assert_eq!(chosen(&selector("4", ""), AllReduce, 8), "mesh-one-shot");
+    assert_eq!(chosen(&selector("4", ""), AllReduce, 1 << 20), "mesh");
+    assert_eq!(chosen(&selector("256x1", ""), AllReduce, 8), "recursive-doubling");
+    let on_a_cluster = chosen(&selector("64x8", ""), AllReduce, 64 << 20);
+    assert!(on_a_cluster.starts_with("pipeline"), "{on_a_cluster}");
+}
+
+#[test]
+fn dropping_beaten_candidates_loses_no_winner() {
+    for hosts in ["7", "4x4", "3,5,2", "2x2/2x2"] {
+        let selector = selector(hosts, "");
+        for &collective in Collective::ALL {
+            for request in [8, 64 << 10, 16 << 20].map(|bytes| request(collective, bytes)) {
+                let (chosen, all) =
+                    (selector.select(&request).unwrap(), selector.candidates(&request).unwrap());
+                assert!(
+                    chosen.time_ns <= all[0].time_ns * 1.01,
+                    "{hosts} {request:?}: {chosen:?} {all:?}"
+                );
+            }
+        }
+    }
+}
+
+#[test]
+fn crowded_ranks_prefer_less_work_in_all() {
+    let mut crowded = selector("16", "");
+    let roomy = crowded.select(&request(AllReduce, 1024)).unwrap();
+    crowded.model.crowding = 8.0;
+    assert!(crowded.select(&request(AllReduce, 1024)).unwrap().time_ns > 4.0 * roomy.time_ns);
+    assert_eq!(chosen(&crowded, AllReduce, 1024), "star");
+}
+
+#[test]
+fn a_choice_is_forced_for_all_calls_or_for_one_collective_and_level() {
+    let selector = selector("2x2", "Ring, all_reduce = hierarchical:host=ring:pod=mesh_one_shot,");
+    assert_eq!(chosen(&selector, AllReduce, 8), "hierarchical:host=ring:pod=mesh-one-shot");
+    assert_eq!(chosen(&selector, Broadcast, 8), "ring");
+    assert_ne!(chosen(&selector, Barrier, 0), "ring");
+}
+
+#[test]
+fn a_template_forced_on_a_call_that_it_cannot_do_is_an_error() {
+    let refusal = selector("4", "barrier=ring").select(&request(Barrier, 0)).unwrap_err();
+    assert_eq!(refusal.to_string(), "barrier can't be done by ring (ranks: 4, hosts: 1)");
+}
+
+#[test]
+fn a_malformed_choice_says_what_there_is() {
+    let cases = [
+        ("rign", r#""rign" is not a template; they are mesh-one-shot, mesh,"#),
+        ("allsum=ring", r#""allsum" is not a collective; they are all_reduce,"#),
+        ("pipeline:rack=ring", r#""rack" is not a level; they are host, pod, cluster"#),
+        ("pipeline:ring", r#""ring" is not LEVEL=TEMPLATE"#),
+        ("ring:host=mesh", "ring can't take mesh at a level"),
+        ("pipeline:host=ahc", "pipeline can't take ahc at a level"),
+    ];
+    for (text, expected) in cases {
+        let message = selector("2", "").force(text).unwrap_err().to_string();
+        assert!(message.starts_with(expected), "{message}");
+    }
+}
+
+#[test]
+fn private_counts_take_a_direct_template_unless_an_all_to_all_is_forced() {
+    let is_direct = |forced, collective| {
+        let (selector, request) =
+            (selector("8x8", forced), Request::with_private_counts(collective));
+        selector.plan(&request, 1, false).unwrap().outline().is_direct()
+    };
+    assert!(is_direct("", AllToAll) && is_direct("", Gather) && is_direct("tree", Gather));
+    assert!(!is_direct("staged", AllToAll));
+}
+
+#[test]
+fn reproducible_mode_overrides_a_general_choice() {
+    let mut selector = selector("4x4", "ring");
+    selector.keep_serial_order();
+    let plan = selector.plan(&request(AllReduce, 1 << 20), 0, false).unwrap();
+    assert_eq!(plan.outline().order(), Order::Serial);
+    assert_eq!(chosen(&selector, Broadcast, 8), "ring");
+}

@@ -1,0 +1,112 @@
+//! Turns a [`Config`] into what each layer below needs.
+
+use std::path::Path;
+
+use rankwise_cluster::{Layout, Ticket};
+use rankwise_executor::Selector;
+use rankwise_schedule::Model;
+use rankwise_topology::{Costs, RankTable};
+use rankwise_transport::Options;
+
+use crate::{Config, Error, Result, Topology, Transport};
+
+impl Config {
+    /// The selector that a job with these settings would have on a cluster of real hosts, with a
+    /// core for each rank. It connects to nothing.
+    pub fn selector(&self, topology: Topology) -> Result<Selector> {
+        let mut layout = Layout::on_one_machine(topology, 1.0);
+        layout.one_machine = false;
+        self.selector_for(&layout)
+    }
+
+    /// The selector that a job with these settings has when its hosts are pretend ones on one
+    /// machine of `cores` cores.
+    pub fn selector_on_one_machine(&self, topology: Topology, cores: usize) -> Result<Selector> {
+        let crowding = topology.size() as f64 / cores.max(1) as f64;
+        self.selector_for(&Layout::on_one_machine(topology, crowding))
+    }
+
+    pub(crate) fn selector_for(&self, layout: &Layout) -> Result<Selector> {
+        let mut model = Model::new(layout.topology.clone(), self.options_for(layout).slot_size);
+        model.crowding = layout.crowding;
+        let untuned = if layout.one_machine { Costs::one_machine() } else { Costs::default() };
+        model.costs = self.tuned_costs()?.unwrap_or(untuned);
+        if self.transport == Transport::Tcp {
+            model.costs = model.costs.without_shared_memory();
+        }
+        let mut selector = Selector::new(model, self.templates().to_vec());
+        let forced = selector.force(self.template.as_deref().unwrap_or_default());
+        forced.map_err(|why| Error::setting("TEMPLATE", why))?;
+        if self.reproducible {
+            selector.keep_serial_order();
+        }
+        Ok(selector)
+    }
+
+    pub(crate) fn options_for(&self, layout: &Layout) -> Options {
+        let largest_host = layout.topology.hosts().iter().map(Vec::len).max().unwrap_or(1);
+        let mut options = Options::for_peers(largest_host - 1);
+        options.single_copy = self.single_copy;
+        options.crowded = layout.crowding > 1.0;
+        options.timeout = self.timeout;
+        options
+    }
+
+    /// `None` for a group of one, which meets no one.
+    pub(crate) fn ticket(&self) -> Result<Option<Ticket>> {
+        let table = self.rank_table.as_ref().map(|path| self.read_rank_table(path)).transpose()?;
+        if self.size == 1 {
+            return Ok(None);
+        }
+        let missing = || Error::setting("ROOT", "it is not set, and several ranks need it to meet");
+        let mut ticket = Ticket::new(self.rank, self.size, self.root.clone().ok_or_else(missing)?);
+        ticket.secret = self.secret.clone();
+        (ticket.host, ticket.pod) = (self.host.clone(), self.pod.clone());
+        if let Some(entry) = table.as_ref().map(|table| &table.ranks()[self.rank]) {
+            (ticket.host, ticket.pod) = (entry.host.clone(), entry.pod.clone().unwrap_or_default());
+            ticket.address = entry.address;
+        }
+        ticket.tcp_only = self.transport == Transport::Tcp;
+        ticket.interface = self.ifname.clone();
+        ticket.timeout = self.timeout;
+
+        // All that the choice of a template depends on.
+        let names: Vec<_> = self.templates().iter().map(|template| template.name()).collect();
+        let terms = [
+            ("the version of rankwise", env!("CARGO_PKG_VERSION").into()),
+            ("the templates", names.join(", ")),
+            ("RANKWISE_TRANSPORT", format!("{:?}", self.transport).to_lowercase()),
+            ("RANKWISE_TEMPLATE", self.template.clone().unwrap_or_default()),
+            ("RANKWISE_REPRODUCIBLE", if self.reproducible { "on" } else { "off" }.into()),
+            (
+                "RANKWISE_TUNING",
+                self.tuned_costs()?.map(|it| format!("{it:?}")).unwrap_or_default(),
+            ),
+        ];
+        ticket.terms.extend(terms.map(|(name, value)| (name.to_owned(), value)));
+        Ok(Some(ticket))
+    }
+
+    fn tuned_costs(&self) -> Result<Option<Costs>> {
+        self.tuning
+            .as_ref()
+            .map(Costs::read)
+            .transpose()
+            .map_err(|why| Error::setting("TUNING", why))
+    }
+
+    fn read_rank_table(&self, path: &Path) -> Result<RankTable> {
+        let table = RankTable::read(path).map_err(|why| Error::setting("RANK_TABLE", why))?;
+        match table.ranks().len() {
+            listed if listed == self.size => Ok(table),
+            listed => {
+                let problem = format!(
+                    "{} lists {listed} ranks, but the size is {}",
+                    path.display(),
+                    self.size
+                );
+                Err(Error::setting("RANK_TABLE", problem))
+            }
+        }
+    }
+}
