@@ -4,12 +4,15 @@
 //! with unchanged or with rewritten buffers. A *job* is one launch of one contender, which times
 //! each size once, and a *round* runs every job once. A machine's speed drifts, so rounds are
 //! interleaved and each contender's best one is compared with the others' best.
+//!
+//! A second report, in [`selector`], races rankwise's templates against each other.
 
 mod cases;
 mod plot;
 mod programs;
 mod race;
 mod report;
+mod selector;
 mod size;
 mod standings;
 
@@ -25,6 +28,7 @@ use indicatif::{ProgressBar, ProgressStyle};
 use self::cases::{CASES, Case};
 use self::programs::Programs;
 use self::race::{Buffers, Job, Race, Results};
+use self::selector::Survey;
 use self::size::Size;
 use self::standings::Standings;
 use crate::process;
@@ -35,7 +39,10 @@ const JOB_LIMIT: Duration = Duration::from_secs(120);
 
 #[derive(clap::Args)]
 pub(crate) struct Options {
-    /// Runs only these cases.
+    /// Makes only this report.
+    #[arg(long, short)]
+    only: Option<Report>,
+    /// Runs only these cases of the race against the peers.
     #[arg(long, short, value_delimiter = ',', value_parser = case_names())]
     cases: Vec<String>,
     /// Times these sizes in place of each case's own, such as 8,64k,16M.
@@ -59,6 +66,14 @@ pub(crate) struct Options {
 }
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
+enum Report {
+    /// The race against the MPIs and the floors.
+    Peers,
+    /// The automatic choice against each template, the simulator's error, and the time to plan.
+    Selector,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
 enum Rivals {
     Peers,
     Floors,
@@ -69,6 +84,20 @@ fn case_names() -> PossibleValuesParser {
 }
 
 impl Options {
+    fn wants(&self, report: Report) -> bool {
+        let implied = (!self.cases.is_empty() || self.in_place).then_some(Report::Peers);
+        self.only.or(implied).is_none_or(|only| only == report)
+    }
+
+    fn survey(&self) -> Survey {
+        let mut survey = Survey::full(self.rounds.get());
+        survey.buffers = self.buffers.unwrap_or(survey.buffers);
+        if !self.sizes.is_empty() {
+            survey.sizes = self.sizes.iter().copied().collect();
+        }
+        survey
+    }
+
     fn races(&self) -> Vec<Race> {
         let wanted =
             |case: &&Case| self.cases.is_empty() || self.cases.iter().any(|name| name == case.name);
@@ -92,10 +121,15 @@ impl Options {
 
 pub(crate) fn run(workspace: &Workspace, options: &Options) -> Result<()> {
     let folder = workspace.target.join("bench");
-    let plot = bench(workspace, &options.races(), options.rounds.get(), &folder)?;
-    if options.publish {
-        workspace.shell.write_file("docs/performance.svg", plot)?;
-        eprintln!("published docs/performance.svg");
+    if options.wants(Report::Peers) {
+        let plot = bench(workspace, &options.races(), options.rounds.get(), &folder)?;
+        if options.publish {
+            workspace.shell.write_file("docs/performance.svg", plot)?;
+            eprintln!("published docs/performance.svg");
+        }
+    }
+    if options.wants(Report::Selector) {
+        options.survey().run(workspace, &folder)?;
     }
     Ok(())
 }
@@ -107,7 +141,9 @@ pub(crate) fn smoke(workspace: &Workspace) -> Result<()> {
         // Two, since no one size suits every floor.
         race.sizes = race.sizes.iter().copied().take(2).collect();
     }
-    bench(workspace, &races, 1, &workspace.target.join("bench-smoke")).map(drop)
+    let folder = workspace.target.join("bench-smoke");
+    bench(workspace, &races, 1, &folder)?;
+    Survey::brief().run(workspace, &folder)
 }
 
 /// Runs the races, prints their report, saves it in `folder` beside their plot, and returns that.
@@ -117,7 +153,8 @@ fn bench(workspace: &Workspace, races: &[Race], rounds: usize, folder: &Path) ->
     let results = measure(&programs, &heats, rounds)?;
 
     let standings: Vec<_> = races.iter().map(|race| Standings::of(race, &results)).collect();
-    let report = report::render(&report::conditions(&programs.versions(), rounds)?, &standings);
+    let conditions = report::conditions(&programs.versions(), &rounds.to_string())?;
+    let report = report::render(&conditions, &standings);
     print!("{report}");
     workspace.shell.write_file(folder.join("report.md"), report)?;
     let plot = plot::draw(&standings)?;

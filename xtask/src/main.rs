@@ -18,10 +18,12 @@ use crate::workspace::Workspace;
 enum Task {
     /// Runs the tests.
     Test(test::Options),
-    /// Races rankwise against Open MPI, MPICH and hand-written floors.
+    /// Races rankwise against Open MPI, MPICH and hand-written floors, and its selector against
+    /// each template.
     ///
-    /// Needs gcc and micromamba. The MPIs are installed from conda-forge under target/peers, or in
-    /// the folder that RANKWISE_XTASK_PEERS names. Results are also written to target/bench.
+    /// The peers need gcc and micromamba. The MPIs are installed from conda-forge under
+    /// target/peers, or in the folder that RANKWISE_XTASK_PEERS names. Results are also written to
+    /// target/bench.
     Bench(bench::Options),
 }
 

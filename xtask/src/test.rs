@@ -14,7 +14,8 @@ use crate::{bench, process};
 type Suite = (&'static str, fn(&Workspace) -> Result<()>);
 
 /// These need only Rust.
-const BASIC: &[Suite] = &[("workspace", workspace), ("examples", examples), ("loom", loom)];
+const BASIC: &[Suite] =
+    &[("workspace", workspace), ("verify", verify), ("examples", examples), ("loom", loom)];
 
 /// These need much memory or outside parts, which they set up themselves.
 const FURTHER: &[Suite] = &[("huge", huge), ("bench", bench::smoke)];
@@ -53,6 +54,10 @@ pub(crate) fn run(workspace: &Workspace, options: &Options) -> Result<()> {
 
 fn workspace(workspace: &Workspace) -> Result<()> {
     run_tests(workspace.cargo("test --workspace"))
+}
+
+fn verify(workspace: &Workspace) -> Result<()> {
+    Ok(workspace.cargo("run --release --package rankwise-cli -- verify").run()?)
 }
 
 fn examples(workspace: &Workspace) -> Result<()> {

@@ -1,29 +1,43 @@
 //! Checks and times rankwise's collectives on f32 with sum.
 //!
 //! This is the twin of `xtask/peers/mpi_bench.c`, with the same arguments, data, checks, timing and
-//! output. Change the two together.
+//! output. Change the two together. Only the subcommands, which measure the selector, have no twin.
 #![forbid(unsafe_code)]
 
+mod plans;
+mod templates;
 mod timing;
 mod trial;
 
 use std::ops::DerefMut;
 
 use anyhow::{Result, ensure};
-use clap::{ArgAction, Parser, ValueEnum};
-use rankwise::Communicator;
+use clap::{ArgAction, Parser, Subcommand, ValueEnum};
+use rankwise::{Communicator, Topology};
 
 use crate::trial::{Collective, Trial, value};
 
 /// Prints `collective,ranks,bytes,microseconds` for each collective and size.
 #[derive(Parser)]
+#[command(args_conflicts_with_subcommands = true, subcommand_negates_reqs = true)]
 struct Arguments {
+    #[command(subcommand)]
+    survey: Option<Survey>,
     #[arg(required = true, num_args = 1, value_delimiter = ',', action = ArgAction::Set)]
     collectives: Vec<Collective>,
     /// The larger of a rank's input and output, as in nccl-tests.
     #[arg(required = true, num_args = 1, value_delimiter = ',', action = ArgAction::Set)]
     bytes: Vec<usize>,
     options: Vec<Mode>,
+}
+
+#[derive(Subcommand)]
+enum Survey {
+    /// Prints `bytes,name,label,simulated,round,round…` in microseconds for the automatic all-reduce
+    /// and for each template.
+    Templates(templates::Options),
+    /// Prints `collective,bytes,label,milliseconds` for the making of plans. It needs no launcher.
+    Plans { hosts: Topology },
 }
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
@@ -37,12 +51,20 @@ enum Mode {
 }
 
 fn main() -> Result<()> {
-    let Arguments { collectives, bytes, options } = Arguments::parse();
+    let Arguments { survey, collectives, bytes, options } = Arguments::parse();
+    match survey {
+        Some(Survey::Templates(options)) => templates::run(&options),
+        Some(Survey::Plans { hosts }) => plans::run(hosts),
+        None => contend(&collectives, &bytes, &options),
+    }
+}
+
+fn contend(collectives: &[Collective], bytes: &[usize], options: &[Mode]) -> Result<()> {
     let comm = Communicator::from_env()?;
-    for collective in collectives {
-        let sizes = if collective == Collective::Barrier { &bytes[..1] } else { &bytes };
+    for &collective in collectives {
+        let sizes = if collective == Collective::Barrier { &bytes[..1] } else { bytes };
         for &bytes in sizes {
-            let time = measure(&comm, collective, bytes, &options)?;
+            let time = measure(&comm, collective, bytes, options)?;
             if comm.rank() == 0 {
                 println!("{collective},{},{bytes},{time:.3}", comm.size());
             }

@@ -27,7 +27,7 @@ pub(crate) fn microseconds_per_call(trial: &mut Trial<'_>, refill: Option<&[f32]
 }
 
 /// Seconds a call, the same number on every rank.
-fn batch(trial: &mut Trial<'_>, refill: Option<&[f32]>, calls: u32) -> Result<f64> {
+pub(crate) fn batch(trial: &mut Trial<'_>, refill: Option<&[f32]>, calls: u32) -> Result<f64> {
     let mut spent = Duration::ZERO;
     trial.comm.barrier()?;
     if let Some(data) = refill {

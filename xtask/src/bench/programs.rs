@@ -53,7 +53,7 @@ impl<'a> Programs<'a> {
         if wanted.iter().any(|it| matches!(it, Program::Floor(_))) {
             programs.gcc("floor.c", "floor").args(["-O3", "-march=native"]).run()?;
         }
-        workspace.cargo("build --release --package rankwise-cli --package contender").run()?;
+        build_ours(workspace)?;
         Ok(programs)
     }
 
@@ -162,6 +162,11 @@ impl<'a> Programs<'a> {
             }
         })
     }
+}
+
+/// Builds the launcher and `contender`.
+pub(super) fn build_ours(workspace: &Workspace) -> Result<()> {
+    Ok(workspace.cargo("build --release --package rankwise-cli --package contender").run()?)
 }
 
 /// The first `count` cores that this process may use, as a list for `taskset`.

@@ -6,10 +6,10 @@ use anyhow::Result;
 
 use super::standings::{Curve, Entry, Rounds, Score, Standings};
 
-type Row = Vec<String>;
+pub(super) type Row = Vec<String>;
 
 /// What a reader needs to know to repeat the run.
-pub(super) fn conditions(peers: &[String], rounds: usize) -> Result<String> {
+pub(super) fn conditions(peers: &[String], rounds: &str) -> Result<String> {
     let cpus = fs::read_to_string("/proc/cpuinfo")?;
     let model = cpus.lines().find_map(|line| line.strip_prefix("model name")?.split_once(": "));
     let model = model.map_or(env::consts::ARCH, |(_, model)| model);
@@ -87,7 +87,7 @@ fn verdict(standings: &Standings<'_>) -> Option<Row> {
     ])
 }
 
-fn factor(ratio: f64) -> String {
+pub(super) fn factor(ratio: f64) -> String {
     format!("{ratio:.2}×")
 }
 
@@ -97,13 +97,13 @@ fn span(rounds: &Rounds) -> String {
 }
 
 /// Three digits, or more before the point. The probes print nothing finer than a nanosecond.
-fn microseconds(time: f64) -> String {
+pub(super) fn microseconds(time: f64) -> String {
     let decimals = [1.0, 10.0, 100.0].iter().filter(|&&limit| time < limit).count();
     format!("{time:.decimals$}")
 }
 
 /// The first row is the header. The first column is aligned left and the others right.
-fn table(rows: &[Row]) -> String {
+pub(super) fn table(rows: &[Row]) -> String {
     let width =
         |column: usize| rows.iter().map(|row| row[column].chars().count()).fold(3, usize::max);
     let widths: Vec<_> = (0..rows[0].len()).map(width).collect();
