@@ -25,6 +25,8 @@ struct Cursor {
 
 #[derive(Clone)]
 struct Traffic {
+    /// The bytes of each message that has yet to reach the receiving host.
+    under_way: VecDeque<f64>,
     /// Each waiting message's time of arrival and its bytes.
     messages: VecDeque<(f64, f64)>,
     /// When the sender learns of each free slot.
@@ -35,6 +37,14 @@ struct Traffic {
 struct Core {
     free: f64,
     last_actor: Option<usize>,
+}
+
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+enum Event {
+    /// The first byte of a channel's next message reaches the receiving host.
+    Landing { channel: usize },
+    /// A strand's next act has all that it needs.
+    Ready { actor: usize, strand: usize },
 }
 
 struct Run<'a> {
@@ -48,8 +58,8 @@ struct Run<'a> {
     cores: Vec<Core>,
     /// When each host's link is next free, outward and inward.
     links: Vec<[f64; 2]>,
-    /// Strands that are ready, by time. Times aren't negative, so their bits sort as they do.
-    queue: BinaryHeap<Reverse<(u64, usize, usize)>>,
+    /// Events by time. Times aren't negative, so their bits sort as they do.
+    queue: BinaryHeap<Reverse<(u64, Event)>>,
 }
 
 /// `None` if some strand never finishes.
@@ -61,7 +71,11 @@ pub(super) fn time(
 ) -> Option<f64> {
     let actors = script.actors.len();
     let cores = (actors as f64 / model.crowding.max(1.0)).round().max(1.0) as usize;
-    let idle = Traffic { messages: VecDeque::new(), slots: [0.0; SLOTS].into() };
+    let idle = Traffic {
+        under_way: VecDeque::new(),
+        messages: VecDeque::new(),
+        slots: [0.0; SLOTS].into(),
+    };
     let mut run = Run {
         model,
         script,
@@ -74,8 +88,11 @@ pub(super) fn time(
         queue: BinaryHeap::new(),
     };
     (0..actors).for_each(|actor| run.wake(actor));
-    while let Some(Reverse((_, actor, strand))) = run.queue.pop() {
-        run.execute(actor, strand);
+    while let Some(Reverse((time, event))) = run.queue.pop() {
+        match event {
+            Event::Landing { channel } => run.land(channel, f64::from_bits(time)),
+            Event::Ready { actor, strand } => run.execute(actor, strand),
+        }
     }
     let mut ends = run.cursors.iter().flatten().map(|cursor| cursor.finished.get(tiles - 1));
     ends.try_fold(0.0, |latest: f64, end| Some(latest.max(*end?)))
@@ -87,7 +104,7 @@ impl Run<'_> {
         for strand in 0..self.cursors[actor].len() {
             if let Some(ready) = self.readiness(actor, strand) {
                 self.cursors[actor][strand].is_queued = true;
-                self.queue.push(Reverse((ready.to_bits(), actor, strand)));
+                self.queue.push(Reverse((ready.to_bits(), Event::Ready { actor, strand })));
             }
         }
     }
@@ -158,18 +175,27 @@ impl Run<'_> {
     fn send(&mut self, channel: usize, bytes: f64, now: f64) {
         let route = &self.script.channels[channel];
         let link = self.model.costs.at(route.level);
-        let mut arrival = now + link.latency_ns;
-        if route.level != Level::Host {
-            // The first byte goes on while the last is still leaving, so a message pays once.
-            let on_wire = bytes / link.wire_gb_per_s;
-            let outward = &mut self.links[self.script.actors[route.from].host][0];
-            let departure = now.max(*outward);
-            *outward = departure + on_wire;
-            let inward = &mut self.links[self.script.actors[route.to].host][1];
-            *inward = inward.max(departure + link.latency_ns) + on_wire;
-            arrival = *inward;
+        let traffic = &mut self.traffic[channel];
+        traffic.slots.pop_front();
+        if route.level == Level::Host {
+            return traffic.messages.push_back((now + link.latency_ns, bytes));
         }
-        self.traffic[channel].slots.pop_front();
-        self.traffic[channel].messages.push_back((arrival, bytes));
+        let outward = &mut self.links[self.script.actors[route.from].host][0];
+        let departure = now.max(*outward);
+        *outward = departure + bytes / link.wire_gb_per_s;
+        // The first byte goes on while the last is still leaving, so a message pays once.
+        traffic.under_way.push_back(bytes);
+        let landing = departure + link.latency_ns;
+        self.queue.push(Reverse((landing.to_bits(), Event::Landing { channel })));
+    }
+
+    /// Messages take the inward link as they come, which may not be the order of their sending.
+    fn land(&mut self, channel: usize, now: f64) {
+        let (route, traffic) = (&self.script.channels[channel], &mut self.traffic[channel]);
+        let bytes = traffic.under_way.pop_front().unwrap_or(0.0);
+        let inward = &mut self.links[self.script.actors[route.to].host][1];
+        *inward = inward.max(now) + bytes / self.model.costs.at(route.level).wire_gb_per_s;
+        traffic.messages.push_back((*inward, bytes));
+        self.wake(route.to);
     }
 }
