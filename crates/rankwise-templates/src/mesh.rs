@@ -26,7 +26,8 @@ impl Template for Mesh {
     fn steps(&self, s: &mut Steps) {
         match s.collective() {
             AllToAll => all_to_all(s),
-            _ => Phases::of(reduce_scatter, star::gather).write(s),
+            _ => Phases { reduce_scatter, all_gather: Some(all_gather), gather: star::gather }
+                .write(s),
         }
     }
 }
@@ -36,6 +37,14 @@ fn reduce_scatter(s: &mut Steps) {
         s.send([owner], owner);
     }
     reduce_in_rank_order(s, s.rank(), s.size());
+}
+
+/// The reduce-scatter played backwards would have all ranks send to rank 0 first, and queue there.
+fn all_gather(s: &mut Steps) {
+    s.copy([s.rank()], Local, s.others().map(Peer));
+    for owner in s.others().rev() {
+        s.receive([owner], owner);
+    }
 }
 
 fn all_to_all(s: &mut Steps) {
