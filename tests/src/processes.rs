@@ -1,6 +1,7 @@
 //! Ranks as processes: each is this test binary, running only the test that launched it.
 
 use std::io::{BufRead, BufReader};
+use std::path::PathBuf;
 use std::process::{self, Child, ChildStdout, Command, Stdio};
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::{env, fmt, thread};
@@ -43,6 +44,7 @@ impl Job {
         let test = thread::current().name().expect("a test's thread has its name").to_owned();
         let job = JOBS.fetch_add(1, Ordering::Relaxed);
         let root = format!("@rankwise-tests-{}-{job}", process::id());
+        let path = |file: &Option<PathBuf>| file.clone().unwrap_or_default().display().to_string();
 
         let mut ranks = Ranks(Vec::new());
         for rank in 0..self.size() {
@@ -55,6 +57,9 @@ impl Job {
                 ("TRANSPORT", format!("{:?}", self.config.transport)),
                 ("SINGLE_COPY", self.config.single_copy.to_string()),
                 ("TEMPLATE", self.config.template.clone().unwrap_or_default()),
+                ("REPRODUCIBLE", self.config.reproducible.to_string()),
+                ("TUNING", path(&self.config.tuning)),
+                ("RANK_TABLE", path(&self.config.rank_table)),
                 ("TIMEOUT", self.config.timeout.as_secs_f64().to_string()),
             ];
             let mut child = Command::new(env::current_exe().unwrap())

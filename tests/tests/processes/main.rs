@@ -5,6 +5,7 @@ mod collectives;
 mod deaths;
 mod footprint;
 mod seccomp;
+mod settings;
 
 use rankwise::{Communicator, Op, Result};
 

@@ -5,5 +5,6 @@ mod collectives;
 mod failures;
 mod numerics;
 mod properties;
+mod reproducible;
 mod templates;
 mod threading;

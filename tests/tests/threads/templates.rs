@@ -1,18 +1,59 @@
 //! Each built-in template, forced, so that none hides behind a cheaper one.
 
-use rankwise::Collective::{AllReduce, Broadcast, Reduce};
-use rankwise::{DataType, Op, Topology, Transport};
-use rankwise_tests::{Case, Job, Style};
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use rankwise::Collective::{self, AllReduce, AllToAll, Barrier, Broadcast, Reduce};
+use rankwise::schedule::{Task, Template};
+use rankwise::topology::Level;
+use rankwise::{CallError, DataType, Error, Op, Topology, Transport};
+use rankwise_templates::built_in;
+use rankwise_tests::{Case, Counts, Job, Style};
 
 use crate::collectives::barrier_holds;
 
 /// `job` once for each template.
 pub(crate) fn under_each_template(job: &Job) -> Vec<Job> {
-    let templates = rankwise_templates::built_in();
-    templates.iter().map(|template| job.clone().forcing(template.name())).collect()
+    built_in().iter().map(|template| job.clone().forcing(template.name())).collect()
 }
 
-fn check_each_template(job: Job) {
+/// Checks those of `cases` that `template` suits, and gives whether there were any.
+///
+/// It is forced as `label` for each collective by name, so no other can stand in unnoticed.
+fn check_forced(job: &Job, template: &dyn Template, label: &str, cases: &[Case]) -> bool {
+    let outline = |collective| template.outline(&Task::new(collective, &job.topology));
+    let suits = |case: &&Case| {
+        let only_the_root_has_counts =
+            case.collective.has_root() && matches!(case.counts, Counts::PerRank(_));
+        outline(case.collective).is_some_and(|it| it.is_direct() || !only_the_root_has_counts)
+    };
+    let cases: Vec<_> = cases.iter().filter(suits).cloned().collect();
+    let collectives: BTreeSet<Collective> = cases.iter().map(|case| case.collective).collect();
+    let entries: Vec<_> = collectives.iter().map(|it| format!("{it}={label}")).collect();
+    let job = job.clone().forcing(&entries.join(","));
+    job.check(&cases);
+    if collectives.contains(&Barrier) {
+        barrier_holds(&job);
+    }
+    !cases.is_empty()
+}
+
+fn is_composed(template: &Arc<dyn Template>) -> bool {
+    template.with_level(Level::Host, template).is_some()
+}
+
+fn check_each_template(job: &Job, cases: &[Case]) {
+    let alike = |groups: &[Vec<usize>]| groups.iter().all(|it| it.len() == groups[0].len());
+    let (hosts, pods) = (job.topology.hosts(), job.topology.pods());
+    for template in built_in() {
+        let needs_levels = is_composed(&template) && hosts.len() == 1;
+        let needs_a_grid = template.name() == "mesh-2d" && !(alike(hosts) && alike(pods));
+        let ran = check_forced(job, &*template, template.name(), cases);
+        assert_eq!(ran, !needs_levels && !needs_a_grid, "whether {} ran", template.name());
+    }
+}
+
+fn small_and_tiled_cases(job: &Job) -> Vec<Case> {
     let (size, tile) = (job.size(), job.tile(4));
     let mut cases = [0, 1, size - 1, 1031].map(|count| Case::every_form(size, count)).concat();
     // Partial results that are wider than the elements, and factors that only their ranks know.
@@ -23,20 +64,21 @@ fn check_each_template(job: Job) {
     let vectors = [AllReduce, Reduce, Broadcast].map(|it| Case::new(it, size * tile + 1));
     let tiled = Case::every_collective(size, tile + 1).into_iter().chain(vectors);
     cases.extend(tiled.map(|case| case.styled(Style::all())));
-
-    for job in under_each_template(&job) {
-        job.check(&cases);
-        barrier_holds(&job);
-    }
+    cases
 }
 
 macro_rules! each_template {
     ($($name:ident: $job:expr;)*) => {$(
         #[test]
         fn $name() {
-            check_each_template($job);
+            let job = $job;
+            check_each_template(&job, &small_and_tiled_cases(&job));
         }
     )*};
+}
+
+fn interleaved_pods() -> Job {
+    Job::new(Topology::from_places("abcabb".chars()).with_pods(|rank| rank % 2))
 }
 
 each_template! {
@@ -47,15 +89,87 @@ each_template! {
     on_seven_ranks: Job::on(7);
     on_two_ranks_over_tcp: Job::on(2).over(Transport::Tcp);
     on_five_ranks_over_tcp: Job::on(5).over(Transport::Tcp);
+    on_even_hosts_over_tcp: Job::on("2,2").over(Transport::Tcp);
     on_uneven_hosts: Job::on("2,3");
     on_even_pods: Job::on("2x2/2x2");
     on_uneven_pods: Job::on("2,1/3");
     on_interleaved_hosts: Job::new(Topology::from_places("ababab".chars()));
-    on_interleaved_pods: Job::new(Topology::from_places("abcabb".chars()).with_pods(|it| it % 2));
+    on_interleaved_pods: interleaved_pods();
 }
 
 #[test]
 fn on_sixteen_ranks() {
-    let cases = [15, 1031].map(|count| Case::every_form(16, count)).concat();
-    under_each_template(&Job::on(16)).iter().for_each(|job| job.check(&cases));
+    check_each_template(&Job::on(16), &[15, 1031].map(|it| Case::every_form(16, it)).concat());
+}
+
+#[test]
+fn composed_templates_run_with_their_levels_forced() {
+    let named = |name: &str| built_in().into_iter().find(|it| it.name() == name).unwrap();
+    let mixes = [
+        ["ring", "nhr", "bruck"],
+        ["halving-doubling", "double-ring", "mesh"],
+        ["star", "tree", "star"],
+        ["bruck", "mesh", "pairwise"],
+        ["mesh", "recursive-doubling", "mesh-one-shot"],
+    ];
+    let mut ran = BTreeSet::new();
+    for job in [Job::on("3x2"), Job::on("2,3"), Job::on("2x2/2x2"), interleaved_pods()] {
+        let mut cases = Case::every_form(job.size(), 1031);
+        cases.push(Case::new(AllReduce, job.size() * job.tile(4) + 1).styled(Style::all()));
+        for outer in built_in().into_iter().filter(is_composed) {
+            for mix in mixes {
+                let (mut template, mut label) = (outer.clone(), outer.name().to_owned());
+                for (level, inner) in Level::ALL.into_iter().zip(mix) {
+                    template = template.with_level(level, &named(inner)).unwrap();
+                    label += &format!(":{}={inner}", level.name());
+                }
+                if check_forced(&job, &*template, &label, &cases) {
+                    ran.insert((outer.name().to_owned(), job.topology.pods().len() > 1));
+                }
+            }
+        }
+    }
+    let composed = built_in().into_iter().filter(is_composed).count();
+    assert_eq!(ran.len(), 2 * composed, "each must run on two levels and on three: {ran:?}");
+}
+
+/// Jobs whose ranks pass on blocks of an all-to-all that aren't theirs.
+fn relaying_jobs() -> [Job; 4] {
+    let [shm, tcp] = Job::on_each_transport(5).map(|job| job.forcing("all_to_all=bruck"));
+    let staged = |job: Job| job.forcing("all_to_all=staged");
+    [shm, tcp, staged(Job::on("2,3")), staged(interleaved_pods())]
+}
+
+#[test]
+fn relays_learn_the_counts_of_each_uneven_all_to_all_anew() {
+    for job in relaying_jobs() {
+        let lengths = [0, 7, job.tile(4) + 1, 1, 1031, 0, 64];
+        let turned = |by| lengths.into_iter().cycle().skip(by).take(job.size());
+        let cases = (0..lengths.len()).map(|by| Case::uneven(AllToAll, turned(by)));
+        let both = |case: Case| [case.clone(), case.styled(Style::all())];
+        job.check(&cases.flat_map(both).collect::<Vec<_>>());
+    }
+}
+
+#[test]
+fn counts_that_disagree_are_caught_before_a_block_is_relayed() {
+    for job in relaying_jobs() {
+        job.run(|comm| {
+            let (sent, mut expected) = (vec![2; comm.size()], vec![2; comm.size()]);
+            if comm.rank() == 4 {
+                expected[1] = 3;
+            }
+            let (input, mut output) = (vec![1u8; 2 * comm.size()], vec![0; expected.iter().sum()]);
+            let outcome = comm.all_to_all_v(&input, &sent, &mut output, &expected);
+            if comm.rank() == 4 {
+                let Err(Error::Call { cause, .. }) = outcome else { panic!("{outcome:?}") };
+                assert!(matches!(cause, CallError::Mismatch { peer: 1, .. }), "{cause}");
+                assert!(output.iter().all(|&byte| byte == 0), "{output:?}");
+            } else {
+                // Each needs a block from rank 4, which sends none.
+                assert!(outcome.is_err(), "rank {} finished", comm.rank());
+            }
+            Ok(())
+        });
+    }
 }
