@@ -6,9 +6,7 @@ use std::str::FromStr;
 use anyhow::{Result, bail};
 use clap::builder::RangedU64ValueParser;
 use rankwise::Topology;
-
-/// The library's limit.
-const MAX_RANKS: u64 = 1 << 20;
+use rankwise::topology::MAX_RANKS;
 
 /// The value of `--hosts`. It keeps its text, to be shown and passed on as it was written.
 #[derive(Clone, Debug)]
@@ -33,7 +31,7 @@ impl fmt::Display for Hosts {
 
 /// The parser of `--ranks`.
 pub(crate) fn rank_count() -> RangedU64ValueParser<usize> {
-    (1..=MAX_RANKS).into()
+    (1..=MAX_RANKS as u64).into()
 }
 
 /// The number of ranks that `--ranks` and `--hosts` ask for, if either is given.

@@ -2,10 +2,18 @@
 #![forbid(unsafe_code)]
 
 mod bench;
+mod explain;
 mod hosts;
 mod launch;
+mod output;
 mod run;
+mod scenario;
+mod simulate;
 mod size;
+mod templates;
+mod topology;
+mod tune;
+mod verify;
 
 use std::fmt::Display;
 use std::io::{self, Write};
@@ -19,6 +27,12 @@ use clap::Parser;
 enum Command {
     Run(run::Args),
     Bench(bench::Args),
+    Templates(templates::Args),
+    Verify(verify::Args),
+    Explain(explain::Args),
+    Simulate(simulate::Args),
+    Topology(topology::Args),
+    Tune(tune::Args),
     #[command(name = launch::SUPERVISE, hide = true)]
     Supervise(launch::Supervise),
 }
@@ -27,6 +41,12 @@ fn main() -> ExitCode {
     let outcome = match Command::parse() {
         Command::Run(args) => args.execute(),
         Command::Bench(args) => args.execute(),
+        Command::Templates(args) => args.execute(),
+        Command::Verify(args) => args.execute(),
+        Command::Explain(args) => args.execute(),
+        Command::Simulate(args) => args.execute(),
+        Command::Topology(args) => args.execute(),
+        Command::Tune(args) => args.execute(),
         Command::Supervise(args) => args.execute(),
     };
     outcome.unwrap_or_else(|error| {

@@ -2,7 +2,7 @@
 
 use std::iter;
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Result, anyhow, bail, ensure};
 use clap::builder::{PossibleValuesParser, RangedU64ValueParser, TypedValueParser};
 use clap::{ValueEnum, value_parser};
 use rankwise::{Collective, Op, Transport};
@@ -13,7 +13,6 @@ use super::element::{self, ElementType};
 use crate::hosts::{self, Hosts};
 use crate::size;
 
-const DEFAULT_MIN_BYTES: usize = 8;
 const DEFAULT_MAX_BYTES: usize = 64 << 20;
 
 /// The operators, each with the spellings that it has besides its name.
@@ -49,7 +48,7 @@ pub(crate) struct Args {
     #[arg(long, value_parser = transport())]
     pub(super) transport: Option<Transport>,
 
-    /// The algorithm, in place of RANKWISE_TEMPLATE
+    /// The algorithm, such as ring or pipeline:host=mesh:pod=ring, in place of RANKWISE_TEMPLATE
     #[arg(long, value_name = "NAME")]
     pub(super) template: Option<String>,
 
@@ -186,10 +185,7 @@ fn parse_op(text: &str) -> Result<Op> {
 }
 
 fn parse_type(text: &str) -> Result<&'static ElementType> {
-    match element::ALL.iter().find(|ty| ty.name() == text || ty.aliases.contains(&text)) {
-        Some(ty) => Ok(ty),
-        None => bail!("write {} or all", element::ALL.each_ref().map(ElementType::name).join(", ")),
-    }
+    element::parse(text).map_err(|advice| anyhow!("{advice} or all"))
 }
 
 fn parse_root(text: &str) -> Result<usize> {
@@ -216,11 +212,8 @@ impl Args {
     pub(super) fn sweep(&self, ranks: usize) -> Result<Sweep> {
         let (collective, range) = (self.collective, &self.range);
 
-        // A default gives way to the other end of the range.
-        let (min, max) = (range.minbytes, range.maxbytes);
-        let min_bytes = min.unwrap_or(DEFAULT_MIN_BYTES.min(max.unwrap_or(usize::MAX)));
-        let max_bytes = max.unwrap_or(DEFAULT_MAX_BYTES.max(min_bytes));
-        ensure!(min_bytes <= max_bytes, "--minbytes {min_bytes} is above --maxbytes {max_bytes}");
+        let [min_bytes, max_bytes] =
+            size::range(range.minbytes, range.maxbytes, DEFAULT_MAX_BYTES)?;
         ensure!(range.stepbytes != Some(0), "--stepbytes must be at least one byte");
         let step = range.stepbytes.map_or(Step::Multiply(range.stepfactor), Step::Add);
 

@@ -6,6 +6,7 @@ use rankwise::Collective::{self, *};
 use rankwise::Op;
 
 use super::element::ElementType;
+use crate::size;
 
 #[derive(Clone, Copy)]
 pub(super) struct Case {
@@ -43,10 +44,7 @@ impl Case {
     }
 
     fn blocks(&self) -> usize {
-        match self.collective {
-            AllGather | ReduceScatter | AllToAll | Gather | Scatter => self.ranks,
-            _ => 1,
-        }
+        size::blocks(self.collective, self.ranks)
     }
 
     /// The bytes that the busiest rank must send or receive, over [`bytes`](Self::bytes).

@@ -5,10 +5,10 @@ use rankwise::{DataType, Element, F8E4M3, F8E5M2, Op, bf16, f16};
 
 use super::call::{self, Reducer};
 
-pub(super) struct ElementType {
+pub(crate) struct ElementType {
     data_type: DataType,
     /// Its other spellings, those of nccl-tests among them.
-    pub(super) aliases: &'static [&'static str],
+    aliases: &'static [&'static str],
     pub(super) number: Number,
     /// Stores the operator's identity.
     pub(super) store_identity: fn(Op, &mut [u8]),
@@ -82,17 +82,32 @@ impl ElementType {
         }
     }
 
-    pub(super) fn name(&self) -> &'static str {
+    pub(crate) fn name(&self) -> &'static str {
         self.data_type.name()
     }
 
-    pub(super) fn size(&self) -> usize {
+    pub(crate) fn size(&self) -> usize {
         self.data_type.size()
+    }
+
+    /// The bytes of a partial sum. Narrow floats are added up as `f32`.
+    pub(crate) fn partial_size(&self) -> usize {
+        match self.number {
+            Number::Integer { .. } => self.size(),
+            Number::Float { .. } => self.size().max(size_of::<f32>()),
+        }
     }
 
     pub(super) fn has(&self, op: Op) -> bool {
         matches!(self.number, Number::Integer { .. }) || !matches!(op, Op::And | Op::Or | Op::Xor)
     }
+}
+
+/// Finds a type by any of its spellings.
+pub(crate) fn parse(text: &str) -> Result<&'static ElementType, String> {
+    let text = &*text.to_ascii_lowercase();
+    let known = ALL.iter().find(|ty| ty.name() == text || ty.aliases.contains(&text));
+    known.ok_or_else(|| format!("write {}", ALL.each_ref().map(ElementType::name).join(", ")))
 }
 
 #[cfg(test)]

@@ -7,22 +7,23 @@ mod args;
 mod call;
 mod case;
 mod check;
-mod element;
+pub(crate) mod element;
 mod measure;
 mod pattern;
 mod report;
 
+use std::io;
 use std::process::ExitCode;
-use std::{env, io, iter};
 
 use anyhow::{Context, Result, ensure};
-use rankwise::{Communicator, Config, Transport};
+use rankwise::schedule::Volume;
+use rankwise::{Communicator, Config, Request, Topology, Transport};
 
 pub(crate) use self::args::Args;
 use self::measure::Bench;
 use self::report::Report;
 use crate::hosts;
-use crate::launch::Job;
+use crate::launch::{self, Job};
 
 const DEFAULT_RANKS: usize = 2;
 
@@ -30,7 +31,7 @@ impl Args {
     pub(crate) fn execute(self) -> Result<ExitCode> {
         let ranks = hosts::agreed_ranks(self.ranks, self.hosts.as_ref())?;
         let config = self.config()?;
-        if env::var_os("RANKWISE_RANK").is_some_and(|rank| !rank.is_empty()) {
+        if launch::is_rank() {
             self.join(&config, ranks)
         } else {
             self.launch(&config, ranks.unwrap_or(DEFAULT_RANKS))
@@ -41,7 +42,10 @@ impl Args {
     fn config(&self) -> Result<Config> {
         let mut config = Config::from_env()?;
         config.transport = self.transport.unwrap_or(config.transport);
-        config.template = self.template.clone().or(config.template);
+        if let Some(template) = &self.template {
+            // Tied to a collective, a template that doesn't suit it is an error and not passed over.
+            config.template = Some(format!("{}={template}", self.collective));
+        }
         Ok(config)
     }
 
@@ -53,10 +57,11 @@ impl Args {
             let one_host = hosts.topology.hosts().len() == 1;
             ensure!(one_host, "the shm transport can't join --hosts {hosts}: use auto or tcp");
         }
+        let hosts = self.hosts.as_ref().map(|hosts| hosts.topology.clone());
+        let selector = config.selector(hosts.unwrap_or_else(|| Topology::one_host(ranks)))?;
+        selector.select(&Request::new(self.collective, Volume::new(1, 1)))?;
 
-        let program = env::current_exe().context("can't find this program to start it as ranks")?;
-        let command = iter::once(program.into()).chain(env::args_os().skip(1)).collect();
-        Job { ranks, hosts: self.hosts, keep_going: false, bind: true, command }.run()
+        Job::of_this_command(ranks, self.hosts)?.run()
     }
 
     fn join(&self, config: &Config, ranks: Option<usize>) -> Result<ExitCode> {

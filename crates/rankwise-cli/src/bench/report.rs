@@ -30,7 +30,7 @@ impl Report {
             ranks: topology.size(),
             hosts: topology.hosts().len(),
             transport: format!("{:?}", config.transport).to_lowercase(),
-            template: config.template.clone(),
+            template: args.template.clone().or_else(|| config.template.clone()),
             method: args.method,
         };
         let written = if args.json { Ok(()) } else { print(&setup) };

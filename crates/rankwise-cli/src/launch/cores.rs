@@ -3,12 +3,22 @@
 use std::collections::BTreeMap;
 use std::fs;
 
-use nix::sched::CpuSet;
+use nix::sched::{CpuSet, sched_getaffinity};
+use nix::unistd::Pid;
+
+/// The CPUs on which this process may run.
+pub(crate) fn allowed() -> nix::Result<Vec<usize>> {
+    Ok(members(&sched_getaffinity(Pid::this())?).collect())
+}
+
+fn members(set: &CpuSet) -> impl Iterator<Item = usize> {
+    (0..CpuSet::count()).filter(|&cpu| set.is_set(cpu) == Ok(true))
+}
 
 /// An equal share of `allowed` for each rank, or `None` if the ranks outnumber the CPUs.
 pub(super) fn shares(allowed: &CpuSet, ranks: usize) -> Option<Vec<CpuSet>> {
     let mut cores = BTreeMap::<usize, Vec<usize>>::new();
-    for cpu in (0..CpuSet::count()).filter(|&cpu| allowed.is_set(cpu) == Ok(true)) {
+    for cpu in members(allowed) {
         cores.entry(first_sibling(cpu).unwrap_or(cpu)).or_default().push(cpu);
     }
     let to_set = |cpus: Vec<usize>| {

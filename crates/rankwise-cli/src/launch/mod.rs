@@ -12,7 +12,7 @@
 //! The ranks stay in the launcher's process group. So to a terminal the job is one program: rank 0
 //! can read from it, and Ctrl-C and Ctrl-Z reach every process.
 
-mod cores;
+pub(crate) mod cores;
 mod family;
 mod signals;
 mod spawn;
@@ -21,7 +21,7 @@ mod supervisor;
 use std::ffi::OsString;
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::process::{self, Command, ExitCode, ExitStatus};
-use std::thread;
+use std::{env, iter, thread};
 
 use anyhow::{Context, Result};
 use nix::sys::prctl;
@@ -56,7 +56,19 @@ pub(crate) struct Job {
     pub(crate) command: Vec<OsString>,
 }
 
+/// Whether this process was started as a rank of some job.
+pub(crate) fn is_rank() -> bool {
+    env::var_os("RANKWISE_RANK").is_some_and(|rank| !rank.is_empty())
+}
+
 impl Job {
+    /// This process's own command line, as ranks that are bound to cores.
+    pub(crate) fn of_this_command(ranks: usize, hosts: Option<Hosts>) -> Result<Self> {
+        let program = env::current_exe().context("can't find this program to start it as ranks")?;
+        let command = iter::once(program.into()).chain(env::args_os().skip(1)).collect();
+        Ok(Self { ranks, hosts, keep_going: false, bind: true, command })
+    }
+
     /// Runs the job, and gives the exit code of the first rank that failed.
     ///
     /// This takes over the process's signals for good, so no other thread may be running.

@@ -176,6 +176,8 @@ fn bad_arguments_are_refused_once() {
         ("all_reduce --transport pigeon", "pigeon"),
         ("all_reduce --transport shm --hosts 1,1", "shm"),
         ("all_reduce --template spiral", "spiral"),
+        ("scan --template star", "scan can't be done by star"),
+        ("all_reduce --template pipeline:host=mesh", "can't be done by pipeline:host=mesh"),
         ("all_reduce -b 8q", "--minbytes"),
         ("all_reduce -b 2k -e 1k", "--minbytes 2048 is above --maxbytes 1024"),
         ("all_reduce -i 0", "--stepbytes"),

@@ -2,6 +2,7 @@
 
 use std::io::{self, BufRead, BufReader, Read};
 use std::os::unix::process::CommandExt;
+use std::path::Path;
 use std::process::{Child, Command, Stdio};
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
 use std::time::{Duration, Instant};
@@ -110,6 +111,22 @@ impl Finished {
         assert!(matches!(self.code, Some(1 | 2)) && self.stdout.is_empty(), "{self:#?}");
         assert!(said.len() == 1 && said[0].contains(culprit), "no {culprit:?} in {self:#?}");
     }
+}
+
+/// The cells of the first line that starts with `first`. Two spaces or more set cells apart.
+#[track_caller]
+pub(crate) fn row<'a>(lines: &'a [String], first: &str) -> Vec<&'a str> {
+    let cells = |line: &'a String| line.split("  ").map(str::trim).filter(|it| !it.is_empty());
+    let line = lines.iter().find(|line| cells(line).next() == Some(first));
+    cells(line.unwrap_or_else(|| panic!("no {first:?} in {lines:#?}"))).collect()
+}
+
+/// What each `tag` element of a well-formed SVG file says.
+pub(crate) fn svg_texts(path: &Path, tag: &str) -> Vec<String> {
+    let svg = fs::read_to_string(path).unwrap();
+    let document = roxmltree::Document::parse(&svg).unwrap();
+    let elements = document.descendants().filter(|node| node.has_tag_name(tag));
+    elements.map(|node| node.text().unwrap().trim().to_owned()).collect()
 }
 
 pub(crate) fn sorted(mut lines: Vec<String>) -> Vec<String> {

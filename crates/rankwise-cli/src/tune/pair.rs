@@ -1,0 +1,179 @@
+//! Two ranks of a job that meet in a communicator of their own, so that no third has a part in
+//! what they measure.
+
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, ToSocketAddrs, UdpSocket};
+use std::{fmt, fs};
+
+use anyhow::{Context, Result};
+use nix::sched::{CpuSet, sched_getaffinity, sched_setaffinity};
+use nix::unistd::Pid;
+use rankwise::topology::{Level, RankTable};
+use rankwise::{Communicator, Config, Pod, Topology};
+
+use super::probe;
+use crate::launch::cores;
+
+/// Whether the ranks of a pair run on different cores.
+#[derive(Clone, Copy)]
+pub(super) enum Seating {
+    Apart,
+    Together,
+}
+
+/// Each rank of the job has one, and makes the same calls on it.
+pub(super) struct Pair<'a> {
+    job: &'a Communicator,
+    config: &'a Config,
+    level: Level,
+    ranks: [usize; 2],
+    /// The first and the last of each rank's allowed cores, which are seldom threads of one core.
+    cores: [usize; 2],
+    shares_machine: bool,
+    can_share_core: bool,
+}
+
+impl<'a> Pair<'a> {
+    /// Two ranks that meet at `level`, if the job has any.
+    pub(super) fn at(
+        level: Level,
+        job: &'a Communicator,
+        config: &'a Config,
+    ) -> Result<Option<Self>> {
+        let Some(ranks) = ranks_at(level, job.topology()) else { return Ok(None) };
+        let kernel = fs::read_to_string("/proc/sys/kernel/random/boot_id")?;
+        let shares_machine = text_of(job, ranks[0], &kernel)? == text_of(job, ranks[1], &kernel)?;
+
+        let allowed = cores::allowed()?;
+        let (first, last) = (allowed[0], allowed[allowed.len() - 1]);
+        let cores = [value_of(job, ranks[0], first)?, value_of(job, ranks[1], last)?];
+        // A rank may leave the cores that it was bound to, but not those of its control group.
+        let can_share_core =
+            value_of(job, ranks[1], u8::from(on_core(cores[0], || ()).is_ok()))? == 1;
+        Ok(Some(Self { job, config, level, ranks, cores, shares_machine, can_share_core }))
+    }
+
+    pub(super) fn shares_machine(&self) -> bool {
+        self.shares_machine
+    }
+
+    pub(super) fn can_share_core(&self) -> bool {
+        self.shares_machine && self.can_share_core
+    }
+
+    /// Has the two run `measure`, and gives the whole job what the first of them found.
+    pub(super) fn run<T: Pod>(
+        &self,
+        seating: Seating,
+        measure: fn(&Communicator) -> Result<T>,
+    ) -> Result<T> {
+        let (job, leader) = (self.job, self.ranks[0]);
+        let root = if job.rank() == leader { self.free_address()? } else { String::new() };
+        let root = text_of(job, leader, &root)?;
+
+        let mut found = T::zeroed();
+        if let Some(rank) = self.ranks.iter().position(|&rank| rank == job.rank()) {
+            let mut config = self.config.clone();
+            (config.rank, config.size, config.root) = (rank, 2, Some(root.parse()?));
+            (config.host, config.rank_table) =
+                (job.topology().host_of(job.rank()).to_string(), None);
+            config.template = Some(probe::TEMPLATES.into());
+            let core = match seating {
+                Seating::Apart => self.cores[rank],
+                Seating::Together => self.cores[0],
+            };
+            // They are seated before they meet, which is when they learn whether they are crowded.
+            found = on_core(core, || measure(&Communicator::new(&config)?))??;
+        }
+        value_of(job, leader, found)
+    }
+
+    /// Where this rank can listen for the other, on the network that the job uses.
+    fn free_address(&self) -> Result<String> {
+        let job_root = self.config.root.as_ref().context("the job has no root")?.to_string();
+        if self.level == Level::Host || job_root.starts_with('@') {
+            return Ok(format!("@rankwise-tune-{:016x}", getrandom::u64()?));
+        }
+        let table = self.config.rank_table.as_ref().map(RankTable::read).transpose()?;
+        let listed = table.and_then(|table| table.ranks()[self.job.rank()].address);
+        let ip = listed.map_or_else(|| address_towards(&job_root), Ok)?;
+        let free = TcpListener::bind((ip, 0)).with_context(|| format!("can't listen at {ip}"))?;
+        let address = free.local_addr()?;
+        Ok(match job_root.rsplit_once(':') {
+            // A host's own name often leads to loopback there, and to the network elsewhere.
+            Some((name, _)) if self.job.rank() == 0 && listed.is_none() => {
+                format!("{name}:{}", address.port())
+            }
+            _ => address.to_string(),
+        })
+    }
+}
+
+impl fmt::Display for Pair<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let link = match self.level {
+            Level::Host => "shared memory",
+            _ if self.shares_machine => "TCP on loopback, not a network",
+            _ => "TCP",
+        };
+        let crowded = self.shares_machine && self.cores[0] == self.cores[1];
+        let caveat = if crowded { ", slowed by sharing a core" } else { "" };
+        write!(f, "ranks {} and {}, {link}{caveat}", self.ranks[0], self.ranks[1])
+    }
+}
+
+fn ranks_at(level: Level, topology: &Topology) -> Option<[usize; 2]> {
+    let (hosts, pods) = (topology.hosts(), topology.pods());
+    let first_two = |groups: &[Vec<usize>]| groups.iter().find_map(|it| it.first_chunk().copied());
+    match level {
+        Level::Host => first_two(hosts),
+        Level::Pod => Some(first_two(pods)?.map(|host| hosts[host][0])),
+        Level::Cluster => Some(pods.first_chunk()?.each_ref().map(|pod| hosts[pod[0]][0])),
+    }
+}
+
+/// This host's address on the way to `root`. Connecting a UDP socket sends nothing.
+fn address_towards(root: &str) -> Result<IpAddr> {
+    let root = root.to_socket_addrs()?.next().with_context(|| format!("{root} has no address"))?;
+    let any =
+        if root.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() };
+    let socket = UdpSocket::bind(SocketAddr::new(any, 0))?;
+    socket.connect(root)?;
+    Ok(socket.local_addr()?.ip())
+}
+
+/// Binds this process to `core` for the time of `work`.
+fn on_core<T>(core: usize, work: impl FnOnce() -> T) -> nix::Result<T> {
+    let (before, mut only) = (sched_getaffinity(Pid::this())?, CpuSet::new());
+    only.set(core)?;
+    sched_setaffinity(Pid::this(), &only)?;
+    let outcome = work();
+    sched_setaffinity(Pid::this(), &before)?;
+    Ok(outcome)
+}
+
+/// What `rank` passes as `ours`.
+fn value_of<T: Pod>(job: &Communicator, rank: usize, ours: T) -> Result<T> {
+    let mut value = [ours];
+    job.broadcast(&mut value, rank)?;
+    Ok(value[0])
+}
+
+fn text_of(job: &Communicator, rank: usize, ours: &str) -> Result<String> {
+    let mut bytes = ours.as_bytes().to_vec();
+    bytes.resize(value_of(job, rank, ours.len())?, 0);
+    job.broadcast(&mut bytes, rank)?;
+    Ok(String::from_utf8(bytes)?)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_level_is_found_wherever_the_job_has_it() {
+        let pairs = |hosts: &str| Level::ALL.map(|level| ranks_at(level, &hosts.parse().unwrap()));
+        assert_eq!(pairs("1/1,2"), [Some([2, 3]), Some([1, 2]), Some([0, 1])]);
+        assert_eq!(pairs("3"), [Some([0, 1]), None, None]);
+        assert_eq!(pairs("1/1"), [None, None, Some([0, 1])]);
+    }
+}
