@@ -14,8 +14,11 @@ pub(crate) fn run(topology: Topology) -> Result<()> {
     let ranks = topology.size();
     let selector = Config::from_env()?.selector(topology)?;
     for &collective in Collective::ALL {
-        let sizes: &[usize] =
-            if collective == Collective::AllReduce { &[8, 1 << 20, 1 << 30] } else { &[1 << 20] };
+        let sizes: &[usize] = match collective {
+            Collective::AllReduce => &[8, 1 << 20, 1 << 30],
+            Collective::Barrier => &[0],
+            _ => &[1 << 20],
+        };
         for &bytes in sizes {
             // As in nccl-tests, the bytes are those of a rank's larger buffer.
             let block_len = bytes / size_of::<f32>() / collective.blocks(ranks).min(ranks);

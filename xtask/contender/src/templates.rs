@@ -1,7 +1,7 @@
 //! Races the selector's all-reduce against each template, forced.
 //!
 //! A machine's speed drifts by more than templates differ. So one job has a communicator for each
-//! entrant, and they take turns in batches of a few milliseconds.
+//! entrant, and they take turns in batches of about a millisecond.
 
 use anyhow::{Context, Result, ensure};
 use rankwise::schedule::{Simulation, Volume};
@@ -10,7 +10,7 @@ use rankwise::{Communicator, Config, Request, Selector};
 use crate::timing::batch;
 use crate::trial::{Collective, Trial, value};
 
-const BATCH_SECONDS: f64 = 0.002;
+const BATCH_SECONDS: f64 = 0.001;
 
 #[derive(clap::Args)]
 pub(crate) struct Options {
@@ -88,13 +88,15 @@ fn race(entrants: &[Entrant], count: usize, options: &Options) -> Result<Vec<Vec
     let (comm, collective) = (&entrants[0].comm, Collective::AllReduce);
     let mut trial = Trial { comm, collective, in_place: false, input, output };
 
-    let mut calls = Vec::new();
+    // A batch is sized by its entrant's best time so far, so that one bad moment doesn't leave it
+    // shorter than the others, and less often interrupted.
+    let mut best = Vec::new();
     for Entrant { name, comm, .. } in entrants {
         trial.comm = comm;
         trial.output.fill(-1.0);
         trial.call()?;
         ensure!(trial.is_right(), "wrong result: {name} on {count} elements");
-        calls.push(calls_in_a_batch(&mut trial, refill)?);
+        best.push(batch(&mut trial, refill, 1)?);
     }
 
     let mut times = vec![Vec::new(); entrants.len()];
@@ -103,29 +105,18 @@ fn race(entrants: &[Entrant], count: usize, options: &Options) -> Result<Vec<Vec
         // Nobody is always first.
         for turn in (0..entrants.len()).map(|turn| (turn + round) % entrants.len()) {
             trial.comm = &entrants[turn].comm;
-            if calls[turn] > 1 {
+            let calls = (BATCH_SECONDS / best[turn]).ceil() as u32;
+            if calls > 1 {
                 trial.call()?; // The others have pushed its channels out of the cache.
             }
-            let time = batch(&mut trial, refill, calls[turn])?;
+            let time = batch(&mut trial, refill, calls)?;
+            best[turn] = best[turn].min(time);
             times[turn].push(time);
-            spent += BATCH_SECONDS.max(time * f64::from(calls[turn]));
+            spent += BATCH_SECONDS.max(time * f64::from(calls));
         }
         round += 1;
     }
     Ok(times)
-}
-
-/// Doubles the calls until they fill a batch, which also warms the entrant up.
-fn calls_in_a_batch(trial: &mut Trial<'_>, refill: Option<&[f32]>) -> Result<u32> {
-    // A descheduled rank makes one batch look full by chance, but seldom two.
-    let mut time = |calls| -> Result<f64> {
-        Ok(batch(trial, refill, calls)?.min(batch(trial, refill, calls)?) * f64::from(calls))
-    };
-    let mut calls = 1;
-    while time(calls)? < BATCH_SECONDS {
-        calls *= 2;
-    }
-    Ok(calls)
 }
 
 /// The selector's choice, and the microseconds that the simulator gives it.

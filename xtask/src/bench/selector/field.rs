@@ -82,7 +82,7 @@ impl Planning {
             let [collective, size, label, time] = line.split(',').collect::<Vec<_>>()[..] else {
                 return None;
             };
-            let (size, milliseconds) = (size.parse().ok()?, time.parse().ok()?);
+            let (size, milliseconds) = (Size(size.parse().ok()?), time.parse().ok()?);
             Some(Self { collective: collective.into(), size, label: label.into(), milliseconds })
         };
         let plans = output.lines().map(line).collect::<Option<Vec<_>>>();

@@ -63,7 +63,7 @@ pub(super) fn plans(hosts: &str, plans: &[Planning]) -> String {
     let row = |plan: &Planning| {
         vec![
             plan.collective.clone(),
-            plan.size.to_string(),
+            if plan.size.0 > 0 { plan.size.to_string() } else { String::new() },
             plan.label.clone(),
             format!("{:.1}", plan.milliseconds),
             met(plan.milliseconds < PLAN_TARGET_MS),
