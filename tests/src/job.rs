@@ -29,6 +29,8 @@ impl Job {
     pub fn new(topology: Topology) -> Self {
         let mut config = Config::default();
         config.timeout = Self::PATIENCE;
+        // Or which paths are tested would depend on the number of cores.
+        config.single_copy = Some(true);
         Self { config, topology }
     }
 

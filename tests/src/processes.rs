@@ -55,7 +55,10 @@ impl Job {
                 ("HOST", self.topology.host_of(rank).to_string()),
                 ("POD", self.topology.pod_of(rank).to_string()),
                 ("TRANSPORT", format!("{:?}", self.config.transport)),
-                ("SINGLE_COPY", self.config.single_copy.to_string()),
+                (
+                    "SINGLE_COPY",
+                    self.config.single_copy.map(|it| it.to_string()).unwrap_or_default(),
+                ),
                 ("TEMPLATE", self.config.template.clone().unwrap_or_default()),
                 ("REPRODUCIBLE", self.config.reproducible.to_string()),
                 ("TUNING", path(&self.config.tuning)),

@@ -8,6 +8,7 @@ use rustc_hash::FxHashMap;
 
 use crate::binding::Binding;
 use crate::call::{Checked, Lengths};
+use crate::engine::Hop;
 use crate::{Request, Result};
 
 const MOST_PLANS: usize = 256;
@@ -16,7 +17,7 @@ const MOST_SEGMENTS: usize = 1 << 15;
 
 /// What the choice of a plan depends on. Lengths count only by their order of magnitude, so calls
 /// of ever-changing lengths share a few plans.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Key {
     collective: Collective,
     root: u32,
@@ -28,7 +29,7 @@ pub(crate) struct Key {
 }
 
 impl Key {
-    #[inline]
+    #[inline(always)]
     pub(crate) fn of(call: &Checked) -> Self {
         let block_len = match call.lengths {
             Lengths::Even(len) => Some(len),
@@ -49,6 +50,14 @@ impl Key {
         }
     }
 
+    /// The key as one word, which is quick to compare and to hash.
+    #[inline(always)]
+    fn word(self) -> u64 {
+        let kind = (self.collective as u8) << 1 | u8::from(self.in_place);
+        let bytes = [kind, self.magnitude.unwrap_or(u8::MAX), self.element_size, self.partial_size];
+        u64::from(self.root) << 32 | u64::from(u32::from_le_bytes(bytes))
+    }
+
     pub(crate) fn request(&self) -> Request {
         let request = match self.magnitude {
             Some(magnitude) => {
@@ -66,6 +75,8 @@ pub(crate) struct Prepared {
     pub(crate) plan: Plan,
     /// One for each of [`Plan::peers`], once all those channels are open.
     pub(crate) ports: Vec<Port>,
+    /// The same plan for small calls, if it has the shape and its channels are open.
+    pub(crate) hop: Option<Hop>,
     pub(crate) binding: Binding,
     segments: usize,
     last_call: u64,
@@ -74,26 +85,34 @@ pub(crate) struct Prepared {
 impl Prepared {
     pub(crate) fn new(plan: Plan) -> Self {
         let segments = plan.actions().iter().map(|action| action.segments.len()).sum();
-        Self { plan, ports: Vec::new(), binding: Binding::default(), segments, last_call: 0 }
+        Self {
+            plan,
+            ports: Vec::new(),
+            hop: None,
+            binding: Binding::default(),
+            segments,
+            last_call: 0,
+        }
     }
 }
 
 /// Forgets the plan that has gone unused longest.
 #[derive(Default)]
 pub(crate) struct Cache {
-    positions: FxHashMap<Key, usize>,
-    entries: Vec<(Key, Prepared)>,
+    positions: FxHashMap<u64, usize>,
+    entries: Vec<(u64, Prepared)>,
     latest: usize,
 }
 
 impl Cache {
-    #[inline]
+    #[inline(always)]
     pub(crate) fn get_or_make(
         &mut self,
         key: Key,
         call: u64,
         make: impl FnOnce() -> Result<Plan>,
     ) -> Result<&mut Prepared> {
+        let key = key.word();
         if self.entries.get(self.latest).is_none_or(|entry| entry.0 != key) {
             self.latest = match self.positions.get(&key) {
                 Some(&position) => position,
@@ -112,7 +131,7 @@ impl Cache {
     }
 
     #[cold]
-    fn insert(&mut self, key: Key, plan: Plan) -> usize {
+    fn insert(&mut self, key: u64, plan: Plan) -> usize {
         let new = Prepared::new(plan);
         let mut segments =
             new.segments + self.entries.iter().map(|it| it.1.segments).sum::<usize>();

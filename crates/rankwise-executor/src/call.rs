@@ -123,7 +123,7 @@ impl<'a> Call<'a> {
         self.collective
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn check(&self, rank: usize, size: usize) -> Result<Checked<'a>> {
         let &Self { collective, in_place, .. } = self;
         let root = if collective.has_root() { self.root } else { 0 };
@@ -180,7 +180,7 @@ impl<'a> Call<'a> {
         !self.collective.has_root() || rank == self.root
     }
 
-    #[inline]
+    #[inline(always)]
     fn check_vector(&self, rank: usize) -> Result<usize> {
         if self.counts.is_some() {
             return Err(Error::argument(
@@ -255,7 +255,7 @@ impl<'a> Call<'a> {
 }
 
 impl Buffer {
-    #[inline]
+    #[inline(always)]
     fn expect(&self, len: usize, reason: impl FnOnce() -> String) -> Result<()> {
         if self.len == len {
             return Ok(());

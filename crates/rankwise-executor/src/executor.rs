@@ -56,9 +56,23 @@ impl Executor {
         }
         let mut call = call.check(self.rank, self.size())?;
         call.signature.number = self.calls + 1;
-        let is_direct = self.prepare(&call)?.plan.outline().is_direct();
+        let key = Key::of(&call);
+        let plan = || self.selector.plan(&key.request(), self.rank, key.in_place);
+        let prepared = self.cache.get_or_make(key, call.signature.number, plan)?;
         self.calls += 1;
         self.board.post(call.signature);
+
+        if let Some(hop) = &mut prepared.hop
+            && let Some(count) = hop.start(&call)
+        {
+            // SAFETY: `call` borrows the buffers.
+            let outcome = self.lane.drive(
+                #[inline(always)]
+                |lane| unsafe { hop.advance(&call, count, lane) },
+            );
+            return outcome.map_err(|error| self.fail(error));
+        }
+        let is_direct = prepared.plan.outline().is_direct();
         match call.lengths {
             Lengths::Listed(counts) if !is_direct && call.collective == Collective::AllToAll => {
                 self.relay(call, counts)
@@ -72,7 +86,6 @@ impl Executor {
     }
 
     /// Finds or makes the call's plan, and makes it the cache's current one.
-    #[inline]
     fn prepare(&mut self, call: &Checked) -> Result<&mut Prepared> {
         let key = Key::of(call);
         let plan = || self.selector.plan(&key.request(), self.rank, key.in_place);
@@ -111,12 +124,11 @@ impl Executor {
     }
 
     /// Runs a call on the plan that was prepared last.
-    #[inline]
+    #[inline(never)]
     fn execute(&mut self, call: &Checked) -> Result<()> {
         let (lane, engine, prepared) = (&mut self.lane, &mut self.engine, self.cache.current());
         let job = engine.start(call, prepared, lane);
         let outcome = catch_unwind(AssertUnwindSafe(|| {
-            lane.abort().check()?;
             // SAFETY: `call` borrows the buffers, and each way out but success cancels below.
             lane.drive(|lane| unsafe { engine.advance(&job, prepared, lane) })
         }));

@@ -20,6 +20,11 @@ const HOST_SAMPLE: usize = 8;
 /// Chains are followed until the ranks looked at have named this many chunks and places in all.
 const EFFORT: usize = 30_000;
 
+/// Ranks that share a core evict one another's messages from its cache. Their work takes up to this
+/// much longer, as the bytes that they handle in a turn each come to [`TURNS_CACHED`].
+const EVICTION: f64 = 0.8;
+const TURNS_CACHED: f64 = (6 << 20) as f64;
+
 impl Model {
     /// The nanoseconds that `template` would take, or `None` as soon as that is sure to be `bound`
     /// or more, or if a message wouldn't fit a slot. Each rank gets the same answer.
@@ -62,6 +67,8 @@ struct Account {
     /// Each message's peer and step.
     sends: Vec<(usize, usize)>,
     receives: Vec<(usize, usize)>,
+    /// The bytes of all those messages.
+    bytes: f64,
     /// Time on the host's network link, inward and outward.
     wire: [f64; 2],
 }
@@ -120,8 +127,7 @@ impl Survey<'_> {
         let sharers = if busiest > 0.0 { (wire / busiest).max(1.0) } else { 1.0 };
 
         let paces: BTreeMap<_, _> = sample().map(|rank| (rank, self.pace(rank, sharers))).collect();
-        let switch = if self.model.crowding > 1.0 { self.model.costs.switch_ns } else { 0.0 };
-        let core_time = host_sum(&|rank| paces[&rank].work + paces[&rank].waits * switch);
+        let core_time = host_sum(&|rank| self.core_time(rank, &paces[&rank]));
         let shared = wire.max(core_time / host.len() as f64 * self.model.crowding);
 
         let mut first_tile = shared;
@@ -171,6 +177,7 @@ impl Survey<'_> {
             {
                 let link = self.model.link(rank, peer);
                 priced.work += link.handling_ns(bytes);
+                account.bytes += bytes;
                 if self.model.is_remote(rank, peer) {
                     priced.wire[way] += bytes / link.wire_gb_per_s;
                 }
@@ -186,6 +193,17 @@ impl Survey<'_> {
         }
         priced.work += bytes * step.sources.len().saturating_sub(1) as f64 / reduce_rate;
         priced
+    }
+
+    /// How long a rank holds a core for each tile.
+    fn core_time(&self, rank: usize, pace: &Pace) -> f64 {
+        let Model { crowding, costs, .. } = self.model;
+        if *crowding <= 1.0 {
+            return pace.work;
+        }
+        let turns = self.ranks[&rank].bytes / pace.waits.max(1.0) * crowding;
+        pace.work * (1.0 + EVICTION * (turns / TURNS_CACHED).min(1.0))
+            + pace.waits * costs.switch_ns
     }
 
     /// What a rank waits for beyond the link's latency: the ranks that share its core.

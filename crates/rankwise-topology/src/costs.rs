@@ -40,10 +40,10 @@ pub struct Costs {
 }
 
 const SHARED_MEMORY: LinkCost = LinkCost {
-    latency_ns: 100.0,
+    latency_ns: 150.0,
     overhead_ns: 25.0,
     copy_gb_per_s: 16.0,
-    reduce_gb_per_s: 150.0,
+    reduce_gb_per_s: 200.0,
     wire_gb_per_s: 1000.0,
 };
 

@@ -18,7 +18,7 @@ pub struct Options {
     /// of two from 4 KiB to 8 MiB.
     pub slot_size: usize,
     /// Whether peers on this host may read large messages out of private memory, where the kernel
-    /// lets them.
+    /// lets them. That is less work than two copies, but those run side by side on two cores.
     pub single_copy: bool,
     /// Whether ranks outnumber cores, so that spinning would only delay the peer.
     pub crowded: bool,

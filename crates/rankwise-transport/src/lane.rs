@@ -1,4 +1,5 @@
 use std::collections::HashMap;
+use std::ops::{Deref, DerefMut};
 use std::sync::Arc;
 use std::task::Waker;
 use std::time::Duration;
@@ -7,16 +8,43 @@ use rankwise_platform::{Bell, Interest, Sleeper, Span};
 
 use crate::channel::Watched;
 use crate::endpoint::Link;
-use crate::{Abort, Channel, Endpoint, Envelope, Error, Progress, Result, shm, tcp};
+use crate::{Abort, Channel, Endpoint, Envelope, Error, Message, Progress, Result, shm, tcp};
 
 /// Names one of a lane's open channels.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Port(usize);
 
+enum Open {
+    Shm(Box<shm::ShmChannel>),
+    Other(Box<dyn Watched>),
+}
+
+impl Deref for Open {
+    type Target = dyn Watched;
+
+    #[inline]
+    fn deref(&self) -> &Self::Target {
+        match self {
+            Self::Shm(channel) => &**channel,
+            Self::Other(channel) => &**channel,
+        }
+    }
+}
+
+impl DerefMut for Open {
+    #[inline]
+    fn deref_mut(&mut self) -> &mut Self::Target {
+        match self {
+            Self::Shm(channel) => &mut **channel,
+            Self::Other(channel) => &mut **channel,
+        }
+    }
+}
+
 /// One user's channels to its peers, and the means to wait on all of them at once.
 pub struct Lane {
     id: u32,
-    channels: Vec<(usize, Box<dyn Watched>)>,
+    channels: Vec<(usize, Open)>,
     ports: HashMap<usize, Port>,
     /// The ports whose channels may hold bytes that are still to be sent.
     queueing: Vec<Port>,
@@ -64,15 +92,17 @@ impl Lane {
         let Some(link) = self.endpoint.link(peer, &Waker::from(self.bell.clone()))? else {
             return Ok(None);
         };
-        let channel: Box<dyn Watched> = match link {
-            Link::Tcp(link) => Box::new(tcp::TcpChannel::new(link, self.id, self.bell.clone())),
+        let channel = match link {
+            Link::Tcp(link) => {
+                Open::Other(Box::new(tcp::TcpChannel::new(link, self.id, self.bell.clone())))
+            }
             Link::Shm(link) => {
                 let half = match half {
                     Some(half) => half,
                     None => half.insert(shm::Opening::new(link, self.id, &self.endpoint)?),
                 };
                 match half.poll(&self.bell, &self.endpoint)? {
-                    Some(channel) => Box::new(channel),
+                    Some(channel) => Open::Shm(Box::new(channel)),
                     None => return Ok(None),
                 }
             }
@@ -96,12 +126,66 @@ impl Lane {
         &mut *self.channels[port.0].1
     }
 
+    /// Sends a copy of `bytes` if there is room, and returns whether there was.
+    ///
+    /// This is inlined for shared memory, where a call through a table of methods would be a good
+    /// part of a small message's time.
+    ///
+    /// # Safety
+    /// The bytes are readable.
+    #[inline(always)]
+    pub unsafe fn send_copy(
+        &mut self,
+        port: Port,
+        envelope: Envelope,
+        bytes: Span,
+    ) -> Result<bool> {
+        // SAFETY: the contracts are the same.
+        unsafe {
+            match &mut self.channels[port.0].1 {
+                Open::Shm(channel) if bytes.len <= shm::INLINE => {
+                    channel.send_inline(envelope, bytes)
+                }
+                other => send_through_slot(&mut **other, envelope, bytes),
+            }
+        }
+    }
+
+    /// [`Channel::peek`], inlined likewise.
+    #[inline(always)]
+    pub fn peek(&mut self, port: Port) -> Result<Option<Message>> {
+        match &mut self.channels[port.0].1 {
+            Open::Shm(channel) => channel.peek(),
+            Open::Other(channel) => channel.peek(),
+        }
+    }
+
+    /// [`Channel::release`], inlined likewise.
+    #[inline(always)]
+    pub fn release(&mut self, port: Port) -> Result<()> {
+        match &mut self.channels[port.0].1 {
+            Open::Shm(channel) => channel.release(),
+            Open::Other(channel) => channel.release(),
+        }
+    }
+
     /// Moves queued bytes along. Call it whenever work is stuck: the peer may be waiting for them.
     #[inline]
     pub fn push(&mut self) {
         for port in &self.queueing {
             self.channels[port.0].1.push();
         }
+    }
+
+    /// [Flushes](Channel::flush) the channels that queue bytes. If nothing was lent, the others have
+    /// no need.
+    #[inline]
+    pub fn flush_queues(&mut self) -> Result<bool> {
+        let mut flushed = true;
+        for port in &self.queueing {
+            flushed &= self.channels[port.0].1.flush()?;
+        }
+        Ok(flushed)
     }
 
     /// Takes back all memory that any channel was given. The lane is useless afterwards.
@@ -112,10 +196,9 @@ impl Lane {
     /// Sends a copy of `bytes` to `peer`, and waits if the channel is full.
     pub fn send(&mut self, peer: usize, envelope: Envelope, bytes: &[u8]) -> Result<()> {
         let port = self.wait_for(|lane| lane.open(peer))?;
-        let slot = self.wait_for(|lane| lane.channel(port).reserve(bytes.len()))?;
-        // SAFETY: the slot has room for `bytes`, and is ours until it is posted.
-        unsafe { slot.ptr.copy_from_nonoverlapping(bytes.as_ptr(), bytes.len()) };
-        self.channel(port).post(envelope)?;
+        // SAFETY: the bytes are borrowed.
+        let attempt = |lane: &mut Self| unsafe { lane.send_copy(port, envelope, Span::of(bytes)) };
+        self.wait_for(|lane| Ok(attempt(lane)?.then_some(())))?;
         self.wait_for(|lane| Ok(lane.channel(port).flush()?.then_some(())))
     }
 
@@ -168,4 +251,17 @@ impl Lane {
         peers.sort_unstable();
         peers.into_iter().copied().collect()
     }
+}
+
+/// # Safety
+/// The bytes are readable.
+unsafe fn send_through_slot(
+    channel: &mut dyn Watched,
+    envelope: Envelope,
+    bytes: Span,
+) -> Result<bool> {
+    let Some(slot) = channel.reserve(bytes.len)? else { return Ok(false) };
+    // SAFETY: the slot has room for the bytes, and is ours until it is posted.
+    unsafe { slot.ptr.copy_from_nonoverlapping(bytes.ptr, bytes.len) };
+    channel.post(envelope).map(|()| true)
 }

@@ -29,11 +29,12 @@ impl Lane {
     /// the endpoint's time limit.
     ///
     /// A wait that ends while spinning makes no system call and doesn't read the clock.
-    #[inline]
+    #[inline(always)]
     pub fn drive<T, E: From<Error>>(
         &mut self,
         mut attempt: impl FnMut(&mut Self) -> std::result::Result<Progress<T>, E>,
     ) -> std::result::Result<T, E> {
+        self.abort().check()?;
         let spins = if self.endpoint().options().crowded { 0 } else { SPINS };
         let mut idle = 0;
         loop {

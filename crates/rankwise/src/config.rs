@@ -43,7 +43,8 @@ pub struct Config {
     /// How ranks exchange bytes.
     pub transport: Transport,
     /// Whether peers on this host may read large messages straight out of ordinary buffers.
-    pub single_copy: bool,
+    /// `None` allows it only where ranks outnumber cores.
+    pub single_copy: Option<bool>,
     /// Forces templates, instead of the cheapest for each call.
     pub template: Option<String>,
     /// Whether each reduction goes in the order of a serial loop over the ranks, so that its bits
@@ -88,7 +89,7 @@ impl Default for Config {
             pod: String::new(),
             ifname: None,
             transport: Transport::Auto,
-            single_copy: true,
+            single_copy: None,
             template: None,
             reproducible: false,
             tuning: None,

@@ -85,10 +85,10 @@ impl Setting {
         },
         Self {
             name: "SINGLE_COPY",
-            default: "`on`",
+            default: "`on` where ranks outnumber cores",
             meaning: "Whether peers on the host read large messages straight out of ordinary \
                       buffers, where the kernel allows it.",
-            apply: |config, text| switch(text).map(|it| config.single_copy = it),
+            apply: |config, text| switch(text).map(|it| config.single_copy = Some(it)),
         },
         Self {
             name: "TEMPLATE",

@@ -46,8 +46,8 @@ impl Config {
     pub(crate) fn options_for(&self, layout: &Layout) -> Options {
         let largest_host = layout.topology.hosts().iter().map(Vec::len).max().unwrap_or(1);
         let mut options = Options::for_peers(largest_host - 1);
-        options.single_copy = self.single_copy;
         options.crowded = layout.crowding > 1.0;
+        options.single_copy = self.single_copy.unwrap_or(options.crowded);
         options.timeout = self.timeout;
         options
     }

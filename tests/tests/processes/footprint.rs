@@ -32,7 +32,7 @@ fn eight_ranks_hold_under_32_mib_each_whatever_the_message_size() {
         Ok(())
     });
     let mut without_single_copy = Job::on(8);
-    without_single_copy.config.single_copy = false;
+    without_single_copy.config.single_copy = Some(false);
     for job in Job::on_each_transport(8).into_iter().chain([without_single_copy]) {
         let mut ranks = job.launch();
         let most = (0..8).map(|rank| ranks.next_report(rank).parse::<usize>().unwrap()).max();

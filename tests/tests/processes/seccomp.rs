@@ -51,6 +51,6 @@ fn with_single_copy_off_the_call_is_never_needed() {
         Ok(())
     });
     let mut job = Job::on(2);
-    job.config.single_copy = false;
+    job.config.single_copy = Some(false);
     job.launch().succeed();
 }

@@ -53,7 +53,7 @@ at_the_edges! {
 #[test]
 fn calls_of_more_tiles_than_a_channel_holds() {
     let mut without_single_copy = Job::on(3);
-    without_single_copy.config.single_copy = false;
+    without_single_copy.config.single_copy = Some(false);
     for job in [Job::on(2), Job::on(3), Job::on("1,1"), Job::on("1,2"), without_single_copy] {
         job.check(&Case::every_form(job.size(), 9 * job.tile(4) + 7));
     }

@@ -17,7 +17,7 @@ fn job() -> impl Strategy<Value = Job> {
         |(hosts, pods, transport, template, single_copy)| {
             let topology = Topology::from_places(&hosts).with_pods(|rank| hosts[rank] % pods);
             let mut job = Job::new(topology).over(transport);
-            (job.config.template, job.config.single_copy) = (template, single_copy);
+            (job.config.template, job.config.single_copy) = (template, Some(single_copy));
             job
         },
     )

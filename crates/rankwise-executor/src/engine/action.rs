@@ -99,22 +99,12 @@ impl Attempt<'_> {
             let Some(message) = self.channel(lane, peer).peek()? else { return Ok(false) };
             let (theirs, form) = Signature::unseal(message.envelope);
             if theirs != ours || message.len != count * self.size(form) {
-                return Err(self.refusal(peer, ours, theirs));
+                return Err(refusal(self.prepared.plan.peers()[peer], ours, theirs));
             }
             let ptr = message.payload.unwrap_or(std::ptr::null());
             operands.inbound.push(Source { ptr, form: for_kernel(form) });
         }
         Ok(true)
-    }
-
-    #[cold]
-    fn refusal(&self, peer: usize, ours: Signature, theirs: Signature) -> Error {
-        let peer = self.prepared.plan.peers()[peer];
-        if theirs != ours {
-            return Error::Mismatch { peer, ours: ours.into(), theirs: theirs.into() };
-        }
-        let what = "a message has the wrong length, as when ranks use different templates";
-        rankwise_transport::Error::Protocol { peer, what }.into()
     }
 
     /// Fills `outbound`, `loan` and `borrowers`, if all sends have room.
@@ -310,8 +300,18 @@ impl Attempt<'_> {
     }
 }
 
+/// The error for a message that isn't the one expected.
+#[cold]
+pub(super) fn refusal(peer: usize, ours: Signature, theirs: Signature) -> Error {
+    if theirs != ours {
+        return Error::Mismatch { peer, ours: ours.into(), theirs: theirs.into() };
+    }
+    let what = "a message has the wrong length, as when ranks use different templates";
+    rankwise_transport::Error::Protocol { peer, what }.into()
+}
+
 #[inline]
-fn for_kernel(form: Form) -> kernel::Form {
+pub(super) fn for_kernel(form: Form) -> kernel::Form {
     match form {
         Form::Input => kernel::Form::Input,
         Form::Partial => kernel::Form::Partial,

@@ -4,6 +4,7 @@
 //! channels let them, and can be called again at any later time and from any thread.
 
 mod action;
+mod hop;
 #[cfg(test)]
 mod tests;
 
@@ -11,6 +12,7 @@ use rankwise_reduce::{Form, Kernel};
 use rankwise_transport::{Lane, Progress};
 
 use self::action::{Attempt, Operands};
+pub(crate) use self::hop::Hop;
 use crate::backend::Backend;
 use crate::cache::Prepared;
 use crate::call::Checked;
@@ -35,6 +37,7 @@ pub(crate) struct Job {
     output: *mut u8,
     scratch: *mut u8,
     streams_output: bool,
+    blocks: usize,
 }
 
 #[derive(Clone, Copy)]
@@ -68,6 +71,7 @@ impl<B: Backend> Engine<B> {
             input: call.input,
             output: call.output,
             scratch: self.backend.scratch(plan.window() * plan.cells() * binding.cell_size),
+            blocks: call.collective.blocks(self.size),
             streams_output: !call.in_place && binding.footprint >= STREAMED_OUTPUT,
         }
     }
@@ -84,7 +88,9 @@ impl<B: Backend> Engine<B> {
         prepared: &mut Prepared,
         lane: &mut Lane,
     ) -> Result<Progress> {
-        if prepared.ports.len() < prepared.plan.peers().len() && !connect(prepared, lane)? {
+        if prepared.ports.len() < prepared.plan.peers().len()
+            && !connect(prepared, job.blocks, lane)?
+        {
             return Ok(Progress::Stuck);
         }
         let (mut moved, mut finished) = (false, true);
@@ -154,13 +160,15 @@ impl<B: Backend> Engine<B> {
 
 /// Opens the plan's channels, all at once since each needs its peer's help.
 #[cold]
-fn connect(prepared: &mut Prepared, lane: &mut Lane) -> Result<bool> {
+fn connect(prepared: &mut Prepared, blocks: usize, lane: &mut Lane) -> Result<bool> {
     let peers = prepared.plan.peers();
     for &peer in peers {
         prepared.ports.extend(lane.open(peer)?);
     }
     let all_open = prepared.ports.len() == peers.len();
-    if !all_open {
+    if all_open {
+        prepared.hop = Hop::of(&prepared.plan, &prepared.ports, blocks);
+    } else {
         prepared.ports.clear();
         lane.push();
     }

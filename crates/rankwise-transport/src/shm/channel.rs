@@ -1,88 +1,32 @@
-use std::io;
-use std::ops::Deref;
 use std::sync::Arc;
+use std::time::Instant;
 
-use rankwise_platform::{Access, Bell, Interest, Mapping, Process, SharedFile, Sleeper, Span};
+use rankwise_platform::{Interest, Process, Sleeper, Span};
 
+use super::distance::Distance;
 use super::link::Link;
-use super::ring::{CELLS, Header, INLINE, Reader, Ring, Writer};
+use super::memory::{MOST_PIECES, PeerMemory, RingMemory, SLOTS, Way};
+use super::ring::{CELLS, Header, INLINE, Reader, Writer};
 use crate::channel::Watched;
 use crate::heap::Heap;
 use crate::{Channel, Endpoint, Envelope, Error, LEAST_LOAN, Message, Result, Slot};
 
-/// Messages too long for a cell that may be under way.
-const SLOTS: u32 = if cfg!(loom) { 2 } else { 4 };
 /// Below this, a second copy is quicker than the system call and its pinning of pages.
 const LEAST_PULLED: usize = 64 << 10;
-/// A loan lists its pieces in its cell, after their number.
-const MOST_PIECES: usize = INLINE / size_of::<Span>() - 1;
-
-/// How a message travels. It takes the low two bits of a header's descriptor.
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Way {
-    Cell,
-    Slot,
-    /// The cell lists offsets in the sender's heap.
-    Mapped,
-    /// The cell lists addresses in the sender's process.
-    Pulled,
-}
-
-/// A ring and its slots.
-pub(super) struct RingMemory {
-    mapping: Mapping,
-    slot_size: usize,
-}
-
-impl RingMemory {
-    const FIRST_SLOT: usize = size_of::<Ring>().next_multiple_of(4096);
-
-    pub(super) fn size(slot_size: usize) -> usize {
-        Self::FIRST_SLOT + SLOTS as usize * slot_size
-    }
-
-    pub(super) fn map(file: &SharedFile, slot_size: usize) -> io::Result<Self> {
-        Ok(Self { mapping: file.map(Self::size(slot_size), Access::Write)?, slot_size })
-    }
-
-    fn slot(&self, number: u32) -> *mut u8 {
-        let offset = Self::FIRST_SLOT + (number % SLOTS) as usize * self.slot_size;
-        self.mapping.base().wrapping_add(offset)
-    }
-
-    /// The list of a loan: a span whose length is the number of pieces, and then the pieces. A
-    /// list of one piece fits in the flag's line.
-    fn list(&self, number: u32) -> *mut Span {
-        self.inline(number, 0).cast()
-    }
-}
-
-impl Deref for RingMemory {
-    type Target = Ring;
-
-    fn deref(&self) -> &Ring {
-        // SAFETY: the mapping is aligned and long enough, any bytes are a valid ring, and all of a
-        // ring's fields may change behind a shared reference.
-        unsafe { &*self.mapping.base().cast() }
-    }
-}
-
-/// What the peer has shared with this lane.
-pub(super) struct PeerMemory {
-    pub(super) ring: RingMemory,
-    pub(super) heap: Mapping,
-    pub(super) bell: Bell,
-}
+/// Below this, non-temporal stores cost more in their fence than they save.
+const LEAST_STREAMED: usize = 8 << 10;
 
 pub(crate) struct ShmChannel {
     ring: RingMemory,
     writer: Writer,
     /// The length for which `reserve` found room.
     reserved: Option<usize>,
-    /// How many messages were sent after the last loan, while that may still be out.
-    since_loan: Option<u32>,
+    /// The number of the last loan, until `flush` has seen it come back.
+    last_loan: Option<u32>,
     heap: Arc<Heap>,
     lends_private: bool,
+    /// Not kept where ranks share cores, and so move all the time.
+    distance: Option<Distance>,
 
     peer: PeerMemory,
     reader: Reader,
@@ -112,9 +56,10 @@ impl ShmChannel {
             ring,
             writer: Writer::default(),
             reserved: None,
-            since_loan: None,
+            last_loan: None,
             heap: endpoint.heap().clone(),
             lends_private: endpoint.options().single_copy,
+            distance: (!endpoint.options().crowded).then(Distance::default),
             peer,
             reader: Reader::default(),
             peeked: None,
@@ -124,6 +69,23 @@ impl ShmChannel {
             awaited: false,
             peer_gone: false,
         }
+    }
+
+    /// `reserve`, a copy and `post` in one, for a message that fits in its cell.
+    ///
+    /// # Safety
+    /// The bytes are readable, and at most [`INLINE`].
+    #[inline(always)]
+    pub(crate) unsafe fn send_inline(&mut self, envelope: Envelope, bytes: Span) -> Result<bool> {
+        if !self.writer.is_below(&self.ring, CELLS) {
+            return self.not_yet();
+        }
+        let cell = self.ring.inline(self.writer.next(), bytes.len);
+        // SAFETY: the cell is free, and has room.
+        unsafe { cell.copy_from_nonoverlapping(bytes.ptr, bytes.len) };
+        self.reserved = None;
+        self.publish(envelope, Way::Cell, bytes.len);
+        Ok(true)
     }
 
     /// Answers "ask again", unless the peer can no longer change the answer.
@@ -142,10 +104,10 @@ impl ShmChannel {
         Error::Protocol { peer: self.link.peer, what }
     }
 
-    #[inline]
+    #[inline(always)]
     fn publish(&mut self, envelope: Envelope, way: Way, len: usize) {
-        let header = Header { descriptor: (len as u32) << 2 | way as u32, envelope };
-        // SAFETY: `len` comes from a reservation, so the ring has room.
+        let header = Header { descriptor: (len as u32) << 3 | way as u32, envelope };
+        // SAFETY: each caller has found room in the ring.
         unsafe { self.writer.publish(&self.ring, header) };
         self.wake_peer();
     }
@@ -157,8 +119,39 @@ impl ShmChannel {
         }
     }
 
+    /// Times a read of the peer's counter, which a large message needs anyway.
+    #[inline(never)]
+    fn sound_distance(&mut self) {
+        let Some(distance) = &mut self.distance else { return };
+        let [before, start] = [Instant::now(), Instant::now()];
+        if self.writer.refresh(&self.ring) {
+            // Less what reading the clock takes.
+            distance.note(start.elapsed().saturating_sub(start - before));
+        }
+    }
+
+    fn slot_way(&self) -> Way {
+        if self.distance.is_some() { Way::Roaming } else { Way::Slot }
+    }
+
+    fn is_far(&self) -> bool {
+        self.distance.as_ref().is_some_and(Distance::is_far)
+    }
+
     fn is_in_heap(&self, pieces: &[Span]) -> bool {
         pieces.iter().all(|&piece| self.heap.offset_of(piece).is_some())
+    }
+
+    /// Checks a message that isn't in its cell, and gives its bytes if they can be read in place.
+    fn peek_beyond_cell(&mut self, way: u32, len: usize) -> Result<Option<*const u8>> {
+        let known = [Way::Slot, Way::Roaming, Way::Mapped, Way::Pulled];
+        let way = known.into_iter().find(|&it| it as u32 == way && len <= self.ring.slot_size);
+        let way = way.ok_or_else(|| self.protocol("a message is longer than its room"))?;
+        if matches!(way, Way::Mapped | Way::Pulled) && self.peeked.is_none() {
+            self.take_list(way, len)?;
+        }
+        self.peeked = Some((way, len));
+        Ok(self.payload(way, len))
     }
 
     /// Reads a loan's list into `self.pieces`. A mapped loan's become addresses in this process.
@@ -189,7 +182,9 @@ impl ShmChannel {
     fn payload(&self, way: Way, len: usize) -> Option<*const u8> {
         match (way, &self.pieces[..]) {
             (Way::Cell, _) => Some(self.peer.ring.inline(self.reader.next(), len)),
-            (Way::Slot, _) => Some(self.peer.ring.slot(self.reader.next())),
+            (Way::Slot | Way::Roaming, _) => {
+                Some(self.peer.ring.slot(self.reader.next(), way, len))
+            }
             (Way::Mapped, [piece]) => Some(piece.ptr),
             _ => self.fetched.then_some(self.bounce.as_ptr()),
         }
@@ -225,11 +220,14 @@ impl ShmChannel {
 
 impl Channel for ShmChannel {
     fn reserve(&mut self, len: usize) -> Result<Option<Slot>> {
+        if len >= LEAST_STREAMED && self.reserved.is_none() {
+            self.sound_distance();
+        }
         let number = self.writer.next();
         let (limit, ptr) = if len <= INLINE {
             (CELLS, self.ring.inline(number, len))
         } else if len <= self.ring.slot_size {
-            (SLOTS, self.ring.slot(number))
+            (SLOTS, self.ring.slot(number, self.slot_way(), len))
         } else {
             return Err(Error::TooLong { len, limit: self.ring.slot_size });
         };
@@ -237,13 +235,12 @@ impl Channel for ShmChannel {
             return self.not_yet();
         }
         self.reserved = Some(len);
-        Ok(Some(Slot { ptr, streaming: false }))
+        Ok(Some(Slot { ptr, streaming: len >= LEAST_STREAMED && self.is_far() }))
     }
 
     fn post(&mut self, envelope: Envelope) -> Result<()> {
         let len = self.reserved.take().expect("`post` follows `reserve`");
-        self.publish(envelope, if len <= INLINE { Way::Cell } else { Way::Slot }, len);
-        self.since_loan = self.since_loan.map(|later| later + 1).filter(|&later| later < CELLS);
+        self.publish(envelope, if len <= INLINE { Way::Cell } else { self.slot_way() }, len);
         Ok(())
     }
 
@@ -268,33 +265,36 @@ impl Channel for ShmChannel {
             // SAFETY: the cell is reserved, and `borrows` saw that the list fits.
             unsafe { list.add(index).write(entry) };
         }
+        self.last_loan = Some(self.writer.next());
         self.publish(envelope, way, len);
-        self.since_loan = Some(0);
         Ok(())
     }
 
     fn flush(&mut self) -> Result<bool> {
-        if self.since_loan.is_some_and(|later| !self.writer.is_below(&self.ring, later + 1)) {
+        let next = self.writer.next();
+        if self
+            .last_loan
+            .is_some_and(|loan| !self.writer.is_below(&self.ring, next.wrapping_sub(loan)))
+        {
             return self.not_yet();
         }
-        self.since_loan = None;
+        self.last_loan = None;
         Ok(true)
     }
 
+    #[inline(always)]
     fn peek(&mut self) -> Result<Option<Message>> {
         let Some(Header { descriptor, envelope }) = self.reader.peek(&self.peer.ring) else {
             return self.not_yet();
         };
-        let way = [Way::Cell, Way::Slot, Way::Mapped, Way::Pulled][descriptor as usize & 3];
-        let len = descriptor as usize >> 2;
-        if len > if way == Way::Cell { INLINE } else { self.ring.slot_size } {
-            return Err(self.protocol("a message is longer than its room"));
-        }
-        if matches!(way, Way::Mapped | Way::Pulled) && self.peeked.is_none() {
-            self.take_list(way, len)?;
-        }
-        self.peeked = Some((way, len));
-        Ok(Some(Message { envelope, len, payload: self.payload(way, len) }))
+        let len = descriptor as usize >> 3;
+        let payload = if descriptor & 7 == Way::Cell as u32 && len <= INLINE {
+            self.peeked = Some((Way::Cell, len));
+            Some(self.peer.ring.inline(self.reader.next(), len).cast_const())
+        } else {
+            self.peek_beyond_cell(descriptor & 7, len)?
+        };
+        Ok(Some(Message { envelope, len, payload }))
     }
 
     fn fetch(&mut self) -> Result<Option<*const u8>> {
@@ -323,6 +323,7 @@ impl Channel for ShmChannel {
         Ok(true)
     }
 
+    #[inline(always)]
     fn release(&mut self) -> Result<()> {
         let (way, _) = self.peeked.take().expect("`release` follows `peek`");
         self.fetched = false;
@@ -372,7 +373,7 @@ impl Watched for ShmChannel {
 
 impl Drop for ShmChannel {
     fn drop(&mut self) {
-        if self.since_loan.is_some() {
+        if self.last_loan.is_some() {
             self.ring.withdraw();
         }
     }

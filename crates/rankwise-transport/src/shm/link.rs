@@ -10,7 +10,8 @@ use bytemuck::{Pod, Zeroable};
 use parking_lot::Mutex;
 use rankwise_platform::{Access, Bell, Interest, Process, SharedFile, Sleeper, Span, socket};
 
-use super::channel::{PeerMemory, RingMemory, ShmChannel};
+use super::channel::ShmChannel;
+use super::memory::{PeerMemory, RingMemory};
 use crate::{Endpoint, Error, Result};
 
 /// A peer reads this out of our private memory, to learn whether it can.

@@ -13,7 +13,7 @@ pub(super) const CELLS: u32 = if cfg!(loom) { 2 } else { 16 };
 /// Bytes that share a line with the flag.
 const TINY: usize = 32;
 /// Bytes that fit in a cell.
-pub(super) const INLINE: usize = 2048;
+pub(crate) const INLINE: usize = 2048;
 
 /// Two cache lines, since processors fetch them in pairs.
 #[derive(Default)]
@@ -58,11 +58,13 @@ pub(super) struct Ring {
 }
 
 impl Ring {
+    #[inline]
     fn cell(&self, number: u32) -> &Cell {
         &self.cells[(number % CELLS) as usize]
     }
 
     /// Where message `number` keeps `len` bytes in its cell.
+    #[inline]
     pub(super) fn inline(&self, number: u32, len: usize) -> *mut u8 {
         let offset = if len <= TINY { 0 } else { TINY };
         self.cell(number).bytes.with_mut(|bytes| bytes.cast::<u8>().wrapping_add(offset))
@@ -119,6 +121,7 @@ pub(super) struct Writer {
 }
 
 impl Writer {
+    #[inline]
     pub(super) fn next(&self) -> u32 {
         self.published.wrapping_add(1)
     }
@@ -126,11 +129,16 @@ impl Writer {
     /// Whether fewer than `limit` messages are under way.
     #[inline]
     pub(super) fn is_below(&mut self, ring: &Ring, limit: u32) -> bool {
-        self.published.wrapping_sub(self.released) < limit || {
-            // Acquires the end of the reader's use of the released messages' bytes.
-            self.released = ring.released.0.load(Acquire);
-            self.published.wrapping_sub(self.released) < limit
-        }
+        let is_below = |it: &Self| it.published.wrapping_sub(it.released) < limit;
+        is_below(self) || self.refresh(ring) && is_below(self)
+    }
+
+    /// Reads the reader's counter now. Returns whether it has moved.
+    #[inline]
+    pub(super) fn refresh(&mut self, ring: &Ring) -> bool {
+        // Acquires the end of the reader's use of the released messages' bytes.
+        let released = ring.released.0.load(Acquire);
+        std::mem::replace(&mut self.released, released) != released
     }
 
     /// # Safety
@@ -153,6 +161,7 @@ pub(super) struct Reader {
 }
 
 impl Reader {
+    #[inline]
     pub(super) fn next(&self) -> u32 {
         self.released.wrapping_add(1)
     }

@@ -1,0 +1,129 @@
+//! A tighter loop for the plans of small calls: send the input, then reduce what comes.
+//!
+//! A small call's time is all latency, and the general loop's lists and bookkeeping would treble it.
+//! The messages are the same, so a peer may use either loop.
+
+use rankwise_reduce::{Destination, Form, Source};
+use rankwise_schedule::{self as schedule, Action, Operand, Plan};
+use rankwise_transport::{LEAST_LOAN, Lane, Port, Progress, Span};
+
+use super::action::{for_kernel, refusal};
+use crate::call::{Checked, Lengths};
+use crate::{Result, Signature};
+
+pub(crate) struct Hop {
+    sends: Box<[Port]>,
+    /// Each message's port, its sender, and its place in `sources`.
+    receives: Box<[(Port, usize, usize)]>,
+    sources: Box<[Source]>,
+    /// The input's place in `sources`, if it has one.
+    own: Option<usize>,
+    sent: usize,
+    arrived: usize,
+}
+
+// SAFETY: the pointers are written before they are followed, within one call.
+unsafe impl Send for Hop {}
+
+impl Hop {
+    /// `None` unless `plan` has that shape. `ports` are those of its peers.
+    pub(super) fn of(plan: &Plan, ports: &[Port], blocks: usize) -> Option<Self> {
+        let sends_input = |it: &&Action| {
+            it.segments[0].sources[..] == [Operand::Input] && it.segments[0].destinations.is_empty()
+        };
+        let fills_output = |it: &&Action| {
+            it.sends.is_empty() && it.segments[0].destinations[..] == [Operand::Output]
+        };
+        let mut actions = plan.actions().iter().peekable();
+        let (first, second) = (actions.next_if(sends_input), actions.next_if(fills_output));
+        if actions.next().is_some() || blocks * plan.outline().pieces() > 1 {
+            return None;
+        }
+        let operands = second.map_or(&[][..], |action| &action.segments[0].sources);
+        let (mut receives, mut own) = (Vec::new(), None);
+        for (place, &operand) in operands.iter().enumerate() {
+            match operand {
+                Operand::Received(index) => {
+                    let peer = second?.receives[index as usize];
+                    receives.push((ports[peer], plan.peers()[peer], place));
+                }
+                Operand::Input if own.is_none() => own = Some(place),
+                _ => return None,
+            }
+        }
+        Some(Self {
+            sends: first.iter().flat_map(|action| &action.sends).map(|&peer| ports[peer]).collect(),
+            receives: receives.into(),
+            sources: vec![Source { ptr: std::ptr::null(), form: Form::Input }; operands.len()]
+                .into(),
+            own,
+            sent: 0,
+            arrived: 0,
+        })
+    }
+
+    /// Readies `call` and gives its number of elements, if it is small enough for this loop.
+    #[inline]
+    pub(crate) fn start(&mut self, call: &Checked) -> Option<usize> {
+        let Lengths::Even(len) = call.lengths else { return None };
+        let count = len * call.scale;
+        (self.sent, self.arrived) = (0, 0);
+        (count * call.kernel.size(Form::Partial) < LEAST_LOAN && !call.kernel.scales_inputs())
+            .then_some(count)
+    }
+
+    /// Does all that can be done now. It lends nothing, so it may be abandoned at any time.
+    ///
+    /// # Safety
+    /// `call` and `count` are those of the latest [`start`](Self::start), and the call's buffers are
+    /// still borrowed.
+    #[inline(always)]
+    pub(crate) unsafe fn advance(
+        &mut self,
+        call: &Checked,
+        count: usize,
+        lane: &mut Lane,
+    ) -> Result<Progress> {
+        let (kernel, ours) = (&call.kernel, call.signature);
+        while let Some(&port) = self.sends.get(self.sent) {
+            let input = Span { ptr: call.input.cast_mut(), len: count * kernel.size(Form::Input) };
+            // SAFETY: the plan reads the input, so the call's check saw that it has `count` elements.
+            if !unsafe { lane.send_copy(port, ours.seal(schedule::Form::Input), input)? } {
+                return Ok(stuck(lane));
+            }
+            self.sent += 1;
+        }
+        while let Some(&(port, peer, place)) = self.receives.get(self.arrived) {
+            let Some(message) = lane.peek(port)? else { return Ok(stuck(lane)) };
+            let (theirs, form) = Signature::unseal(message.envelope);
+            let form = for_kernel(form);
+            let fits = theirs == ours && message.len == count * kernel.size(form);
+            let ptr =
+                message.payload.filter(|_| fits).ok_or_else(|| refusal(peer, ours, theirs))?;
+            self.sources[place] = Source { ptr, form };
+            self.arrived += 1;
+        }
+        if self.arrived == self.receives.len() {
+            if let Some(place) = self.own {
+                self.sources[place].ptr = call.input;
+            }
+            if count > 0 {
+                let output = Destination { ptr: call.output, form: Form::Result, streaming: false };
+                // SAFETY: the messages were measured above, and the buffers by the call's check. In
+                // place the output lies exactly on the input.
+                unsafe { kernel.run(&self.sources, &[output], count) };
+            }
+            for &(port, ..) in &self.receives {
+                lane.release(port)?;
+            }
+            self.arrived += 1;
+        }
+        Ok(if lane.flush_queues()? { Progress::Done(()) } else { Progress::Stuck })
+    }
+}
+
+#[inline]
+fn stuck(lane: &mut Lane) -> Progress {
+    lane.push();
+    Progress::Stuck
+}
