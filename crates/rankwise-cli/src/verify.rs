@@ -72,17 +72,12 @@ fn prove(
     bar: &ProgressBar,
 ) -> Result<usize, Counterexample> {
     let at = |size| match schedule::verify(template, size..=size) {
-        Err(it) if suits_nothing(&it) => Ok(0),
+        Err(it) if it.flaw.kind == FlawKind::SuitsNothing => Ok(0),
         outcome => outcome,
     };
     let sizes = (1..=max_ranks).into_par_iter();
     let outcomes: Vec<_> = sizes.map(at).inspect(|_| bar.inc(1)).collect();
     outcomes.into_iter().sum()
-}
-
-/// Tells a template that takes on no call from one that takes on a call and has no steps for it.
-fn suits_nothing(counterexample: &Counterexample) -> bool {
-    counterexample.flaw.kind == FlawKind::Unsuited && counterexample.call.starts_with("any call")
 }
 
 #[cfg(test)]

@@ -8,22 +8,29 @@
 //! - **The traffic through a host's network link**, which its ranks share.
 //! - **The work of a host's ranks**, where they share cores.
 //!
+//! Where ranks share cores, a chain also waits for the others' work, so the two partly add up.
 //! Further tiles follow at the pace of the slowest stage.
 
 use std::collections::BTreeMap;
+use std::ops::Range;
 
 use crate::steps::Budget;
 use crate::{Flaw, Model, Outline, Step, Steps, Task, Template, Volume};
 
 /// The most ranks of the root's host that are looked at.
 const HOST_SAMPLE: usize = 8;
-/// Chains are followed until the ranks looked at have named this many chunks and places in all.
+/// Steps may take time in proportion to the job, so fewer are looked at beyond this over its size.
+const SAMPLED_RANKS: usize = 1 << 16;
+/// More ranks are looked at until those so far have named this many chunks and places in all.
 const EFFORT: usize = 30_000;
 
+/// No tree is deeper than this. A longer chain is taken to visit each host, or each rank.
+const MOST_HOPS: usize = 48;
+
 /// Ranks that share a core evict one another's messages from its cache. Their work takes up to this
-/// much longer, as the bytes that they handle in a turn each come to [`TURNS_CACHED`].
+/// much longer, as the bytes that they handle in a turn each go through [`EVICTING`].
 const EVICTION: f64 = 0.8;
-const TURNS_CACHED: f64 = (6 << 20) as f64;
+const EVICTING: Range<f64> = 1.1e6..6e6;
 
 impl Model {
     /// The nanoseconds that `template` would take, or `None` as soon as that is sure to be `bound`
@@ -41,6 +48,10 @@ impl Model {
             return Ok(None);
         }
         let tiles = outline.longest_piece(volume.block_len).div_ceil(tile).max(1) as f64;
+        // The root handles each piece at least once.
+        if tiles * self.gathering_ns(outline.pieces()) >= bound {
+            return Ok(None);
+        }
         let (ranks, effort) = Default::default();
         let mut survey =
             Survey { model: self, template, task, outline, volume, tiles, bound, ranks, effort };
@@ -103,10 +114,16 @@ impl Survey<'_> {
         let topology = &self.model.topology;
         let host = &topology.hosts()[topology.host_of(root)];
         let others = host.iter().copied().filter(|&rank| rank != root);
-        let neighbours: Vec<usize> = others.step_by(host.len().div_ceil(HOST_SAMPLE)).collect();
-        let ends = [root, (root + size - 1) % size, size - 1];
-        let sample = || ends.iter().chain(&neighbours).copied();
-        for rank in sample() {
+        let most = (SAMPLED_RANKS / size).clamp(1, HOST_SAMPLE);
+        let neighbours = others.step_by(host.len().div_ceil(most));
+        let next_host = &topology.hosts()[(topology.host_of(root) + 1) % topology.hosts().len()];
+        let ends = [(root + size - 1) % size, (root + 1) % size, next_host[0], size - 1];
+        let mut sample = Vec::new();
+        for rank in [root].into_iter().chain(neighbours).chain(ends) {
+            // Where one rank has very much to do, it stands for all.
+            if sample.contains(&rank) || self.effort > EFFORT {
+                continue;
+            }
             if !self.look_at(rank)? {
                 return Ok(None);
             }
@@ -114,12 +131,19 @@ impl Survey<'_> {
             if alone.end + (self.tiles - 1.0) * alone.interval >= self.bound {
                 return Ok(None);
             }
+            sample.push(rank);
         }
+        let sample = || sample.iter().copied();
 
         // The root is one of a kind; each neighbour stands for its share of the others.
+        let neighbours: Vec<_> =
+            sample().skip(1).filter(|&it| !self.model.is_remote(root, it)).collect();
         let host_sum = |of: &dyn Fn(usize) -> f64| {
-            let weight = (host.len() - 1) as f64 / neighbours.len().max(1) as f64;
-            of(root) + weight * neighbours.iter().map(|&rank| of(rank)).sum::<f64>()
+            let typical = match neighbours.len() {
+                0 => of(root),
+                len => neighbours.iter().map(|&rank| of(rank)).sum::<f64>() / len as f64,
+            };
+            of(root) + (host.len() - 1) as f64 * typical
         };
         let wire = [0, 1].map(|way| host_sum(&|rank| self.ranks[&rank].wire[way]));
         let wire = wire[0].max(wire[1]);
@@ -128,14 +152,33 @@ impl Survey<'_> {
 
         let paces: BTreeMap<_, _> = sample().map(|rank| (rank, self.pace(rank, sharers))).collect();
         let core_time = host_sum(&|rank| self.core_time(rank, &paces[&rank]));
-        let shared = wire.max(core_time / host.len() as f64 * self.model.crowding);
+        let core_time = core_time / host.len() as f64 * self.model.crowding;
+        let overlap = if self.model.crowding > 1.0 { 0.5 } else { 0.0 };
+        let with_shared = |own: f64| (own.max(core_time) + overlap * own.min(core_time)).max(wire);
 
-        let mut first_tile = shared;
+        let (mut first_tile, mut interval) = (0.0_f64, 0.0_f64);
         for rank in sample() {
-            first_tile = first_tile.max(self.chain_to(rank, sharers)?);
+            let chain = self.chain_to(rank, sharers)?;
+            first_tile = first_tile.max(chain);
+            // A rank that sends and then needs the answer starts no tile before the chain has run.
+            let steps = &self.ranks[&rank].steps;
+            let asks = matches!(&steps[..], [first, .., last]
+                if first.latency.is_none() && last.latency.is_some() && first.stage == last.stage);
+            let pace = &paces[&rank];
+            // Where ranks share cores, one's waits are filled with the others' work.
+            let own = if overlap > 0.0 {
+                pace.work
+            } else if asks {
+                chain
+            } else {
+                pace.interval
+            };
+            interval = interval.max(own);
         }
-        let interval = largest(paces.values().map(|pace| pace.interval)).max(shared);
-        Ok(Some(first_tile + (self.tiles - 1.0) * interval))
+        if first_tile.is_infinite() {
+            return Ok(None);
+        }
+        Ok(Some(with_shared(first_tile) + (self.tiles - 1.0) * with_shared(interval)))
     }
 
     /// Opens `rank`'s account. Returns `false` if its messages alone take longer than the bound.
@@ -155,10 +198,19 @@ impl Survey<'_> {
     }
 
     fn account(&mut self, steps: &Steps) -> Account {
-        let mut account = Account::default();
-        for step in steps.list() {
+        let mut account =
+            Account { steps: Vec::with_capacity(steps.list().len()), ..Account::default() };
+        for (number, step) in steps.list().iter().enumerate() {
             self.effort += step.chunks.len() + step.sources.len() + step.destinations.len();
             let mut priced = self.price(steps.rank(), step, &mut account);
+            // A partial result that isn't passed on at once goes through scratch memory.
+            let waits = |next: &Step| next.sources.len() > 1 || next.chunks != step.chunks;
+            if step.sources.len() > 1
+                && !priced.sends
+                && steps.list().get(number + 1).is_some_and(waits)
+            {
+                priced.work += self.bytes(step) / self.model.costs.host.copy_gb_per_s;
+            }
             priced.lag = steps.lags()[step.stage];
             account.wire = [0, 1].map(|way| account.wire[way] + priced.wire[way]);
             account.steps.push(priced);
@@ -166,10 +218,15 @@ impl Survey<'_> {
         account
     }
 
+    fn bytes(&self, step: &Step) -> f64 {
+        let block = (self.volume.block_len * self.volume.element_size) as f64;
+        self.outline.share(&step.chunks) * block / self.tiles
+    }
+
     fn price(&self, rank: usize, step: &Step, account: &mut Account) -> Priced {
-        let share = self.outline.share(&step.chunks);
-        let bytes = share * (self.volume.block_len * self.volume.element_size) as f64 / self.tiles;
-        let mut priced = Priced { stage: step.stage, ..Priced::default() };
+        let bytes = self.bytes(step);
+        let work = self.model.gathering_ns(step.chunks.len());
+        let mut priced = Priced { stage: step.stage, work, ..Priced::default() };
         let mut reduce_rate = self.model.costs.host.reduce_gb_per_s;
         for (way, places) in [&step.sources, &step.destinations].into_iter().enumerate() {
             // Lowering reports a peer that doesn't exist.
@@ -202,7 +259,10 @@ impl Survey<'_> {
             return pace.work;
         }
         let turns = self.ranks[&rank].bytes / pace.waits.max(1.0) * crowding;
-        pace.work * (1.0 + EVICTION * (turns / TURNS_CACHED).min(1.0))
+        pace.work
+            * (1.0
+                + EVICTION
+                    * ((turns - EVICTING.start) / (EVICTING.end - EVICTING.start)).clamp(0.0, 1.0))
             + pace.waits * costs.switch_ns
     }
 
@@ -255,6 +315,7 @@ impl Survey<'_> {
     fn chain_to(&mut self, mut rank: usize, sharers: f64) -> Result<f64, Flaw> {
         let mut end = self.ranks[&rank].steps.len();
         let (mut longest, mut after) = (0.0_f64, 0.0);
+        let (mut hops, mut remote_hops) = (0, 0);
         while end > 0 && longest < self.bound {
             longest = longest.max(self.pace(rank, sharers).clock[end - 1] + after);
             let account = &self.ranks[&rank];
@@ -265,8 +326,18 @@ impl Survey<'_> {
             after += account.steps[at..end].iter().map(|step| step.work).sum::<f64>();
             after += step.latency.unwrap_or(0.0) + self.turn() + step.wire[0] * sharers;
             self.effort += account.steps.len();
-            if self.effort > EFFORT && account.sends.first().is_some_and(|first| first.1 < at) {
+            hops += 1;
+            remote_hops += usize::from(self.model.is_remote(rank, sender));
+            // A rank that has itself sent before is much like its sender, and its own pace will do.
+            let first_send = account.sends.first().map_or(usize::MAX, |first| first.1);
+            let starts_by_sending = first_send < account.receives[0].1;
+            if self.effort > EFFORT && first_send < at || hops == MOST_HOPS && starts_by_sending {
                 break;
+            } else if hops == MOST_HOPS {
+                let topology = &self.model.topology;
+                let stops =
+                    if 2 * remote_hops > hops { topology.hosts().len() } else { topology.size() };
+                return Ok(longest.max(after * stops as f64 / hops as f64));
             }
             if !self.look_at(sender)? {
                 return Ok(f64::INFINITY);

@@ -23,6 +23,9 @@ pub enum FlawKind {
     /// It was asked for steps though it has no outline.
     #[error("the template doesn't suit the task")]
     Unsuited,
+    /// It has an outline for none of the calls that were to be proved.
+    #[error("the template suits none of them")]
+    SuitsNothing,
     /// A step breaks a rule of the language.
     #[error("{0}")]
     Malformed(&'static str),

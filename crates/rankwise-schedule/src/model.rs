@@ -22,6 +22,12 @@ impl Model {
         Self { topology, costs: Costs::default(), crowding: 1.0, slot_size }
     }
 
+    /// The processor time of a pass over `chunks` chunks, beyond that of a pass over one. It tells
+    /// where messages gather thousands of tiny chunks.
+    pub(crate) fn gathering_ns(&self, chunks: usize) -> f64 {
+        (chunks - 1) as f64 * self.costs.host.overhead_ns.min(25.0)
+    }
+
     pub(crate) fn link(&self, a: usize, b: usize) -> &LinkCost {
         self.costs.at(self.topology.level_between(a, b))
     }

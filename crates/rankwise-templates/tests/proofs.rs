@@ -23,9 +23,7 @@ fn each_template_is_right_at_each_level_of_each_composed_one() {
                 for size in [7, 12] {
                     match verify(&*composed, size..=size) {
                         Ok(_) => proved += 1,
-                        Err(none)
-                            if none.flaw.kind == FlawKind::Unsuited
-                                && none.call.starts_with("any") => {}
+                        Err(none) if none.flaw.kind == FlawKind::SuitsNothing => {}
                         Err(it) => {
                             panic!("{} with {} at {level:?}: {it}", outer.name(), inner.name())
                         }

@@ -3,16 +3,12 @@
 use std::collections::BTreeMap;
 
 use anyhow::{Context, Result};
-use rankwise::schedule::{Flaw, Model, Simulation, Steps, Task, Template, Volume};
+use rankwise::schedule::{Simulation, Volume};
 use rankwise::{Candidate, Selector};
 use rayon::prelude::*;
 
 use crate::output;
 use crate::scenario::Scenario;
-
-/// The most messages in one tile of a simulation. Each is played for many tiles at each size, so
-/// this many take some seconds.
-const MOST_MESSAGES: usize = 250_000;
 
 /// A column for each size, from the smallest up.
 pub(super) struct Forecast {
@@ -53,7 +49,7 @@ impl Forecast {
         by_label.into_par_iter().try_for_each(|(label, cells)| -> Result<()> {
             let (first, volume) = &cells[0];
             let task = selector.task(&scenario.request(*volume));
-            let simulation = simulation(selector.model(), &*first.candidate.template, task)
+            let simulation = Simulation::new(selector.model(), &*first.candidate.template, task)
                 .with_context(|| format!("{label} is flawed"))?;
             cells.into_par_iter().try_for_each(|(cell, volume)| {
                 let time =
@@ -82,31 +78,6 @@ impl Forecast {
     pub(super) fn cells(&self) -> impl Iterator<Item = &Cell> {
         self.columns.iter().flat_map(|column| &column.cells)
     }
-}
-
-/// `None` if the template is too large to simulate.
-fn simulation<'a>(
-    model: &'a Model,
-    template: &dyn Template,
-    task: Task,
-) -> Result<Option<Simulation<'a>>, Flaw> {
-    // The ranks at the ends and in the middle often have special parts.
-    let ordinary = Steps::of(template, task, task.size() / 3)?;
-    let destinations = ordinary.list().iter().flat_map(|step| &step.destinations);
-    let messages = destinations.filter_map(|place| place.peer()).count();
-    if messages * simulated_ranks(model, task) > MOST_MESSAGES {
-        return Ok(None);
-    }
-    Simulation::new(model, template, task)
-}
-
-/// Where all ranks have like parts, the first pod or host stands for the others.
-fn simulated_ranks(model: &Model, task: Task) -> usize {
-    let (hosts, pods) = (model.topology.hosts(), model.topology.pods());
-    let alike = |groups: &[Vec<usize>]| groups.iter().all(|it| it.len() == groups[0].len());
-    let lopsided = task.collective().has_root() || task.collective().is_scan();
-    let units = if pods.len() > 1 { pods.len() } else { hosts.len() };
-    task.size() / if alike(hosts) && alike(pods) && !lopsided { units } else { 1 }
 }
 
 impl Column {

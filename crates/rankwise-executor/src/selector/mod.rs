@@ -56,6 +56,9 @@ pub struct Candidate {
 /// A composed template is searched for better levels only if, with its usual ones, it takes less
 /// than this many times the best so far.
 const WORTH_VARYING: f64 = 4.0;
+/// Pricing takes time in proportion to the ranks, so a selection tries no more variants than this
+/// over their number. That is all of them up to some thousands of ranks.
+const VARYING_EFFORT: usize = 1 << 19;
 
 /// Prices templates on a model of the cluster, and picks the cheapest.
 #[derive(Clone, Debug)]
@@ -103,7 +106,7 @@ impl Selector {
     pub fn candidates(&self, request: &Request) -> Result<Vec<Candidate>> {
         let mut candidates = Vec::new();
         for template in &self.templates {
-            candidates.extend(self.best_variant(Choice::of(template), request, f64::INFINITY)?);
+            candidates.extend(self.cheapest([Choice::of(template)], request)?);
         }
         candidates.sort_by(|a, b| a.time_ns.total_cmp(&b.time_ns));
         Ok(candidates)
@@ -120,17 +123,13 @@ impl Selector {
                 private_counts: request.private_counts && collective != Collective::AllToAll,
                 ..*request
             };
-            match self.best_variant(choice.clone(), &request, f64::INFINITY)? {
+            match self.cheapest([choice.clone()], &request)? {
                 Some(candidate) => return Ok(candidate),
                 None if only.is_some() => return Err(self.refusal(&choice.label(), &request)),
                 None => {}
             }
         }
-        let mut best: Option<Candidate> = None;
-        for template in &self.templates {
-            let bound = best.as_ref().map_or(f64::INFINITY, to_beat);
-            best = self.best_variant(Choice::of(template), request, bound)?.or(best);
-        }
+        let best = self.cheapest(self.templates.iter().map(Choice::of), request)?;
         best.ok_or_else(|| self.refusal("any template", request))
     }
 
@@ -142,37 +141,70 @@ impl Selector {
         steps.and_then(|steps| Plan::lower(&steps, in_place)).map_err(flawed(&label))
     }
 
-    /// Improves a choice's open levels one by one, from the outside in, if it can get below `bound`.
-    fn best_variant(
+    /// Prices each choice as it is, and then looks for better levels in the most promising.
+    fn cheapest(
+        &self,
+        choices: impl IntoIterator<Item = Choice>,
+        request: &Request,
+    ) -> Result<Option<Candidate>> {
+        let (mut best, mut composed) = (None::<Candidate>, Vec::new());
+        for choice in choices {
+            let bound = best.as_ref().map_or(f64::INFINITY, to_beat);
+            let is_open = self.open_levels(&choice).next().is_some();
+            let leeway = if is_open { WORTH_VARYING } else { 1.0 };
+            if let Some(candidate) = self.price(&choice, request, bound * leeway)? {
+                composed.extend(is_open.then(|| (choice, candidate.clone())));
+                best = Some(candidate).filter(|it| it.time_ns < bound).or(best);
+            }
+        }
+        composed.sort_by(|a, b| a.1.time_ns.total_cmp(&b.1.time_ns));
+        let mut tries = VARYING_EFFORT / self.model.topology.size();
+        for (choice, candidate) in composed {
+            let varied = self.vary(choice, candidate, request, &mut tries)?;
+            best = best.filter(|best| to_beat(best) <= varied.time_ns).or(Some(varied));
+        }
+        Ok(best)
+    }
+
+    /// From the outside in, since the slowest links matter most.
+    fn open_levels(&self, choice: &Choice) -> impl Iterator<Item = Level> {
+        let is_open =
+            |&level: &Level| self.model.topology.has_level(level) && choice.is_open(level);
+        Level::ALL.into_iter().rev().filter(is_open)
+    }
+
+    /// Improves the open levels of `choice`, whose price is `best`, one by one.
+    fn vary(
         &self,
         mut choice: Choice,
+        mut best: Candidate,
         request: &Request,
-        bound: f64,
-    ) -> Result<Option<Candidate>> {
-        let levels = Level::ALL.into_iter().rev().filter(|&it| self.model.topology.has_level(it));
-        let open: Vec<Level> = levels.filter(|&level| choice.is_open(level)).collect();
-        let leeway = if open.is_empty() { 1.0 } else { WORTH_VARYING };
-        let Some(mut best) = self.price(&choice, request, bound * leeway)? else { return Ok(None) };
-        for (later, &level) in (0..open.len()).rev().zip(&open) {
+        tries: &mut usize,
+    ) -> Result<Candidate> {
+        for level in self.open_levels(&choice.clone()) {
             let base = choice.clone();
-            for variant in self.templates.iter().filter_map(|inner| base.with(level, inner)) {
-                let limit = if later == 0 { to_beat(&best).min(bound) } else { to_beat(&best) };
-                if let Some(better) = self.price(&variant, request, limit)? {
+            let variants = self.templates.iter().filter_map(|inner| base.with(level, inner));
+            for variant in variants.filter(|it| self.allows(it, request)).take(*tries) {
+                *tries -= 1;
+                if let Some(better) = self.price(&variant, request, to_beat(&best))? {
                     (best, choice) = (better, variant);
                 }
             }
         }
-        Ok(Some(best).filter(|best| best.time_ns < bound))
+        Ok(best)
+    }
+
+    fn allows(&self, choice: &Choice, request: &Request) -> bool {
+        let must_be_serial = self.reproducible && request.collective.reduces();
+        choice.template().outline(&self.task(request)).is_some_and(|outline| {
+            (outline.is_direct() || !request.private_counts)
+                && (outline.order() == Order::Serial || !must_be_serial)
+        })
     }
 
     fn price(&self, choice: &Choice, request: &Request, bound: f64) -> Result<Option<Candidate>> {
         let (task, template) = (self.task(request), choice.template());
-        let allowed = template.outline(&task).is_some_and(|outline| {
-            let must_be_serial = self.reproducible && request.collective.reduces();
-            (outline.is_direct() || !request.private_counts)
-                && (outline.order() == Order::Serial || !must_be_serial)
-        });
-        if !allowed {
+        if !self.allows(choice, request) {
             return Ok(None);
         }
         let label = choice.label();

@@ -57,7 +57,7 @@ pub fn verify(
         }
     }
     if calls == 0 {
-        let flaw = Flaw { rank: 0, step: None, chunk: None, kind: FlawKind::Unsuited };
+        let flaw = Flaw { rank: 0, step: None, chunk: None, kind: FlawKind::SuitsNothing };
         return Err(Counterexample { call: format!("any call among {sizes:?} ranks"), flaw });
     }
     Ok(calls)

@@ -55,7 +55,7 @@ fn a_template_that_suits_nothing_is_not_proved() {
         }
         fn steps(&self, _: &mut Steps) {}
     }
-    assert_eq!(verify(&Idle, 1..=4).unwrap_err().flaw.kind, FlawKind::Unsuited);
+    assert_eq!(verify(&Idle, 1..=4).unwrap_err().flaw.kind, FlawKind::SuitsNothing);
 }
 
 #[test]

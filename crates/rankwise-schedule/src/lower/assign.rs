@@ -81,7 +81,7 @@ pub(super) fn plan(steps: &Steps, trace: Trace) -> Result<Plan, Flaw> {
 
 /// Whether an output, when it is made, would overwrite input that is still needed.
 fn must_wait(trace: &Trace, output: &Value) -> bool {
-    output.displaces.map(|input| &trace.values[input]).is_some_and(|input| {
+    output.displaces.map(|input| &trace.values[input as usize]).is_some_and(|input| {
         // A kernel may write the very elements that it reads.
         input.last_use > output.made_by
             || input.last_use == output.made_by && input.chunk != output.chunk
@@ -213,9 +213,11 @@ impl Assigner<'_> {
             if let &Source::Value(number) = source
                 && let Operand::Scratch(cell, _) = self.homes[number]
                 && let value = &self.trace.values[number]
-                && value.last_use == Some(index)
+                && value.last_use == Some(index as u32)
                 && !(value.is_output && must_wait(self.trace, value))
-                && value.made_by.is_some_and(|made| self.trace.moves[made].stage == last.stage)
+                && value
+                    .made_by
+                    .is_some_and(|made| self.trace.moves[made as usize].stage == last.stage)
             {
                 // A step may name a value twice, and its cell must be freed once.
                 self.homes[number] = Operand::Input;

@@ -3,22 +3,22 @@
 use rustc_hash::FxHashMap;
 use smallvec::{SmallVec, smallvec};
 
-use crate::Place::{self, Local, Peer};
+use crate::Place::{self, Local, Peer, Spare};
 use crate::{Flaw, FlawKind, Step, Steps};
 
 /// The contents of one chunk between a write and its last read.
 pub(super) struct Value {
     pub(super) chunk: usize,
     /// The move that makes it, unless it is the caller's input.
-    pub(super) made_by: Option<usize>,
+    pub(super) made_by: Option<u32>,
     /// The last move that reads it.
-    pub(super) last_use: Option<usize>,
+    pub(super) last_use: Option<u32>,
     /// How many moves and peers read it.
-    pub(super) readers: usize,
+    pub(super) readers: u32,
     pub(super) is_reduced: bool,
     pub(super) is_output: bool,
     /// For an output in place: the input whose memory it takes, if anything reads that.
-    pub(super) displaces: Option<usize>,
+    pub(super) displaces: Option<u32>,
     pub(super) is_displaced: bool,
 }
 
@@ -57,15 +57,20 @@ pub(super) struct Trace {
 struct Tracer<'a> {
     steps: &'a Steps<'a>,
     trace: Trace,
-    /// What each local place holds of each chunk.
-    held: FxHashMap<(Place, usize), usize>,
-    /// The chunks of the input that have been read.
+    /// What each local place holds of each chunk, by [`variable`].
+    held: FxHashMap<usize, usize>,
+    /// In place, the chunks of the input that have been read.
     inputs: FxHashMap<usize, usize>,
 }
 
 pub(super) fn trace(steps: &Steps, in_place: bool) -> Result<Trace, Flaw> {
     let trace = Trace { values: Vec::new(), moves: Vec::new(), outputs: Vec::new(), in_place };
     let mut tracer = Tracer { steps, trace, held: Default::default(), inputs: Default::default() };
+    // Large plans would spend most of their time growing these.
+    let mentions: usize = steps.list().iter().map(|step| step.chunks.len()).sum();
+    tracer.trace.values.reserve(2 * mentions);
+    tracer.trace.moves.reserve(steps.list().len());
+    tracer.held.reserve(mentions / 2);
     let flaw = |step, chunk, kind| Flaw { rank: steps.rank(), step, chunk, kind };
     if !steps.lags().is_sorted() {
         return Err(flaw(None, None, FlawKind::Malformed("the lags of the stages fall")));
@@ -107,11 +112,20 @@ fn broken_rule(steps: &Steps, step: &Step) -> Option<&'static str> {
     })
 }
 
+/// One word for a local place and a chunk.
+fn variable(place: Place, chunk: usize) -> usize {
+    let number = if let Spare(number) = place { usize::from(number) + 1 } else { 0 };
+    chunk << 9 | number
+}
+
 fn peers(places: &[Place]) -> SmallVec<[usize; 2]> {
     places.iter().filter_map(|place| place.peer()).collect()
 }
 
 fn repeats(numbers: &[usize]) -> bool {
+    if numbers.is_sorted_by(|a, b| a < b) {
+        return false;
+    }
     let mut sorted = SmallVec::<[usize; 8]>::from_slice(numbers);
     sorted.sort_unstable();
     sorted.windows(2).any(|pair| pair[0] == pair[1])
@@ -122,7 +136,7 @@ impl Tracer<'_> {
     fn follow(&mut self, number: usize, step: &Step) -> Result<(), (Place, usize)> {
         let (receives, sends) = (peers(&step.sources), peers(&step.destinations));
         let only_copies = step.sources.len() == 1 && receives.is_empty();
-        let index = self.trace.moves.len();
+        let index = self.trace.moves.len() as u32;
         let mut parts = SmallVec::with_capacity(step.chunks.len());
         for &chunk in &step.chunks {
             let mut sources: SmallVec<[Source; 2]> = smallvec![];
@@ -138,7 +152,7 @@ impl Tracer<'_> {
                 _ => (self.new_value(chunk, Some(index)), Some(self.trace.values.len() - 1)),
             };
             for &place in step.destinations.iter().filter(|place| place.peer().is_none()) {
-                self.held.insert((place, chunk), value);
+                self.held.insert(variable(place, chunk), value);
             }
             parts.push(Part { chunk, sources, makes });
         }
@@ -171,8 +185,8 @@ impl Tracer<'_> {
             for source in &part.sources {
                 if let &Source::Value(value) = source {
                     let value = &mut self.trace.values[value];
-                    value.last_use = Some(self.trace.moves.len());
-                    value.readers += if part.makes.is_some() { 1 } else { next.sends.len() };
+                    value.last_use = Some(self.trace.moves.len() as u32);
+                    value.readers += if part.makes.is_some() { 1 } else { next.sends.len() as u32 };
                     value.is_reduced |= part.sources.len() > 1;
                 }
             }
@@ -192,7 +206,7 @@ impl Tracer<'_> {
                 let displaced = self.steps.displaced_by(block) * pieces + piece;
                 let input = self.inputs.get(&displaced).copied();
                 if let Some(input) = input.filter(|&input| self.trace.in_place && input != value) {
-                    self.trace.values[value].displaces = Some(input);
+                    self.trace.values[value].displaces = Some(input as u32);
                     self.trace.values[input].is_displaced = true;
                 }
             }
@@ -201,19 +215,19 @@ impl Tracer<'_> {
     }
 
     fn read(&mut self, place: Place, chunk: usize) -> Option<usize> {
-        if let Some(&value) = self.held.get(&(place, chunk)) {
+        if let Some(&value) = self.held.get(&variable(place, chunk)) {
             return Some(value);
         }
         let block = chunk / self.steps.outline().pieces();
         (place == Local && self.steps.provides(self.steps.rank(), block)).then(|| {
             let value = self.new_value(chunk, None);
-            self.inputs.insert(chunk, value);
-            self.held.insert((place, chunk), value);
+            self.inputs.extend(self.trace.in_place.then_some((chunk, value)));
+            self.held.insert(variable(place, chunk), value);
             value
         })
     }
 
-    fn new_value(&mut self, chunk: usize, made_by: Option<usize>) -> usize {
+    fn new_value(&mut self, chunk: usize, made_by: Option<u32>) -> usize {
         self.trace.values.push(Value {
             chunk,
             made_by,

@@ -27,7 +27,7 @@ impl<'a> Simulation<'a> {
     ///
     /// Where each host or pod does the same as the first, only turned round, the first stands for
     /// all. Otherwise all ranks are lowered, and `None` means that this would take over 20 million
-    /// chunk moves.
+    /// moves of a chunk, or 250,000 messages a tile.
     pub fn new(
         model: &'a Model,
         template: &dyn Template,

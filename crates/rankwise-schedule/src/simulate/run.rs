@@ -153,6 +153,7 @@ impl Run<'_> {
             traffic.slots.push_back(now + link.latency_ns);
             reduce_rate = reduce_rate.min(link.reduce_gb_per_s);
         }
+        now += self.model.gathering_ns(act.chunks as usize);
         now += act.share * self.block_bytes[0] * f64::from(act.reductions) / reduce_rate;
         let bytes = act.share * self.block_bytes[usize::from(act.sends_partials)];
         for &channel in &act.sends {

@@ -6,7 +6,9 @@ use smallvec::SmallVec;
 
 use crate::{Flaw, Form, Model, Outline, Plan, Steps, Strand, Task, Template};
 
+/// Beyond these, lowering the plans or playing them would take more than some seconds.
 const MOST_MOVES: usize = 20_000_000;
+const MOST_MESSAGES: usize = 250_000;
 
 pub(super) struct Script {
     pub(super) outline: Outline,
@@ -30,6 +32,7 @@ pub(super) struct Act {
     pub(super) share: f64,
     pub(super) sends_partials: bool,
     pub(super) reductions: u32,
+    pub(super) chunks: u32,
 }
 
 /// From one actor to another.
@@ -91,10 +94,12 @@ impl Script {
         'foldings: for folding in foldings {
             let first = &folding.units[0];
             let actor = |rank| actor(topology, &folding, Steps::of(template, task, rank)?);
-            let middle = Steps::of(template, task, first[first.len() / 2])?;
-            if middle.list().iter().map(|step| step.chunks.len()).sum::<usize>() * first.len()
-                > MOST_MOVES
-            {
+            // The ranks at the ends and in the middle often have special parts.
+            let ordinary = Steps::of(template, task, first[first.len() / 3])?;
+            let moves: usize = ordinary.list().iter().map(|step| step.chunks.len()).sum();
+            let destinations = ordinary.list().iter().flat_map(|step| &step.destinations);
+            let messages = destinations.filter_map(|place| place.peer()).count();
+            if moves * first.len() > MOST_MOVES || messages * first.len() > MOST_MESSAGES {
                 continue;
             }
             let actors = first.iter().map(|&rank| actor(rank)).collect::<Result<Vec<_>, _>>()?;
@@ -129,6 +134,7 @@ fn actor(topology: &Topology, folding: &Folding, steps: Steps) -> Result<Actor, 
             receives,
             sends: peers(&action.sends),
             share: plan.outline().share(&chunks),
+            chunks: chunks.len() as u32,
             sends_partials: action.form == Form::Partial,
             reductions: action.segments[0].sources.len() as u32 - 1,
         }

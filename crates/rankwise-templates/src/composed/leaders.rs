@@ -64,13 +64,16 @@ pub(super) fn steps(composed: &Composed, tiers: &Tiers, s: &mut Steps) {
         }
         let team: Vec<usize> = (0..tiers.team_size(tier, s.rank())).map(leader_of).collect();
         let root = team.iter().position(|&rank| rank == s.root()).unwrap_or(0);
-        let chunks_of = |member: usize| -> Vec<usize> {
-            let by_rank = matches!(collective, Gather | Scatter);
-            let blocks = if by_rank { tiers.ranks_behind(tier, team[member]) } else { vec![0] };
-            blocks.into_iter().flat_map(|block| block * pieces..(block + 1) * pieces).collect()
-        };
-        let blocks: Vec<_> = (0..collective.blocks(team.len())).map(chunks_of).collect();
-        let task = Task::flat(collective, team.len()).with_root(root);
-        s.delegate(composed.inner(tier, collective), task, &team, |block| &blocks[block]);
+        let (inner, task) =
+            (composed.inner(tier, collective), Task::flat(collective, team.len()).with_root(root));
+        if matches!(collective, Gather | Scatter) {
+            s.delegate(inner, task, &team, |member| {
+                let ranks = tiers.ranks_behind(tier, team[member]).into_iter();
+                ranks.flat_map(|rank| rank * pieces..(rank + 1) * pieces).collect::<Vec<_>>()
+            });
+        } else {
+            let vector: Vec<usize> = (0..pieces).collect();
+            s.delegate(inner, task, &team, |_| &vector);
+        }
     }
 }

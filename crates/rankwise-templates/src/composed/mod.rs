@@ -15,7 +15,7 @@ use rankwise_topology::Level;
 
 use self::sharing::Sharing;
 use self::tiers::Tiers;
-use crate::{Dissemination, Mesh, Nhr, Pairwise, Ring, Star, Tree};
+use crate::{Dissemination, Mesh, Nhr, Pairwise, Star, Tree};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Family {
@@ -48,7 +48,7 @@ impl Composed {
     }
 
     /// [`hierarchical`](Self::hierarchical) with each level in a stage of its own: while one tile
-    /// crosses the network, the next is reduced within the hosts. By default the hosts form a ring.
+    /// crosses the network, the next is reduced within the hosts.
     ///
     /// It costs the slowest level, not the sum, and so wins for data of many tiles.
     pub fn pipeline() -> Self {
@@ -95,7 +95,6 @@ impl Composed {
             (None, 0, _) => &Mesh,
             (None, _, AllToAll) => &Pairwise,
             (None, _, Gather | Scatter) => &Tree,
-            (None, ..) if self.family == Family::Pipeline => &Ring,
             (None, _, Reduce | Broadcast) => &Tree,
             (None, ..) => &Nhr,
         }
