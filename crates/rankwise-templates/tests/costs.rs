@@ -130,8 +130,9 @@ fn the_ranks_of_a_host_queue_for_its_link() {
 
 #[test]
 fn a_pipeline_costs_its_slower_level_and_a_hierarchy_the_sum() {
-    let hierarchical = Composed::hierarchical().with_level(Level::Pod, &(Arc::new(Ring) as _));
-    let (hierarchical, pipeline) = (&*hierarchical.unwrap(), &Composed::pipeline());
+    let over_ring = |it: Composed| it.with_level(Level::Pod, &(Arc::new(Ring) as _)).unwrap();
+    let both = [Composed::hierarchical(), Composed::pipeline()].map(over_ring);
+    let (hierarchical, pipeline) = (&*both[0], &*both[1]);
     let network = wire(ALPHA, BETA);
     // The hosts are the slower level, about as slow as the network, and the faster.
     for copy_gb_per_s in [4.0, 8.0, 16.0] {
