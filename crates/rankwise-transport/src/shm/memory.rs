@@ -34,7 +34,9 @@ pub(super) struct RingMemory {
 }
 
 impl RingMemory {
-    const FIRST_SLOT: usize = size_of::<Ring>().next_multiple_of(4096);
+    /// In the middle of a page, since large buffers start near the start of one. A processor makes
+    /// a load wait for a recent store to the same place in another page.
+    const FIRST_SLOT: usize = size_of::<Ring>().next_multiple_of(4096) + 2048;
 
     pub(super) fn size(slot_size: usize) -> usize {
         Self::FIRST_SLOT + SLOTS as usize * slot_size
