@@ -85,6 +85,7 @@ impl ShmChannel {
         unsafe { cell.copy_from_nonoverlapping(bytes.ptr, bytes.len) };
         self.reserved = None;
         self.publish(envelope, Way::Cell, bytes.len);
+        self.ring.claim(self.writer.next(), bytes.len);
         Ok(true)
     }
 

@@ -10,6 +10,7 @@ use crate::Envelope;
 
 /// Messages that may be under way.
 pub(super) const CELLS: u32 = if cfg!(loom) { 2 } else { 16 };
+const LINE: usize = 64;
 /// Bytes that share a line with the flag.
 const TINY: usize = 32;
 /// Bytes that fit in a cell.
@@ -36,7 +37,7 @@ struct Cell {
 }
 
 #[cfg(not(loom))]
-const _: () = assert!(std::mem::offset_of!(Cell, bytes) + TINY == 64);
+const _: () = assert!(std::mem::offset_of!(Cell, bytes) + TINY == LINE);
 
 /// Flags that seldom change, so that both ends keep the line in their caches.
 #[derive(Default)]
@@ -68,6 +69,15 @@ impl Ring {
     pub(super) fn inline(&self, number: u32, len: usize) -> *mut u8 {
         let offset = if len <= TINY { 0 } else { TINY };
         self.cell(number).bytes.with_mut(|bytes| bytes.cast::<u8>().wrapping_add(offset))
+    }
+
+    /// Starts taking the lines of message `number` out of the reader's cache, where its last use
+    /// left them, so that writing `len` bytes there won't have to wait for that.
+    #[inline]
+    pub(super) fn claim(&self, number: u32, len: usize) {
+        let cell = std::ptr::from_ref(self.cell(number)).cast::<u8>();
+        let bytes = if len <= TINY { LINE } else { LINE + len };
+        (0..bytes).step_by(LINE).for_each(|at| prefetch_to_write(cell.wrapping_add(at)));
     }
 
     /// The owner says that it will sleep unless its next look at both rings finds work.
@@ -109,6 +119,16 @@ impl Ring {
 
     pub(super) fn allows_pulls(&self) -> bool {
         self.flags.0.reader_pulls.load(Relaxed) != 0
+    }
+}
+
+#[inline(always)]
+fn prefetch_to_write(_line: *const u8) {
+    // The intrinsic gives a prefetch for reading unless the whole build targets newer processors.
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: it is a hint, which never faults, and processors that lack it skip it.
+    unsafe {
+        std::arch::asm!("prefetchw [{}]", in(reg) _line, options(nostack, preserves_flags, readonly));
     }
 }
 
