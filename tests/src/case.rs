@@ -1,7 +1,10 @@
 //! The description of a call.
 
+use std::collections::BTreeSet;
+
 use rankwise::Collective::{self, *};
-use rankwise::{DataType, Op};
+use rankwise::schedule::{Task, Template};
+use rankwise::{DataType, Op, Topology};
 
 /// One collective call, as all ranks make it.
 #[derive(Clone, Debug)]
@@ -93,6 +96,27 @@ impl Case {
     pub fn every_form(size: usize, count: usize) -> Vec<Self> {
         let both = |case: Self| [case.clone(), case.styled([Style::IN_PLACE])];
         Self::every_collective(size, count).into_iter().flat_map(both).collect()
+    }
+
+    /// Those of `cases` that `template` suits, and the setting that forces it for them.
+    ///
+    /// It is forced as `label` for each collective by name, so no other can stand in unnoticed.
+    pub fn forced(
+        cases: &[Self],
+        template: &dyn Template,
+        label: &str,
+        topology: &Topology,
+    ) -> (String, Vec<Self>) {
+        let suits = |case: &&Self| {
+            let only_the_root_has_counts =
+                case.collective.has_root() && matches!(case.counts, Counts::PerRank(_));
+            let outline = template.outline(&Task::new(case.collective, topology));
+            outline.is_some_and(|it| it.is_direct() || !only_the_root_has_counts)
+        };
+        let cases: Vec<_> = cases.iter().filter(suits).cloned().collect();
+        let collectives: BTreeSet<_> = cases.iter().map(|case| case.collective).collect();
+        let entries: Vec<_> = collectives.iter().map(|it| format!("{it}={label}")).collect();
+        (entries.join(","), cases)
     }
 
     /// The same with another root.

@@ -3,7 +3,6 @@
 use std::time::Duration;
 
 use rankwise::{Communicator, Config, Topology, Transport};
-use rankwise_transport::Options;
 
 use crate::{Case, check};
 
@@ -58,8 +57,7 @@ impl Job {
 
     /// The most elements of a chunk in one tile, if partial results have `partial_size` bytes.
     pub fn tile(&self, partial_size: usize) -> usize {
-        let largest_host = self.topology.hosts().iter().map(Vec::len).max().unwrap();
-        Options::for_peers(largest_host - 1).slot_size / partial_size
+        self.config.selector(self.topology.clone()).unwrap().model().slot_size / partial_size
     }
 
     /// Runs `work` on a thread for each rank, and gives the results in rank order.

@@ -3,6 +3,8 @@
 
 mod bench;
 mod process;
+mod rxe;
+mod setup;
 mod test;
 mod workspace;
 
@@ -25,16 +27,24 @@ enum Task {
     /// target/peers, or in the folder that RANKWISE_XTASK_PEERS names. Results are also written to
     /// target/bench.
     Bench(bench::Options),
+    /// Runs the RDMA tests, or a command, on this host's RDMA device or else in a virtual machine
+    /// with Soft-RoCE.
+    Rxe(rxe::Options),
+    /// Installs the Debian packages that the feature `rdma` and its tests need.
+    Setup,
 }
 
 fn main() -> ExitCode {
     let task = Task::parse();
+    let succeeded = |()| ExitCode::SUCCESS;
     let outcome = Workspace::find().and_then(|workspace| match task {
-        Task::Test(options) => test::run(&workspace, &options),
-        Task::Bench(options) => bench::run(&workspace, &options),
+        Task::Test(options) => test::run(&workspace, &options).map(succeeded),
+        Task::Bench(options) => bench::run(&workspace, &options).map(succeeded),
+        Task::Rxe(options) => rxe::run(&workspace, &options),
+        Task::Setup => setup::run(&workspace).map(succeeded),
     });
     match outcome {
-        Ok(()) => ExitCode::SUCCESS,
+        Ok(code) => code,
         Err(error) => {
             eprintln!("error: {error:#}");
             ExitCode::FAILURE

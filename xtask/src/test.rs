@@ -1,7 +1,7 @@
 //! `cargo xtask test`: the suites, and how each one runs.
 
 use std::io::{BufRead, BufReader};
-use std::process::{Command, Stdio};
+use std::process::{Command, ExitStatus, Stdio};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
@@ -9,7 +9,7 @@ use clap::builder::PossibleValuesParser;
 use xshell::Cmd;
 
 use crate::workspace::Workspace;
-use crate::{bench, process};
+use crate::{bench, process, rxe};
 
 type Suite = (&'static str, fn(&Workspace) -> Result<()>);
 
@@ -18,7 +18,7 @@ const BASIC: &[Suite] =
     &[("workspace", workspace), ("verify", verify), ("examples", examples), ("loom", loom)];
 
 /// These need much memory or outside parts, which they set up themselves.
-const FURTHER: &[Suite] = &[("huge", huge), ("bench", bench::smoke)];
+const FURTHER: &[Suite] = &[("huge", huge), ("bench", bench::smoke), ("rxe", rxe::suite)];
 
 const EXAMPLE_LIMIT: Duration = Duration::from_secs(120);
 
@@ -89,19 +89,25 @@ fn huge(workspace: &Workspace) -> Result<()> {
 }
 
 /// Runs a `cargo test`. Cargo is content when a filter or a `cfg` leaves no test; this is not.
-fn run_tests(command: Cmd<'_>) -> Result<()> {
+pub(crate) fn run_tests(command: Cmd<'_>) -> Result<()> {
     let shown = command.to_string();
     eprintln!("$ {shown}");
-    let mut cargo = Command::from(command).stdout(Stdio::piped()).spawn()?;
+    let (status, passed) = count_passes(&mut command.into())?;
+    ensure!(status.success(), "`{shown}` failed");
+    ensure!(passed > 0, "`{shown}` ran no test");
+    Ok(())
+}
+
+/// Runs something that runs tests, passes its output on, and counts those that passed.
+pub(crate) fn count_passes(command: &mut Command) -> Result<(ExitStatus, usize)> {
+    let mut child = command.stdout(Stdio::piped()).spawn()?;
     let mut passed = 0;
-    for line in BufReader::new(cargo.stdout.take().expect("it is piped")).split(b'\n') {
+    for line in BufReader::new(child.stdout.take().expect("it is piped")).split(b'\n') {
         let line = String::from_utf8_lossy(&line?).into_owned();
         println!("{line}");
         passed += passed_tests(&line).unwrap_or(0);
     }
-    ensure!(cargo.wait()?.success(), "`{shown}` failed");
-    ensure!(passed > 0, "`{shown}` ran no test");
-    Ok(())
+    Ok((child.wait()?, passed))
 }
 
 /// The count in the test harness's closing line.

@@ -2,6 +2,7 @@
 #![forbid(unsafe_code)]
 
 mod bench;
+mod doctor;
 mod explain;
 mod hosts;
 mod launch;
@@ -33,6 +34,7 @@ enum Command {
     Simulate(simulate::Args),
     Topology(topology::Args),
     Tune(tune::Args),
+    Doctor(doctor::Args),
     #[command(name = launch::SUPERVISE, hide = true)]
     Supervise(launch::Supervise),
 }
@@ -47,6 +49,7 @@ fn main() -> ExitCode {
         Command::Simulate(args) => args.execute(),
         Command::Topology(args) => args.execute(),
         Command::Tune(args) => args.execute(),
+        Command::Doctor(args) => args.execute(),
         Command::Supervise(args) => args.execute(),
     };
     outcome.unwrap_or_else(|error| {

@@ -120,7 +120,11 @@ impl fmt::Display for Scenario {
 /// Says where the link costs come from, and which other settings shape the prices.
 pub(crate) fn settings(config: &Config) -> String {
     let costs = config.tuning.as_ref().map_or("built in".into(), |path| path.to_string_lossy());
-    let tcp = if config.transport == Transport::Tcp { "; TCP within hosts" } else { "" };
+    let network = match config.transport {
+        Transport::Tcp => "; TCP within hosts",
+        Transport::Rdma => "; RDMA within hosts, priced as TCP",
+        _ => "",
+    };
     let order = if config.reproducible { "; reproducible mode" } else { "" };
-    format!("link costs: {costs}{tcp}{order}")
+    format!("link costs: {costs}{network}{order}")
 }

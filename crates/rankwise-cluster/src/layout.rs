@@ -13,6 +13,7 @@ pub(crate) struct Card {
     pub(crate) kernel: String,
     pub(crate) sharing_domain: (u64, u32),
     pub(crate) cores: Vec<usize>,
+    pub(crate) numa_node: Option<usize>,
     pub(crate) host: String,
     pub(crate) pod: String,
     pub(crate) terms: BTreeMap<String, String>,
@@ -28,12 +29,15 @@ pub struct Layout {
     pub crowding: f64,
     /// Whether all ranks are under one kernel, so that TCP goes over loopback.
     pub one_machine: bool,
+    /// For each rank, how many lower ones are on its machine and its NUMA node. Those take turns at
+    /// the nearest NICs.
+    pub turns: Vec<usize>,
 }
 
 impl Layout {
     /// Ranks that are all under this kernel, as threads are.
     pub fn on_one_machine(topology: Topology, crowding: f64) -> Self {
-        Self { topology, crowding, one_machine: true }
+        Self { turns: (0..topology.size()).collect(), topology, crowding, one_machine: true }
     }
 }
 
@@ -44,6 +48,7 @@ pub(crate) struct Seating {
     places: Vec<(usize, usize)>,
     crowding: f64,
     one_machine: bool,
+    turns: Vec<usize>,
 }
 
 impl Seating {
@@ -70,7 +75,13 @@ impl Seating {
             machines.values().map(|(ranks, cores)| *ranks as f64 / cores.len().max(1) as f64);
         let hosts = cards.iter().map(|card| (&card.kernel, card.sharing_domain, &card.host));
         let topology = Topology::from_places(hosts).with_pods(|rank| &cards[rank].pod);
+        let mut seated = HashMap::<_, usize>::new();
+        let turns = cards.iter().map(|card| {
+            let before = seated.entry((&card.kernel, card.numa_node)).or_default();
+            std::mem::replace(before, *before + 1)
+        });
         Ok(Self {
+            turns: turns.collect(),
             places: (0..cards.len())
                 .map(|it| (topology.host_of(it), topology.pod_of(it)))
                 .collect(),
@@ -82,7 +93,8 @@ impl Seating {
     pub(crate) fn layout(&self) -> Layout {
         let hosts = Topology::from_places(self.places.iter().map(|place| place.0));
         let topology = hosts.with_pods(|rank| self.places[rank].1);
-        Layout { topology, crowding: self.crowding, one_machine: self.one_machine }
+        let Self { crowding, one_machine, .. } = *self;
+        Layout { topology, crowding, one_machine, turns: self.turns.clone() }
     }
 }
 
@@ -102,6 +114,14 @@ mod tests {
         let layout = Seating::of(&cards).unwrap().layout();
         assert_eq!(layout.topology.hosts(), [vec![0, 2], vec![1], vec![3]]);
         assert_eq!((layout.crowding, layout.one_machine), (1.5, false));
+    }
+
+    #[test]
+    fn turns_are_counted_on_each_numa_node_of_each_machine() {
+        let places = [("a", 0), ("a", 1), ("b", 0), ("a", 0), ("a", 1), ("a", 0)];
+        let cards =
+            places.map(|(kernel, node)| Card { numa_node: Some(node), ..card(kernel, 1, &[]) });
+        assert_eq!(Seating::of(&cards).unwrap().layout().turns, [0, 0, 0, 1, 1, 2]);
     }
 
     #[test]

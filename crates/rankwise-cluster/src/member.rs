@@ -8,6 +8,7 @@ use std::task::{Poll, Waker};
 
 use parking_lot::Mutex;
 use rankwise_platform::{Socket, host};
+use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use crate::door::{self, Door, HANDSHAKE_LIMIT, Listener};
@@ -54,6 +55,20 @@ impl Links {
 impl Member {
     /// Meets the job's other ranks. It returns once all have come, in whatever order they start.
     pub fn join(ticket: &Ticket) -> Result<Self> {
+        Self::join_and_agree(ticket, |_| (), |_| ()).map(|(member, ())| member)
+    }
+
+    /// As [`join`](Self::join), with a question settled on the way. Once the layout is known each
+    /// rank makes a `report`. Rank 0 gets them in rank order, and all get what it `decide`s.
+    pub fn join_and_agree<R, D>(
+        ticket: &Ticket,
+        report: impl FnOnce(&Layout) -> R,
+        decide: impl FnOnce(Vec<R>) -> D,
+    ) -> Result<(Self, D)>
+    where
+        R: Serialize + DeserializeOwned,
+        D: Serialize + DeserializeOwned,
+    {
         let &Ticket { rank, size, .. } = ticket;
         if rank >= size || size > rankwise_topology::MAX_RANKS {
             return Err(Error::Conflict(format!("there can be no rank {rank} of {size}")));
@@ -61,6 +76,10 @@ impl Member {
         let card = card(ticket).map_err(Error::system("learn where this rank is"))?;
         let mut meeting = Meeting::convene(ticket)?;
         let layout = meeting.decide(card, |cards| Seating::of(&cards))?.layout();
+        let other_size = || Error::Conflict("rank 0 described a job of another size".into());
+        if layout.topology.size() != size || layout.turns.len() != size {
+            return Err(other_size());
+        }
 
         let (contact, listeners) = listen(ticket, &layout, meeting.own_ip())?;
         let links = Arc::<Links>::default();
@@ -72,11 +91,14 @@ impl Member {
         };
         let door = Door::open(listeners, rank, ticket.secret.clone(), admit);
         let door = door.map_err(Error::system("start accepting peers"))?;
-        let contacts: Vec<Contact> = meeting.decide(contact, Ok)?;
-        if contacts.len() != size || layout.topology.size() != size {
-            return Err(Error::Conflict("rank 0 described a job of another size".into()));
+        let (contacts, decision) = meeting.decide((contact, report(&layout)), |reports| {
+            let (contacts, reports): (Vec<_>, _) = reports.into_iter().unzip();
+            Ok((contacts, decide(reports)))
+        })?;
+        if contacts.len() != size {
+            return Err(other_size());
         }
-        Ok(Self { ticket: ticket.clone(), layout, contacts, links, _door: door })
+        Ok((Self { ticket: ticket.clone(), layout, contacts, links, _door: door }, decision))
     }
 
     /// Where the job's ranks are.
@@ -125,6 +147,7 @@ fn card(ticket: &Ticket) -> io::Result<Card> {
         kernel: host::kernel_id()?,
         sharing_domain: host::sharing_domain()?,
         cores: host::allowed_cores()?,
+        numa_node: host::numa_node(),
         host: ticket.host.clone(),
         pod: ticket.pod.clone(),
         terms: ticket.terms.clone(),
@@ -137,13 +160,13 @@ fn listen(
     own_ip: Option<IpAddr>,
 ) -> Result<(Contact, Vec<Listener>)> {
     let (mut contact, mut listeners) = (Contact::default(), Vec::new());
-    if !ticket.tcp_only {
+    if !ticket.network_only {
         let name = handshake::nonce().map_err(Error::system("name a local socket"))?;
         let address = Address::local(format!("rankwise-{:032x}", u128::from_le_bytes(name)));
         listeners.push(address.listen().map_err(Error::system(format!("listen at {address}")))?);
         contact.local = Some(address);
     }
-    if ticket.tcp_only || layout.topology.hosts().len() > 1 {
+    if ticket.network_only || layout.topology.hosts().len() > 1 {
         let ip = match &ticket.interface {
             Some(name) => {
                 address_of(name).map_err(Error::system(format!("use the interface {name:?}")))?

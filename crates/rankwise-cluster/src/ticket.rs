@@ -20,8 +20,8 @@ pub struct Ticket {
     pub host: String,
     /// Hosts with the same name here form a pod.
     pub pod: String,
-    /// Whether ranks on one host use TCP too.
-    pub tcp_only: bool,
+    /// Whether ranks on one host connect over the network too.
+    pub network_only: bool,
     /// The network interface to listen on.
     pub interface: Option<String>,
     /// The address to listen on, if no interface is named. Otherwise it is the one that leads to
@@ -43,7 +43,7 @@ impl Ticket {
             secret: Secret::default(),
             host: String::new(),
             pod: String::new(),
-            tcp_only: false,
+            network_only: false,
             interface: None,
             address: None,
             timeout: Duration::from_secs(300),

@@ -2,10 +2,11 @@
 
 use std::net::IpAddr;
 use std::os::unix::fs::MetadataExt;
+use std::path::PathBuf;
 use std::{fs, io};
 
 use nix::sched::{CpuSet, sched_getaffinity};
-use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use nix::sys::resource::{RLIM_INFINITY, Resource, getrlimit, setrlimit};
 use nix::unistd::Pid;
 
 /// Names the running kernel. Processes that see the same name compete for the same cores.
@@ -23,6 +24,24 @@ pub fn sharing_domain() -> io::Result<(u64, u32)> {
 pub fn allowed_cores() -> io::Result<Vec<usize>> {
     let allowed = sched_getaffinity(Pid::from_raw(0))?;
     Ok((0..CpuSet::count()).filter(|&core| allowed.is_set(core) == Ok(true)).collect())
+}
+
+/// The NUMA node of the cores on which this thread may run, if they all lie in one.
+pub fn numa_node() -> Option<usize> {
+    let folder = |core: &usize| PathBuf::from(format!("/sys/devices/system/cpu/cpu{core}"));
+    let cores = allowed_cores().ok()?;
+    let node = fs::read_dir(folder(cores.first()?))
+        .ok()?
+        .find_map(|entry| entry.ok()?.file_name().to_str()?.strip_prefix("node")?.parse().ok())?;
+    cores.iter().all(|core| folder(core).join(format!("node{node}")).exists()).then_some(node)
+}
+
+/// The bytes that this process may pin (`ulimit -l`), or `None` for no limit. Each registration
+/// counts in whole pages, even where it overlaps another, and so do most devices' queues. A
+/// process with `CAP_IPC_LOCK` isn't held to it.
+pub fn memlock_limit() -> io::Result<Option<u64>> {
+    let (soft, _) = getrlimit(Resource::RLIMIT_MEMLOCK)?;
+    Ok((soft != RLIM_INFINITY).then_some(soft))
 }
 
 /// The bytes of memory and swap that the machine has.

@@ -1,5 +1,6 @@
 //! Safe wrappers of the Linux interfaces that rankwise stands on: nameless shared memory, reads of
-//! another process, sockets that carry descriptors, and sleeping on any of them.
+//! another process, sockets that carry descriptors, and sleeping on any of them. The feature `rdma`
+//! adds the module `verbs`, for RDMA devices.
 //!
 //! ```
 //! use rankwise_platform::{Access, SharedFile};
@@ -21,6 +22,8 @@ mod memory;
 mod process;
 pub mod socket;
 mod span;
+#[cfg(feature = "rdma")]
+pub mod verbs;
 
 pub use bell::{Bell, Interest, Sleeper};
 pub use memory::{Access, Mapping, SharedFile};

@@ -64,17 +64,23 @@ impl SharedFile {
 
     /// Maps the first `size` bytes. The mapping keeps the memory alive by itself.
     pub fn map(&self, size: usize, access: Access) -> io::Result<Mapping> {
-        if size > self.size {
+        Ok(Mapping { file_size: self.size, ..self.map_part(0, size, access)? })
+    }
+
+    /// Maps `size` bytes from any `offset` on. Such a mapping can't grow.
+    pub fn map_part(&self, offset: usize, size: usize, access: Access) -> io::Result<Mapping> {
+        if offset.saturating_add(size) > self.size {
             return Err(io::Error::other("the shared memory is too short"));
         }
         let mut options = MmapOptions::new();
+        options.offset(offset as u64).len(size);
         let map = match access {
-            Access::Read => options.len(size).map_raw_read_only(&self.file)?,
-            Access::Write => options.len(size).map_raw(&self.file)?,
+            Access::Read => options.map_raw_read_only(&self.file)?,
+            Access::Write => options.map_raw(&self.file)?,
         };
         // A core dump would fault in every page of a sparse file.
         map.advise(Advice::DontDump)?;
-        Ok(Mapping { map, file_size: self.size })
+        Ok(Mapping { map, file_size: size })
     }
 
     /// Backs `range` with memory now, so that a shortage is an error here and not a signal later.
@@ -104,7 +110,7 @@ impl AsFd for SharedFile {
     }
 }
 
-/// The start of a [`SharedFile`] in this process's address space.
+/// A part of a [`SharedFile`] in this process's address space.
 #[derive(Debug)]
 pub struct Mapping {
     map: MmapRaw,
@@ -112,7 +118,7 @@ pub struct Mapping {
 }
 
 impl Mapping {
-    /// The address of the file's first byte, which is aligned to a page.
+    /// The address of the first byte. That of a file's start is aligned to a page.
     #[inline]
     pub fn base(&self) -> *mut u8 {
         self.map.as_mut_ptr()

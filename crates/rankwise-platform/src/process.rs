@@ -20,6 +20,15 @@ impl Process {
         Ok(Self { pid: credentials.pid(), uid: credentials.uid() })
     }
 
+    /// Checks that the kernel has `process_vm_readv` and that no filter forbids the call. Whether a
+    /// given peer may be read depends on Yama too.
+    pub fn try_reading_self() -> io::Result<()> {
+        let own =
+            Self { pid: nix::unistd::getpid().as_raw(), uid: nix::unistd::geteuid().as_raw() };
+        // SAFETY: the target is our own.
+        unsafe { own.read(&[Span::of(&[0u8])], &[Span::of_mut(&mut [0u8])]) }
+    }
+
     /// Whether it runs as the same user as we do.
     pub fn is_same_user(&self) -> bool {
         self.uid == nix::unistd::geteuid().as_raw()

@@ -1,5 +1,5 @@
 use bytemuck::{Pod, Zeroable};
-use rankwise_platform::{Sleeper, Span};
+use rankwise_platform::{SharedFile, Sleeper, Span};
 
 use crate::Result;
 
@@ -37,7 +37,8 @@ pub struct Message {
 /// One lane's two-way, ordered stream of messages with one peer.
 ///
 /// No method blocks: `None` and `false` mean "ask again". A message is at most
-/// [`slot_size`](crate::Options::slot_size) bytes, and a channel has room for at least two.
+/// [`slot_size`](crate::Options::slot_size) bytes, and a channel has room for at least two. When its
+/// lane is dropped, the peer gets what was flushed and then [`Lost`](crate::Error::Lost).
 pub trait Channel: Send {
     /// Finds room for a message of `len` bytes. Asking again before sending gives the same room.
     fn reserve(&mut self, len: usize) -> Result<Option<Slot>>;
@@ -82,7 +83,9 @@ pub trait Channel: Send {
     fn cancel(&mut self);
 }
 
-/// What a lane needs of a channel in order to sleep on it.
+pub(crate) const MOST_WATCHED: usize = 5;
+
+/// What this crate needs of a channel besides, mostly in order to sleep on it.
 pub(crate) trait Watched: Channel {
     /// Whether [`push`](Self::push) can have work.
     fn queues(&self) -> bool;
@@ -96,9 +99,63 @@ pub(crate) trait Watched: Channel {
     /// Whether an operation has said "ask again" since [`arm`](Self::arm).
     fn is_awaited(&self) -> bool;
 
-    /// Adds the descriptors, at most two, that can end a sleep.
+    /// Adds the descriptors, at most [`MOST_WATCHED`], that can end a sleep.
     fn watch(&self, sleeper: &mut Sleeper);
 
     /// Undoes [`arm`](Self::arm).
     fn disarm(&mut self);
+
+    fn reach(&mut self) -> Reach<'_>;
+}
+
+/// How a channel can get at the peer's memory.
+pub(crate) enum Reach<'a> {
+    /// By mapping its shared heap.
+    Heap(&'a SharedFile),
+    #[cfg_attr(not(feature = "rdma"), expect(dead_code))]
+    Direct(&'a mut dyn Direct),
+    /// Only by asking it.
+    Messages,
+}
+
+/// Reads and writes the peer's registered memory, in order with the channel's messages.
+pub(crate) trait Direct {
+    /// Takes as much of an access to `region` as there is room for, and returns how many bytes.
+    ///
+    /// # Safety
+    /// The local bytes are readable, and for a get writable and unused, until
+    /// [`settle`](Self::settle) gives `true` or the channel is cancelled or dropped.
+    unsafe fn start(&mut self, access: Access, region: Target) -> Result<usize>;
+
+    /// Whether all gets are complete, and all puts need nothing more of this rank.
+    fn settle(&mut self) -> Result<bool>;
+}
+
+/// A put or a get of some bytes of a region.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Access {
+    pub(crate) direction: Direction,
+    pub(crate) local: Span,
+    pub(crate) offset: usize,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Direction {
+    Put,
+    Get,
+}
+
+/// A place in a peer's registered memory.
+#[derive(Clone, Copy, Debug)]
+#[cfg_attr(not(feature = "rdma"), expect(dead_code))]
+pub(crate) struct Target {
+    pub(crate) address: u64,
+    pub(crate) key: u32,
+}
+
+#[cfg(feature = "rdma")]
+impl Target {
+    pub(crate) fn skip(self, bytes: usize) -> Self {
+        Self { address: self.address.wrapping_add(bytes as u64), ..self }
+    }
 }

@@ -25,8 +25,8 @@ pub trait Connector: Send + Sync {
 pub enum Route {
     /// Rings in shared memory.
     SharedMemory,
-    /// A TCP connection.
-    Tcp,
+    /// A TCP connection, or RDMA that is set up over one.
+    Network,
 }
 
 /// Connects ranks that are threads of one process. TCP goes over loopback.
@@ -68,7 +68,7 @@ impl InProcess {
         }
         let [near, far] = match (self.exchange.route)(self.rank.min(peer), self.rank.max(peer)) {
             Route::SharedMemory => <[_; 2]>::from(UnixStream::pair()?).map(Socket::Local),
-            Route::Tcp => loopback_pair()?.map(Socket::Network),
+            Route::Network => loopback_pair()?.map(Socket::Network),
         };
         ends.waiting.insert((peer, self.rank), far);
         Ok(near)

@@ -1,14 +1,18 @@
 use std::collections::HashMap;
+use std::io;
 use std::sync::Arc;
 use std::task::{Poll, Waker};
 use std::time::Duration;
 
-use bytemuck::Pod;
 use parking_lot::Mutex;
 use rankwise_platform::Socket;
 
-use crate::heap::Heap;
-use crate::{Abort, Connector, Error, Lane, Result, SharedBuffer, shm, tcp};
+use crate::link::Link;
+use crate::memory::{Heap, Registry};
+use crate::nic::Registrar;
+use crate::{Abort, Connector, Error, Lane, Nic, Result, shm, tcp};
+
+const LEAST_SLOT: usize = 4 << 10;
 
 /// How an endpoint moves bytes and waits.
 #[derive(Clone, Debug)]
@@ -24,6 +28,8 @@ pub struct Options {
     pub crowded: bool,
     /// How long a wait may go without progress.
     pub timeout: Duration,
+    /// The port that carries network links by RDMA. Without one they are TCP.
+    pub nic: Option<Nic>,
 }
 
 impl Default for Options {
@@ -33,6 +39,7 @@ impl Default for Options {
             single_copy: true,
             crowded: false,
             timeout: Duration::from_secs(1800),
+            nic: None,
         }
     }
 }
@@ -45,44 +52,58 @@ impl Options {
         let options = Self::default();
         Self { slot_size: options.slot_size.min(1 << share.ilog2()), ..options }
     }
+
+    /// The defaults for a rank whose `peers` peers are all reached by TCP. A message costs a socket
+    /// far more than it does a ring, so slots are larger where there are few.
+    pub fn for_tcp_peers(peers: usize) -> Self {
+        let options = Self::default();
+        let share = ((2 << 20) / peers.max(2)).max(options.slot_size);
+        Self { slot_size: 1 << share.ilog2(), ..options }
+    }
 }
 
-/// One rank's links to its peers, and its memory that peers on the host can read.
+/// One rank's links to its peers, and its memory that they can reach.
 ///
-/// Clones share the links, which close with the last clone and lane.
+/// Clones share the links, which close with the last clone and lane. A forked child may drop what
+/// it has inherited of this crate, which harms no one, and must not use it.
 #[derive(Clone)]
 pub struct Endpoint(Arc<Shared>);
 
 struct Shared {
-    links: Mutex<HashMap<usize, Result<Link>>>,
-    connector: Box<dyn Connector>,
+    /// Taken by `drop`.
+    connections: Mutex<Option<Connections>>,
     heap: Arc<Heap>,
+    registry: Arc<Registry>,
     options: Options,
 }
 
-#[derive(Clone)]
-pub(crate) enum Link {
-    Shm(Arc<shm::Link>),
-    Tcp(Arc<tcp::Link>),
+struct Connections {
+    links: HashMap<usize, Result<Arc<dyn Link>>>,
+    connector: Box<dyn Connector>,
+}
+
+impl Drop for Shared {
+    fn drop(&mut self) {
+        if self.registry.is_inherited() {
+            std::mem::forget(self.connections.get_mut().take());
+        }
+    }
 }
 
 impl Endpoint {
     /// An endpoint with no link open yet.
     pub fn new(connector: impl Connector + 'static, mut options: Options) -> Result<Self> {
-        options.slot_size = options.slot_size.clamp(4 << 10, 8 << 20).next_power_of_two();
+        options.slot_size = options.slot_size.clamp(LEAST_SLOT, 8 << 20).next_power_of_two();
         let heap = Arc::new(Heap::new().map_err(Error::system("make the shared heap"))?);
-        let connector = Box::new(connector);
-        Ok(Self(Arc::new(Shared { links: Mutex::default(), connector, heap, options })))
+        let registry = Registry::new(options.nic.clone().map(|nic| nic.0 as Arc<dyn Registrar>))?;
+        let connections = Connections { links: HashMap::new(), connector: Box::new(connector) };
+        let connections = Mutex::new(Some(connections));
+        Ok(Self(Arc::new(Shared { connections, heap, registry, options })))
     }
 
     /// Opens the lane `id`, which meets the peers' lanes of that number. Use each number once.
     pub fn lane(&self, id: u32, abort: Abort) -> Result<Lane> {
         Lane::new(self.clone(), id, abort)
-    }
-
-    /// Allocates `len` zeroed elements that peers on this host read in place. It is a local call.
-    pub fn alloc<T: Pod>(&self, len: usize) -> Result<SharedBuffer<T>> {
-        SharedBuffer::new(&self.0.heap, len).map_err(Error::system("allocate a shared buffer"))
     }
 
     /// The options in force.
@@ -95,26 +116,40 @@ impl Endpoint {
         &self.0.heap
     }
 
+    pub(crate) fn registry(&self) -> &Arc<Registry> {
+        &self.0.registry
+    }
+
+    /// Whether this process is a forked child of the one that made the endpoint.
+    pub(crate) fn is_inherited(&self) -> bool {
+        self.0.registry.is_inherited()
+    }
+
     /// The link to `peer`, once it is connected.
-    pub(crate) fn link(&self, peer: usize, waker: &Waker) -> Result<Option<Link>> {
-        let mut links = self.0.links.lock();
+    pub(crate) fn link(&self, peer: usize, waker: &Waker) -> Result<Option<Arc<dyn Link>>> {
+        let mut connections = self.0.connections.lock();
+        let Connections { links, connector } = connections.as_mut().expect("it isn't dropped");
         if let Some(known) = links.get(&peer) {
             return known.clone().map(Some);
         }
-        let Poll::Ready(socket) = self.0.connector.poll_connect(peer, waker) else {
-            return Ok(None);
-        };
-        let link = socket.and_then(|socket| {
-            tracing::debug!(peer, ?socket, "link opened");
-            Ok(match socket {
-                Socket::Local(socket) => Link::Shm(Arc::new(shm::Link::new(peer, socket)?)),
-                Socket::Network(socket) => {
-                    Link::Tcp(Arc::new(tcp::Link::new(peer, socket, self.options())?))
-                }
-            })
-        });
+        let Poll::Ready(socket) = connector.poll_connect(peer, waker) else { return Ok(None) };
+        let link = socket.and_then(|socket| self.link_over(peer, socket));
         let link = link.map_err(|cause| Error::link(peer, cause));
         links.insert(peer, link.clone());
         link.map(Some)
+    }
+
+    fn link_over(&self, peer: usize, socket: Socket) -> io::Result<Arc<dyn Link>> {
+        tracing::debug!(peer, ?socket, "link opened");
+        let Options { slot_size, timeout, ref nic, .. } = *self.options();
+        Ok(match (socket, nic) {
+            (Socket::Local(socket), _) => Arc::new(shm::Link::new(peer, socket)?),
+            (Socket::Network(socket), None) => {
+                Arc::new(tcp::Link::new(peer, socket, slot_size, timeout)?)
+            }
+            (Socket::Network(socket), Some(nic)) => {
+                nic.0.clone().link(Arc::new(tcp::Link::new(peer, socket, LEAST_SLOT, timeout)?))
+            }
+        })
     }
 }

@@ -2,6 +2,8 @@ use std::io::{self, ErrorKind};
 use std::sync::Arc;
 use std::time::Duration;
 
+use crate::Rights;
+
 /// The result of a transport operation.
 pub type Result<T> = std::result::Result<T, Error>;
 
@@ -57,6 +59,70 @@ pub enum Error {
         len: usize,
         /// [`Options::slot_size`](crate::Options::slot_size).
         limit: usize,
+    },
+    /// A completion or an event says that a queue pair has stopped working.
+    #[error("RDMA with rank {peer} failed on {cause}")]
+    Rdma {
+        /// The peer.
+        peer: usize,
+        /// This rank's device and port, and what it reported.
+        cause: Arc<str>,
+    },
+    /// No port can be opened, for this reason.
+    #[error("RDMA is unavailable: {0}")]
+    NoRdma(Arc<str>),
+    /// The process may not pin enough memory.
+    #[error(
+        "RDMA needs to lock {} KiB of memory, but the limit for the whole process is {} KiB; raise \
+         it with `ulimit -l unlimited`, or with `--ulimit memlock=-1` for a container",
+        need.div_ceil(1024),
+        limit / 1024
+    )]
+    LockedMemory {
+        /// The bytes that were to be pinned.
+        need: u64,
+        /// `RLIMIT_MEMLOCK`.
+        limit: u64,
+    },
+    /// An access doesn't lie within its region.
+    #[error("{len} elements from offset {offset} don't lie within a region of {limit}")]
+    OutOfBounds {
+        /// Its first element.
+        offset: usize,
+        /// Its length.
+        len: usize,
+        /// The region's length.
+        limit: usize,
+    },
+    /// A region's owner doesn't allow this kind of access.
+    #[error("rank {peer} has opened the region to {granted}, and not to {wanted}")]
+    Forbidden {
+        /// The owner.
+        peer: usize,
+        /// What the access needs.
+        wanted: Rights,
+        /// What the owner allows.
+        granted: Rights,
+    },
+    /// A descriptor is not one that its supposed owner made.
+    #[error("the descriptor was not exported by rank {peer}")]
+    ForeignDescriptor {
+        /// The supposed owner.
+        peer: usize,
+    },
+    /// A descriptor has outlived its region.
+    #[error("the descriptor is stale: rank {peer} has dropped its region")]
+    StaleDescriptor {
+        /// The owner.
+        peer: usize,
+    },
+    /// A rank is out of range.
+    #[error("there is no rank {rank} among {size}")]
+    NoSuchRank {
+        /// The rank.
+        rank: usize,
+        /// The number of ranks.
+        size: usize,
     },
 }
 

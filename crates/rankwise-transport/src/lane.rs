@@ -1,44 +1,26 @@
 use std::collections::HashMap;
-use std::ops::{Deref, DerefMut};
 use std::sync::Arc;
 use std::task::Waker;
 use std::time::Duration;
 
 use rankwise_platform::{Bell, Interest, Sleeper, Span};
 
-use crate::channel::Watched;
-use crate::endpoint::Link;
-use crate::{Abort, Channel, Endpoint, Envelope, Error, Message, Progress, Result, shm, tcp};
+use crate::channel::{MOST_WATCHED, Reach, Watched};
+use crate::link::{Open, Opening};
+use crate::wait::Patience;
+use crate::{Abort, Channel, Endpoint, Envelope, Error, Message, Progress, Result, shm};
 
 /// Names one of a lane's open channels.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Port(usize);
 
-enum Open {
-    Shm(Box<shm::ShmChannel>),
-    Other(Box<dyn Watched>),
-}
-
-impl Deref for Open {
-    type Target = dyn Watched;
-
-    #[inline]
-    fn deref(&self) -> &Self::Target {
-        match self {
-            Self::Shm(channel) => &**channel,
-            Self::Other(channel) => &**channel,
-        }
-    }
-}
-
-impl DerefMut for Open {
-    #[inline]
-    fn deref_mut(&mut self) -> &mut Self::Target {
-        match self {
-            Self::Shm(channel) => &mut **channel,
-            Self::Other(channel) => &mut **channel,
-        }
-    }
+/// A channel that was asked for and isn't open.
+#[derive(Default)]
+enum Pending {
+    #[default]
+    Link,
+    Peer(Box<dyn Opening>),
+    Failed(Error),
 }
 
 /// One user's channels to its peers, and the means to wait on all of them at once.
@@ -48,8 +30,8 @@ pub struct Lane {
     ports: HashMap<usize, Port>,
     /// The ports whose channels may hold bytes that are still to be sent.
     queueing: Vec<Port>,
-    /// Channels that were asked for and aren't open: the link is missing, or the peer's half is.
-    opening: HashMap<usize, Option<shm::Opening>>,
+    pending: HashMap<usize, Pending>,
+    pub(crate) patience: Patience,
     bell: Arc<Bell>,
     sleeper: Sleeper,
     abort: Abort,
@@ -63,7 +45,8 @@ impl Lane {
             channels: Vec::new(),
             ports: HashMap::new(),
             queueing: Vec::new(),
-            opening: HashMap::new(),
+            pending: HashMap::new(),
+            patience: Patience::of(endpoint.options()),
             bell: Arc::new(Bell::new().map_err(Error::system("make an event descriptor"))?),
             sleeper: Sleeper::default(),
             abort,
@@ -85,39 +68,52 @@ impl Lane {
 
     /// Starts or continues opening the channel to `peer`, without blocking. Both ends call this.
     pub fn open(&mut self, peer: usize) -> Result<Option<Port>> {
+        self.open_as(peer, self.id)
+    }
+
+    /// As [`open`](Self::open), but it meets the peer's lane `id`.
+    pub(crate) fn open_as(&mut self, peer: usize, id: u32) -> Result<Option<Port>> {
         if let Some(&port) = self.ports.get(&peer) {
             return Ok(Some(port));
         }
-        let half = self.opening.entry(peer).or_default();
-        let Some(link) = self.endpoint.link(peer, &Waker::from(self.bell.clone()))? else {
-            return Ok(None);
-        };
-        let channel = match link {
-            Link::Tcp(link) => {
-                Open::Other(Box::new(tcp::TcpChannel::new(link, self.id, self.bell.clone())))
-            }
-            Link::Shm(link) => {
-                let half = match half {
-                    Some(half) => half,
-                    None => half.insert(shm::Opening::new(link, self.id, &self.endpoint)?),
-                };
-                match half.poll(&self.bell, &self.endpoint)? {
-                    Some(channel) => Open::Shm(Box::new(channel)),
-                    None => return Ok(None),
-                }
-            }
-        };
+        let polled = self.poll_pending(peer, id).inspect_err(|failure| {
+            self.pending.insert(peer, Pending::Failed(failure.clone()));
+        });
+        let Some(channel) = polled? else { return Ok(None) };
         let port = Port(self.channels.len());
         if channel.queues() {
             self.queueing.push(port);
         }
         self.channels.push((peer, channel));
         self.ports.insert(peer, port);
-        self.opening.remove(&peer);
-        self.sleeper.reserve(2 * self.channels.len() + 2);
+        self.pending.remove(&peer);
+        self.sleeper.reserve(MOST_WATCHED * self.channels.len() + 2);
         // The channel has missed any `arm` so far, and any ring, so the next sleep must not last.
         self.bell.ring();
         Ok(Some(port))
+    }
+
+    fn poll_pending(&mut self, peer: usize, id: u32) -> Result<Option<Open>> {
+        let pending = self.pending.entry(peer).or_default();
+        if matches!(pending, Pending::Link)
+            && let Some(link) = self.endpoint.link(peer, &Waker::from(self.bell.clone()))?
+        {
+            *pending = Pending::Peer(link.open(id, &self.bell, &self.endpoint)?);
+        }
+        match pending {
+            Pending::Link => Ok(None),
+            Pending::Peer(opening) => opening.poll(),
+            Pending::Failed(failure) => Err(failure.clone()),
+        }
+    }
+
+    pub(crate) fn reach(&mut self, port: Port) -> Reach<'_> {
+        self.channels[port.0].1.reach()
+    }
+
+    /// Ringing it ends a sleep of this lane.
+    pub(crate) fn bell(&self) -> &Arc<Bell> {
+        &self.bell
     }
 
     /// The channel behind a port of this lane.
@@ -238,7 +234,11 @@ impl Lane {
     pub(crate) fn sleep(&mut self, limit: Duration) -> Result<()> {
         self.sleeper.watch(&*self.bell, Interest::Read).watch(self.abort.bell(), Interest::Read);
         self.channels.iter().for_each(|(_, channel)| channel.watch(&mut self.sleeper));
-        self.opening.values().flatten().for_each(|half| half.watch(&mut self.sleeper));
+        for pending in self.pending.values() {
+            if let Pending::Peer(opening) = pending {
+                opening.watch(&mut self.sleeper);
+            }
+        }
         let slept = self.sleeper.sleep(limit);
         self.bell.silence();
         slept.map_err(Error::system("sleep"))
@@ -247,9 +247,22 @@ impl Lane {
     /// The peers that were awaited since [`arm`](Self::arm).
     pub(crate) fn awaited(&self) -> Vec<usize> {
         let open = self.channels.iter().filter(|(_, channel)| channel.is_awaited());
-        let mut peers: Vec<_> = open.map(|(peer, _)| peer).chain(self.opening.keys()).collect();
+        let pending = self.pending.iter().filter(|it| !matches!(it.1, Pending::Failed(_)));
+        let mut peers: Vec<_> = open.map(|it| it.0).chain(pending.map(|it| *it.0)).collect();
         peers.sort_unstable();
-        peers.into_iter().copied().collect()
+        peers
+    }
+}
+
+impl Drop for Lane {
+    fn drop(&mut self) {
+        // Closing a channel in a forked child would close it for the parent.
+        if self.endpoint.is_inherited() {
+            std::mem::forget((
+                std::mem::take(&mut self.channels),
+                std::mem::take(&mut self.pending),
+            ));
+        }
     }
 }
 

@@ -1,4 +1,4 @@
-//! Message channels between ranks, over shared memory and TCP.
+//! Message channels between ranks, over shared memory, TCP and RDMA.
 //!
 //! A rank has one [`Endpoint`], which opens a *link* to a peer on first use, through a
 //! [`Connector`]. A link carries any number of *lanes*. Each [`Lane`] has a [`Channel`] to each
@@ -19,14 +19,22 @@
 //! # sender.join().unwrap()?;
 //! # Ok::<(), rankwise_transport::Error>(())
 //! ```
+//!
+//! Network links are TCP, unless the endpoints' [`Options`] have a [`Nic`], which needs the feature
+//! `rdma`. On each transport, [`OneSided`] puts into and gets from a peer's [`Region`].
 
 mod abort;
 mod channel;
 mod connector;
 mod endpoint;
 mod error;
-mod heap;
 mod lane;
+mod link;
+mod memory;
+mod nic;
+mod one_sided;
+#[cfg(feature = "rdma")]
+mod rdma;
 mod shm;
 mod tcp;
 mod wait;
@@ -36,7 +44,9 @@ pub use channel::{Channel, Envelope, LEAST_LOAN, Message, Slot};
 pub use connector::{Connector, InProcess, Route};
 pub use endpoint::{Endpoint, Options};
 pub use error::{Error, Result};
-pub use heap::SharedBuffer;
 pub use lane::{Lane, Port};
+pub use memory::{Descriptor, Region, Rights, SharedBuffer};
+pub use nic::{Nic, RdmaCounters, RdmaOptions};
+pub use one_sided::{OneSided, Remote, Transfer};
 pub use rankwise_platform::{Socket, Span};
 pub use wait::Progress;

@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 use std::{hint, thread};
 
-use crate::{Error, Lane, Result};
+use crate::{Error, Lane, Options, Result};
 
 /// Tries before the first yield: some tens of microseconds, which covers a peer's tile.
 const SPINS: u32 = 1000;
@@ -24,7 +24,24 @@ pub enum Progress<T = ()> {
     Stuck,
 }
 
+/// How long a lane spins, and how long it waits.
+pub(crate) struct Patience {
+    spins: u32,
+    limit: Duration,
+}
+
+impl Patience {
+    pub(crate) fn of(options: &Options) -> Self {
+        Self { spins: if options.crowded { 0 } else { SPINS }, limit: options.timeout }
+    }
+}
+
 impl Lane {
+    /// Suits the lane to a thread that serves: it leaves the core to others, and never times out.
+    pub(crate) fn wait_in_background(&mut self) {
+        self.patience = Patience { spins: 0, limit: Duration::MAX };
+    }
+
     /// Repeats `attempt` until it is done, it fails, the lane is aborted, or it has been stuck for
     /// the endpoint's time limit.
     ///
@@ -35,11 +52,10 @@ impl Lane {
         mut attempt: impl FnMut(&mut Self) -> std::result::Result<Progress<T>, E>,
     ) -> std::result::Result<T, E> {
         self.abort().check()?;
-        let spins = if self.endpoint().options().crowded { 0 } else { SPINS };
         let mut idle = 0;
         loop {
             let mut progress = attempt(self)?;
-            if matches!(progress, Progress::Stuck) && idle >= spins {
+            if matches!(progress, Progress::Stuck) && idle >= self.patience.spins {
                 progress = self.rest(&mut attempt)?;
             }
             match progress {
@@ -90,7 +106,7 @@ impl Lane {
 
     fn sleep_within_limit(&mut self, since: Instant) -> Result<()> {
         self.abort().check()?;
-        let after = self.endpoint().options().timeout;
+        let after = self.patience.limit;
         match after.checked_sub(since.elapsed()) {
             Some(left) => self.sleep(left),
             None => Err(Error::Timeout { peers: self.awaited(), after }),

@@ -7,20 +7,32 @@ use std::{fmt, io};
 use parking_lot::Mutex;
 use rankwise_cluster::{Layout, Member};
 use rankwise_executor::{Board, Call, Executor};
-use rankwise_transport::{Abort, Connector, Endpoint, InProcess, Route, Socket};
+use rankwise_transport::{Abort, Connector, Endpoint, InProcess, OneSided, Route, Socket};
 
-use crate::{Config, Error, Pod, Result, SharedBuffer, Signature, Topology, Transport};
+use crate::{
+    Config, Error, Nic, Pod, Result, SharedBuffer, Signature, Topology, Transport, TransportError,
+    network,
+};
+
+const COLLECTIVE_LANE: u32 = 0;
+const WINDOW_LANES: [u32; 2] = [1, 2];
 
 /// One rank's membership of a group, through which it makes collective calls.
 ///
 /// All ranks must make the same calls in the same order. Calls from several threads take turns. A
 /// wrong argument is an error before anything is sent, and does no harm. After any other error
 /// the output is unspecified, and each later call gives the same cause.
+///
+/// Drop it before the process exits: over RDMA, that waits until its last messages have arrived. A
+/// forked child may drop it, and must not use it.
 pub struct Communicator {
     rank: usize,
     executor: Mutex<Executor>,
     board: Arc<Board>,
     topology: Topology,
+    /// Started by the first window.
+    one_sided: Mutex<Option<Arc<OneSided>>>,
+    abort: Abort,
     endpoint: Endpoint,
 }
 
@@ -47,14 +59,21 @@ impl Communicator {
         }
         // Wrong settings are refused before the other ranks are waited for.
         let alone = Layout::on_one_machine(Topology::one_host(1), 1.0);
-        config.selector_for(&alone)?;
+        config.selector_without_rdma(&alone)?;
         let Some(ticket) = config.ticket()? else {
             let connector = InProcess::connectors(1, |_, _| Route::SharedMemory).remove(0);
-            return Self::assemble(config, rank, connector, &alone);
+            return Self::assemble(config, rank, connector, &alone, None);
         };
-        let member = Member::join(&ticket).map_err(|cause| Error::Start { rank, cause })?;
+        let mut attempt = Err(String::new());
+        let report = |layout: &Layout| {
+            attempt = config.try_rdma(layout, rank, 1);
+            network::report(&attempt)
+        };
+        let joined = Member::join_and_agree(&ticket, report, network::decide);
+        let (member, obstacle) = joined.map_err(|cause| Error::Start { rank, cause })?;
         let layout = member.layout().clone();
-        Self::assemble(config, rank, Dialler(member), &layout)
+        let nic = config.conclude(&layout, rank, attempt, &obstacle)?;
+        Self::assemble(config, rank, Dialler(member), &layout, nic)
     }
 
     pub(crate) fn assemble(
@@ -62,6 +81,7 @@ impl Communicator {
         rank: usize,
         connector: impl Connector + 'static,
         layout: &Layout,
+        nic: Option<Nic>,
     ) -> Result<Self> {
         let hosts = layout.topology.hosts();
         if let (Transport::Shm, [first, second, ..]) = (config.transport, hosts) {
@@ -69,14 +89,17 @@ impl Communicator {
                 format!("it is shm, but ranks {} and {} can't share memory", first[0], second[0]);
             return Err(Error::setting("TRANSPORT", problem));
         }
-        let (options, selector) = (config.options_for(layout), config.selector_for(layout)?);
+        let options = config.options_for(layout, nic);
+        let selector = config.selector_for(layout, options.slot_size)?;
         let refused = |cause| Error::Resource { rank, cause };
         let endpoint = Endpoint::new(connector, options).map_err(refused)?;
-        let lane = Abort::new().and_then(|abort| endpoint.lane(0, abort)).map_err(refused)?;
+        let abort = Abort::new().map_err(refused)?;
+        let lane = endpoint.lane(COLLECTIVE_LANE, abort.clone()).map_err(refused)?;
         let executor =
             Executor::new(rank, lane, selector).map_err(|why| Error::setting("RANK", why))?;
         let (board, topology) = (executor.board().clone(), layout.topology.clone());
-        Ok(Self { rank, executor: Mutex::new(executor), board, topology, endpoint })
+        let (executor, one_sided) = (Mutex::new(executor), Mutex::default());
+        Ok(Self { rank, executor, board, topology, one_sided, abort, endpoint })
     }
 
     /// This rank, from 0.
@@ -101,11 +124,30 @@ impl Communicator {
         self.board.latest()
     }
 
-    /// Allocates `len` zeroed elements that peers on this host read in place, which saves a copy in
-    /// each call that is given them or a part of them. The other ranks take no part in it, and may
-    /// use ordinary buffers in the same calls.
+    /// The port over which this rank reaches its peers by RDMA, if the job does.
+    pub fn nic(&self) -> Option<&Nic> {
+        self.endpoint.options().nic.as_ref()
+    }
+
+    /// Allocates `len` zeroed elements that peers read in place, on this host or by RDMA. That saves
+    /// a copy in each call that is given them or a part of them. The other ranks take no part in
+    /// it, and may use ordinary buffers in the same calls.
     pub fn alloc<T: Pod>(&self, len: usize) -> Result<SharedBuffer<T>> {
         self.endpoint.alloc(len).map_err(|cause| Error::Resource { rank: self.rank, cause })
+    }
+
+    pub(crate) fn endpoint(&self) -> &Endpoint {
+        &self.endpoint
+    }
+
+    pub(crate) fn one_sided(&self) -> std::result::Result<Arc<OneSided>, TransportError> {
+        let mut one_sided = self.one_sided.lock();
+        if let Some(running) = &*one_sided {
+            return Ok(running.clone());
+        }
+        let abort = self.abort.clone();
+        let started = OneSided::new(&self.endpoint, self.rank, self.size(), WINDOW_LANES, abort)?;
+        Ok(one_sided.insert(Arc::new(started)).clone())
     }
 
     #[inline]

@@ -3,6 +3,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use rankwise_schedule::Template;
+use rankwise_transport::RdmaOptions;
 
 use crate::{Address, Secret};
 
@@ -10,13 +11,22 @@ use crate::{Address, Secret};
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Transport {
-    /// Shared memory within a host, and TCP between hosts.
+    /// Shared memory within a host. Between hosts RDMA if all ranks have it, and else TCP.
     #[default]
     Auto,
     /// Shared memory alone. Starting fails if the ranks are on several hosts.
     Shm,
     /// TCP, even within a host.
     Tcp,
+    /// RDMA, even within a host. Starting fails if some rank doesn't have it.
+    Rdma,
+}
+
+impl Transport {
+    /// Whether even ranks of one host go through the network.
+    pub(crate) fn is_network(self) -> bool {
+        matches!(self, Self::Tcp | Self::Rdma)
+    }
 }
 
 /// The settings of a communicator. Each field is also the variable `RANKWISE_` and its name in
@@ -45,6 +55,18 @@ pub struct Config {
     /// Whether peers on this host may read large messages straight out of ordinary buffers.
     /// `None` allows it only where ranks outnumber cores.
     pub single_copy: Option<bool>,
+    /// The RDMA ports to choose from, each written `DEVICE` or `DEVICE:PORT`. Empty allows all.
+    pub rdma_device: Vec<String>,
+    /// The entry of the port's GID table to send from, instead of a routable one or the LID.
+    pub rdma_gid_index: Option<u8>,
+    /// An RDMA packet is sent again after 4.096 µs times 2 to this power, which is from 1 to 31.
+    pub rdma_timeout: u8,
+    /// How often an RDMA packet is sent again before the link fails, from 0 to 7.
+    pub rdma_retries: u8,
+    /// On RoCE v2, the IP header's DSCP and ECN bits.
+    pub rdma_traffic_class: u8,
+    /// The priority of RDMA packets on the link, from 0 to 15.
+    pub rdma_service_level: u8,
     /// Forces templates, instead of the cheapest for each call.
     pub template: Option<String>,
     /// Whether each reduction goes in the order of a serial loop over the ranks, so that its bits
@@ -80,6 +102,7 @@ impl Config {
 
 impl Default for Config {
     fn default() -> Self {
+        let rdma = RdmaOptions::default();
         Self {
             rank: 0,
             size: 1,
@@ -90,6 +113,12 @@ impl Default for Config {
             ifname: None,
             transport: Transport::Auto,
             single_copy: None,
+            rdma_device: rdma.devices,
+            rdma_gid_index: rdma.gid_index,
+            rdma_timeout: rdma.timeout,
+            rdma_retries: rdma.retries,
+            rdma_traffic_class: rdma.traffic_class,
+            rdma_service_level: rdma.service_level,
             template: None,
             reproducible: false,
             tuning: None,

@@ -41,6 +41,14 @@ pub enum Error {
         /// Why it failed.
         cause: CallError,
     },
+    /// A [`Window`](crate::Window) could not be made, or an access to one failed.
+    #[error("a window failed on rank {rank}: {cause}")]
+    Window {
+        /// This rank.
+        rank: usize,
+        /// Why it failed.
+        cause: TransportError,
+    },
 }
 
 impl Error {

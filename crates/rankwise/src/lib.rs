@@ -1,4 +1,4 @@
-//! Collective communication: all-reduce and its relatives, over shared memory and TCP.
+//! Collective communication: all-reduce and its relatives, over shared memory, TCP and RDMA.
 //!
 //! ```
 //! use rankwise::{Communicator, Op};
@@ -11,27 +11,35 @@
 //! # Ok::<(), rankwise::Error>(())
 //! ```
 //!
-//! [`spawn`] runs ranks as threads instead. [`Config`] lists the settings.
+//! [`spawn`] runs ranks as threads instead. [`Config`] lists the settings. RDMA needs the cargo
+//! feature `rdma`.
 #![forbid(unsafe_code)]
 
 mod collectives;
 mod communicator;
 mod config;
+mod diagnosis;
 mod error;
+mod network;
 mod settings;
 mod setup;
 mod threads;
 mod uneven;
+mod window;
 
 pub use bytemuck::Pod;
 pub use communicator::Communicator;
 pub use config::{Config, Transport};
+pub use diagnosis::Finding;
 pub use error::{Error, Result};
 pub use rankwise_cluster::{Address, Secret};
 pub use rankwise_executor::{Candidate, Error as CallError, Request, Selector, Signature};
 pub use rankwise_reduce::{DataType, Element, F8E4M3, F8E5M2, Op, bf16, f16};
 pub use rankwise_schedule::{self as schedule, Collective};
 pub use rankwise_topology::{self as topology, Topology};
-pub use rankwise_transport::{Error as TransportError, SharedBuffer};
+pub use rankwise_transport::{
+    Error as TransportError, Nic, RdmaCounters, Rights, SharedBuffer, Transfer,
+};
 pub use settings::Setting;
 pub use threads::{spawn, spawn_with};
+pub use window::Window;

@@ -1,6 +1,8 @@
 //! The one table of settings, which reads the environment and feeds the manual.
 
 use std::ffi::OsString;
+use std::fmt::Display;
+use std::str::FromStr;
 use std::time::Duration;
 
 use rankwise_topology::MAX_RANKS;
@@ -69,17 +71,17 @@ impl Setting {
         Self {
             name: "IFNAME",
             default: "the way to the root",
-            meaning: "The network interface for TCP.",
+            meaning: "The network interface for TCP, over which RDMA is set up too.",
             apply: |config, text| parse(text).map(|it| config.ifname = Some(it)),
         },
         Self {
             name: "TRANSPORT",
             default: "`auto`",
-            meaning: "`auto` is shared memory within a host and TCP between hosts. `shm` or `tcp` \
-                      uses that alone.",
+            meaning: "`auto` is shared memory within a host, and between hosts RDMA if all ranks \
+                      have it and else TCP. `shm`, `tcp` or `rdma` uses that alone.",
             apply: |config, text| {
-                let choices =
-                    [("auto", Transport::Auto), ("shm", Transport::Shm), ("tcp", Transport::Tcp)];
+                use Transport::*;
+                let choices = [("auto", Auto), ("shm", Shm), ("tcp", Tcp), ("rdma", Rdma)];
                 one_of(text, &choices).map(|it| config.transport = it)
             },
         },
@@ -89,6 +91,47 @@ impl Setting {
             meaning: "Whether peers on the host read large messages straight out of ordinary \
                       buffers, where the kernel allows it.",
             apply: |config, text| switch(text).map(|it| config.single_copy = Some(it)),
+        },
+        Self {
+            name: "RDMA_DEVICE",
+            default: "all",
+            meaning: "The RDMA ports to choose from: a list, with commas, of `DEVICE` or \
+                      `DEVICE:PORT`, as in `mlx5_0,mlx5_2:1`.",
+            apply: |config, text| {
+                let names = text.split([',', ' ']).filter(|name| !name.is_empty());
+                config.rdma_device = names.map(String::from).collect();
+                Ok(())
+            },
+        },
+        Self {
+            name: "RDMA_GID_INDEX",
+            default: "a routable GID, or the LID",
+            meaning: "The entry of the port's GID table to send from, 0 to 255.",
+            apply: |config, text| number(text, 0, 255).map(|it| config.rdma_gid_index = Some(it)),
+        },
+        Self {
+            name: "RDMA_TIMEOUT",
+            default: "18",
+            meaning: "A packet is sent again after 4.096 µs times 2 to this power, 1 to 31.",
+            apply: |config, text| number(text, 1, 31).map(|it| config.rdma_timeout = it),
+        },
+        Self {
+            name: "RDMA_RETRIES",
+            default: "7",
+            meaning: "How often a packet is sent again before the link fails, 0 to 7.",
+            apply: |config, text| number(text, 0, 7).map(|it| config.rdma_retries = it),
+        },
+        Self {
+            name: "RDMA_TRAFFIC_CLASS",
+            default: "0",
+            meaning: "On RoCE v2, the IP header's DSCP and ECN bits, 0 to 255.",
+            apply: |config, text| number(text, 0, 255).map(|it| config.rdma_traffic_class = it),
+        },
+        Self {
+            name: "RDMA_SERVICE_LEVEL",
+            default: "0",
+            meaning: "The packets' priority on the link, 0 to 15.",
+            apply: |config, text| number(text, 0, 15).map(|it| config.rdma_service_level = it),
         },
         Self {
             name: "TEMPLATE",
@@ -165,12 +208,12 @@ impl Config {
     }
 }
 
-fn parse<T: std::str::FromStr<Err: ToString>>(text: &str) -> Parsed<T> {
+fn parse<T: FromStr<Err: ToString>>(text: &str) -> Parsed<T> {
     text.parse().map_err(|why: T::Err| why.to_string())
 }
 
-fn number(text: &str, least: usize, most: usize) -> Parsed<usize> {
-    let number = text.parse().ok().filter(|number| (least..=most).contains(number));
+fn number<T: FromStr + PartialOrd + Display>(text: &str, least: T, most: T) -> Parsed<T> {
+    let number = text.parse().ok().filter(|number| least <= *number && *number <= most);
     number.ok_or_else(|| format!("write a whole number from {least} to {most}"))
 }
 
@@ -213,10 +256,12 @@ mod tests {
             ("TRANSPORT", "TCP"),
             ("TIMEOUT", "2.5s"),
             ("ROOT", ""),
+            ("RDMA_DEVICE", "mlx5_0, mlx5_2:1,"),
         ];
         let config = read(&variables).unwrap();
         assert_eq!((config.rank, config.size, config.transport), (1, 4, Transport::Tcp));
         assert_eq!((config.timeout, config.root), (Duration::from_millis(2500), None));
+        assert_eq!(config.rdma_device, ["mlx5_0", "mlx5_2:1"]);
     }
 
     #[test]
@@ -232,6 +277,12 @@ mod tests {
             ("TIMEOUT", "nan"),
             ("TIMEOUT", "5ms"),
             ("LOG", "loud"),
+            ("RDMA_GID_INDEX", "256"),
+            ("RDMA_TIMEOUT", "0"),
+            ("RDMA_TIMEOUT", "32"),
+            ("RDMA_RETRIES", "8"),
+            ("RDMA_TRAFFIC_CLASS", "-1"),
+            ("RDMA_SERVICE_LEVEL", "16"),
         ];
         for (name, value) in malformed {
             let message = read(&[(name, value)]).unwrap_err().to_string();

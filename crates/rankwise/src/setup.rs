@@ -8,7 +8,7 @@ use rankwise_schedule::Model;
 use rankwise_topology::{Costs, RankTable};
 use rankwise_transport::Options;
 
-use crate::{Config, Error, Result, Topology, Transport};
+use crate::{Config, Error, Nic, Result, Topology, Transport};
 
 impl Config {
     /// The selector that a job with these settings would have on a cluster of real hosts, with a
@@ -16,22 +16,26 @@ impl Config {
     pub fn selector(&self, topology: Topology) -> Result<Selector> {
         let mut layout = Layout::on_one_machine(topology, 1.0);
         layout.one_machine = false;
-        self.selector_for(&layout)
+        self.selector_without_rdma(&layout)
     }
 
     /// The selector that a job with these settings has when its hosts are pretend ones on one
     /// machine of `cores` cores.
     pub fn selector_on_one_machine(&self, topology: Topology, cores: usize) -> Result<Selector> {
         let crowding = topology.size() as f64 / cores.max(1) as f64;
-        self.selector_for(&Layout::on_one_machine(topology, crowding))
+        self.selector_without_rdma(&Layout::on_one_machine(topology, crowding))
     }
 
-    pub(crate) fn selector_for(&self, layout: &Layout) -> Result<Selector> {
-        let mut model = Model::new(layout.topology.clone(), self.options_for(layout).slot_size);
+    pub(crate) fn selector_without_rdma(&self, layout: &Layout) -> Result<Selector> {
+        self.selector_for(layout, self.options_for(layout, None).slot_size)
+    }
+
+    pub(crate) fn selector_for(&self, layout: &Layout, slot_size: usize) -> Result<Selector> {
+        let mut model = Model::new(layout.topology.clone(), slot_size);
         model.crowding = layout.crowding;
         let untuned = if layout.one_machine { Costs::one_machine() } else { Costs::default() };
         model.costs = self.tuned_costs()?.unwrap_or(untuned);
-        if self.transport == Transport::Tcp {
+        if self.transport.is_network() {
             model.costs = model.costs.without_shared_memory();
         }
         let mut selector = Selector::new(model, self.templates().to_vec());
@@ -43,9 +47,16 @@ impl Config {
         Ok(selector)
     }
 
-    pub(crate) fn options_for(&self, layout: &Layout) -> Options {
+    pub(crate) fn options_for(&self, layout: &Layout, nic: Option<Nic>) -> Options {
         let largest_host = layout.topology.hosts().iter().map(Vec::len).max().unwrap_or(1);
-        let mut options = Options::for_peers(largest_host - 1);
+        let mut options = match self.transport {
+            Transport::Tcp => Options::for_tcp_peers(layout.topology.size() - 1),
+            Transport::Auto if largest_host == 1 && nic.is_none() => {
+                Options::for_tcp_peers(layout.topology.size() - 1)
+            }
+            _ => Options::for_peers(largest_host - 1),
+        };
+        options.nic = nic;
         options.crowded = layout.crowding > 1.0;
         options.single_copy = self.single_copy.unwrap_or(options.crowded);
         options.timeout = self.timeout;
@@ -66,7 +77,7 @@ impl Config {
             (ticket.host, ticket.pod) = (entry.host.clone(), entry.pod.clone().unwrap_or_default());
             ticket.address = entry.address;
         }
-        ticket.tcp_only = self.transport == Transport::Tcp;
+        ticket.network_only = self.transport.is_network();
         ticket.interface = self.ifname.clone();
         ticket.timeout = self.timeout;
 

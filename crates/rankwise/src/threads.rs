@@ -9,7 +9,7 @@ use rankwise_cluster::Layout;
 use rankwise_topology::MAX_RANKS;
 use rankwise_transport::{InProcess, Route};
 
-use crate::{Communicator, Config, Error, Result, Topology, Transport, TransportError};
+use crate::{Communicator, Config, Error, Result, Topology, TransportError, network};
 
 /// Runs `work` on `size` threads, each with the communicator of one rank, and gives their results
 /// in rank order. The `RANKWISE_*` variables apply, but for those that place a rank in a job.
@@ -34,7 +34,7 @@ pub fn spawn<T: Send>(
 }
 
 /// As [`spawn`], with the settings of `config` and a thread for each rank of `topology`. Its hosts
-/// are pretend ones, which talk over TCP on loopback.
+/// are pretend ones, which talk over RDMA or over TCP on loopback.
 ///
 /// Each pair of ranks takes a few descriptors, so this raises the process's soft limit on them.
 pub fn spawn_with<T: Send>(
@@ -48,20 +48,28 @@ pub fn spawn_with<T: Send>(
     let cores = thread::available_parallelism().map_or(1, NonZero::get);
     let crowding = topology.size() as f64 / cores as f64;
     let layout = Layout::on_one_machine(topology.clone(), crowding);
-    let (places, tcp_only) = (topology.clone(), config.transport == Transport::Tcp);
+    let (places, network_only) = (topology.clone(), config.transport.is_network());
     let connectors = InProcess::connectors(topology.size(), move |a, b| {
-        if tcp_only || places.host_of(a) != places.host_of(b) {
-            Route::Tcp
+        if network_only || places.host_of(a) != places.host_of(b) {
+            Route::Network
         } else {
             Route::SharedMemory
         }
     });
 
+    let size = topology.size();
+    let attempts: Vec<_> = (0..size).map(|rank| config.try_rdma(&layout, rank, size)).collect();
+    let obstacle = network::decide(attempts.iter().map(network::report).collect());
+    let conclude = |(rank, attempt)| config.conclude(&layout, rank, attempt, &obstacle);
+    let nics: Vec<_> = attempts.into_iter().enumerate().map(conclude).collect::<Result<_>>()?;
+
     let first_error = OnceLock::new();
     let fail = |error| _ = first_error.set(error);
-    let run = |rank, connector| {
+    let run = |rank: usize, connector| {
+        let nic = nics[rank].clone();
         // The error is noted while the communicator lives, since dropping that fails the peers.
-        let comm = Communicator::assemble(config, rank, connector, &layout).map_err(fail).ok()?;
+        let comm =
+            Communicator::assemble(config, rank, connector, &layout, nic).map_err(fail).ok()?;
         work(&comm).map_err(fail).ok()
     };
     let results: Vec<Option<T>> = thread::scope(|scope| {

@@ -3,7 +3,7 @@
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;
 
-use rankwise::{Communicator, Result, Transport};
+use rankwise::{Communicator, Config, Result, Transport};
 use rankwise_tests::{Job, as_rank};
 
 use crate::make_every_call;
@@ -61,24 +61,26 @@ fn check_warm_calls(
     Ok(())
 }
 
-#[test]
-fn a_warm_call_allocates_nothing() {
+pub(crate) fn make_warm_calls(config: Config) -> Result<()> {
     // Counts share a plan while they have the same order of magnitude, as these do less 0 to 7.
     const BLOCKS: [usize; 4] = [30, 400, 6 << 10, 300 << 10];
-    as_rank(|config| {
-        let comm = Communicator::new(&config)?;
-        assert_ne!(allocations_in(|| comm.barrier())?, 0, "a cold call shows on the counter");
-        let len = BLOCKS[3] * comm.size();
-        let mut private = [vec![0.0; len], vec![0.0; len]];
-        let mut shared = [comm.alloc(len)?, comm.alloc(len)?];
-        for block in BLOCKS {
-            let [input, output] = &mut private;
-            check_warm_calls(&comm, input, output, block)?;
-            let [input, output] = &mut shared;
-            check_warm_calls(&comm, input, output, block)?;
-        }
-        Ok(())
-    });
+    let comm = Communicator::new(&config)?;
+    assert_ne!(allocations_in(|| comm.barrier())?, 0, "a cold call shows on the counter");
+    let len = BLOCKS[3] * comm.size();
+    let mut private = [vec![0.0; len], vec![0.0; len]];
+    let mut shared = [comm.alloc(len)?, comm.alloc(len)?];
+    for block in BLOCKS {
+        let [input, output] = &mut private;
+        check_warm_calls(&comm, input, output, block)?;
+        let [input, output] = &mut shared;
+        check_warm_calls(&comm, input, output, block)?;
+    }
+    Ok(())
+}
+
+#[test]
+fn a_warm_call_allocates_nothing() {
+    as_rank(make_warm_calls);
     for job in [Job::on(2), Job::on(4), Job::on(2).over(Transport::Tcp), Job::on("2,2")] {
         job.launch().succeed();
     }

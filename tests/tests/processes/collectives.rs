@@ -1,11 +1,12 @@
 //! Results across address spaces, after a real rendezvous.
 
-use rankwise::{Collective, Communicator, Transport};
+use rankwise::{Collective, Communicator, Config, Result, Transport};
 use rankwise_tests::{Case, Job, Style, as_rank, check, report};
 
 /// Every collective, at sizes that travel in each way, from private, shared and mixed memory.
 pub(crate) fn check_every_way(comm: &Communicator) {
-    let tile = Job::new(comm.topology().clone()).tile(4);
+    // That of shared memory and RDMA. Between few ranks, TCP's is up to four times as long.
+    let tile = Job::on(2).tile(4);
     for count in [0, 5, 1031, 2 * tile + 1] {
         let cases = Case::every_collective(comm.size(), count);
         for styles in [&[Style::APART][..], &Style::all()[1..2], &Style::all()] {
@@ -34,13 +35,15 @@ fn every_collective_is_right_on_each_transport() {
     }
 }
 
+pub(crate) fn broadcast_and_leave(config: Config) -> Result<()> {
+    let comm = Communicator::new(&config)?;
+    comm.barrier()?;
+    check(&comm, &[Case::new(Collective::Broadcast, 1_000_003)]);
+    Ok(())
+}
+
 #[test]
 fn a_rank_may_exit_as_soon_as_its_last_call_returns() {
-    as_rank(|config| {
-        let comm = Communicator::new(&config)?;
-        comm.barrier()?;
-        check(&comm, &[Case::new(Collective::Broadcast, 1_000_003)]);
-        Ok(())
-    });
+    as_rank(broadcast_and_leave);
     Job::on_each_transport(3).iter().for_each(|job| job.launch().succeed());
 }

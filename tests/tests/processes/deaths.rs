@@ -6,7 +6,7 @@ use rankwise::{Communicator, Op};
 use rankwise_tests::{Job, as_rank, report};
 
 /// Rank 1 is killed once both have reported, and rank 0 must name it.
-fn survivor_names_the_dead(len: usize, victim_takes_part: bool) {
+pub(crate) fn survivor_names_the_dead(jobs: &[Job], len: usize, victim_takes_part: bool) {
     as_rank(|config| {
         let comm = Communicator::new(&config)?;
         let mut buffer = vec![0u8; len];
@@ -23,7 +23,7 @@ fn survivor_names_the_dead(len: usize, victim_takes_part: bool) {
         report(error);
         Ok(())
     });
-    for job in Job::on_each_transport(2) {
+    for job in jobs {
         let mut ranks = job.launch();
         assert_eq!([0, 1].map(|rank| ranks.next_report(rank)), ["running"; 2]);
         ranks.kill(1);
@@ -34,12 +34,12 @@ fn survivor_names_the_dead(len: usize, victim_takes_part: bool) {
 
 #[test]
 fn a_rank_killed_between_calls_is_named() {
-    survivor_names_the_dead(1, false);
+    survivor_names_the_dead(&Job::on_each_transport(2), 1, false);
 }
 
 #[test]
 fn a_rank_killed_while_its_memory_is_being_read_is_named() {
-    survivor_names_the_dead(16 << 20, true);
+    survivor_names_the_dead(&Job::on_each_transport(2), 16 << 20, true);
 }
 
 /// What has no name can't be left behind. Listing `/dev/shm` instead would see other programs' files.

@@ -4,8 +4,12 @@ mod allocations;
 mod collectives;
 mod deaths;
 mod footprint;
+mod forks;
+#[cfg(feature = "rdma")]
+mod rdma;
 mod seccomp;
 mod settings;
+mod windows;
 
 use rankwise::{Communicator, Op, Result};
 

@@ -1,6 +1,5 @@
 //! Each built-in template, forced, so that none hides behind a cheaper one.
 
-use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use rankwise::Collective::{self, AllReduce, AllToAll, Barrier, Broadcast, Reduce};
@@ -18,21 +17,11 @@ pub(crate) fn under_each_template(job: &Job) -> Vec<Job> {
 }
 
 /// Checks those of `cases` that `template` suits, and gives whether there were any.
-///
-/// It is forced as `label` for each collective by name, so no other can stand in unnoticed.
 fn check_forced(job: &Job, template: &dyn Template, label: &str, cases: &[Case]) -> bool {
-    let outline = |collective| template.outline(&Task::new(collective, &job.topology));
-    let suits = |case: &&Case| {
-        let only_the_root_has_counts =
-            case.collective.has_root() && matches!(case.counts, Counts::PerRank(_));
-        outline(case.collective).is_some_and(|it| it.is_direct() || !only_the_root_has_counts)
-    };
-    let cases: Vec<_> = cases.iter().filter(suits).cloned().collect();
-    let collectives: BTreeSet<Collective> = cases.iter().map(|case| case.collective).collect();
-    let entries: Vec<_> = collectives.iter().map(|it| format!("{it}={label}")).collect();
-    let job = job.clone().forcing(&entries.join(","));
+    let (forcing, cases) = Case::forced(cases, template, label, &job.topology);
+    let job = job.clone().forcing(&forcing);
     job.check(&cases);
-    if collectives.contains(&Barrier) {
+    if cases.iter().any(|case| case.collective == Barrier) {
         barrier_holds(&job);
     }
     !cases.is_empty()

@@ -163,9 +163,10 @@ impl<T> Choice<T> {
 }
 
 fn transport() -> impl TypedValueParser<Value = Transport> {
-    PossibleValuesParser::new(["auto", "shm", "tcp"]).map(|name| match name.as_str() {
+    PossibleValuesParser::new(["auto", "shm", "tcp", "rdma"]).map(|name| match name.as_str() {
         "shm" => Transport::Shm,
         "tcp" => Transport::Tcp,
+        "rdma" => Transport::Rdma,
         _ => Transport::Auto,
     })
 }

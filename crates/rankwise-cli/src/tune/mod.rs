@@ -41,8 +41,12 @@ impl Args {
         let mut config = Config::from_env()?;
         // These would change what is measured, and the tuning file may be the one yet to be written.
         (config.template, config.tuning) = (None, None);
-        (config.transport, config.reproducible) = (Transport::Auto, false);
+        config.reproducible = false;
 
+        // Whether the network is TCP or RDMA matters, but a host's ranks are to share memory.
+        if config.transport == Transport::Shm {
+            config.transport = Transport::Auto;
+        }
         if launch::is_rank() {
             return self.join(&config);
         }

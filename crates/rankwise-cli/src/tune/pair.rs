@@ -8,7 +8,7 @@ use anyhow::{Context, Result};
 use nix::sched::{CpuSet, sched_getaffinity, sched_setaffinity};
 use nix::unistd::Pid;
 use rankwise::topology::{Level, RankTable};
-use rankwise::{Communicator, Config, Pod, Topology};
+use rankwise::{Communicator, Config, Pod, Topology, Transport};
 
 use super::probe;
 use crate::launch::cores;
@@ -76,6 +76,8 @@ impl<'a> Pair<'a> {
             (config.rank, config.size, config.root) = (rank, 2, Some(root.parse()?));
             (config.host, config.rank_table) =
                 (job.topology().host_of(job.rank()).to_string(), None);
+            let is_tcp = self.level != Level::Host && job.nic().is_none();
+            config.transport = if is_tcp { Transport::Tcp } else { Transport::Auto };
             config.template = Some(probe::TEMPLATES.into());
             let core = match seating {
                 Seating::Apart => self.cores[rank],
@@ -112,6 +114,7 @@ impl fmt::Display for Pair<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let link = match self.level {
             Level::Host => "shared memory",
+            _ if self.job.nic().is_some() => "RDMA",
             _ if self.shares_machine => "TCP on loopback, not a network",
             _ => "TCP",
         };

@@ -1,7 +1,10 @@
 //! Drives the `rankwise` binary as its users do.
 
 mod bench;
+mod doctor;
 mod explain;
+#[cfg(feature = "rdma")]
+mod rdma;
 mod run;
 mod simulate;
 mod support;

@@ -63,7 +63,7 @@ fn ranks_on_one_host_get_a_local_socket_and_others_tcp() {
 #[test]
 fn tcp_can_be_asked_for_on_one_host_and_on_a_named_interface() {
     for mut tickets in at_each_root::<3>() {
-        tickets.iter_mut().for_each(|ticket| ticket.tcp_only = true);
+        tickets.iter_mut().for_each(|ticket| ticket.network_only = true);
         tickets[1].interface = Some("lo".into());
         let members = join_all(tickets);
         assert!(pairs(3).all(|(low, high)| !is_linked_locally(&members, low, high)));

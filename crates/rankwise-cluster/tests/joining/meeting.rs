@@ -106,7 +106,7 @@ fn a_rank_beyond_the_size_is_refused_at_once() {
 #[test]
 fn an_unknown_interface_is_named_beside_the_known_ones() {
     let mut tickets = tickets::<3>(local_root());
-    tickets.iter_mut().for_each(|ticket| ticket.tcp_only = true);
+    tickets.iter_mut().for_each(|ticket| ticket.network_only = true);
     tickets[1].interface = Some("nonesuch0".into());
     let [root, culprit, bystander] = fail_all(tickets);
     assert!(culprit.starts_with(r#"could not use the interface "nonesuch0""#), "{culprit}");

@@ -86,7 +86,7 @@ fn all_reduce(template: &dyn Template, rank: usize, connector: InProcess) {
 #[test]
 fn slots_are_posted_and_released_only_when_the_back_end_has_finished() {
     for template in [&rankwise_templates::Ring as &dyn Template, &rankwise_templates::Mesh] {
-        let route = |low, _| if low == 0 { Route::SharedMemory } else { Route::Tcp };
+        let route = |low, _| if low == 0 { Route::SharedMemory } else { Route::Network };
         std::thread::scope(|scope| {
             for (rank, connector) in InProcess::connectors(SIZE, route).into_iter().enumerate() {
                 scope.spawn(move || all_reduce(template, rank, connector));

@@ -7,8 +7,8 @@ use super::distance::Distance;
 use super::link::Link;
 use super::memory::{MOST_PIECES, PeerMemory, RingMemory, SLOTS, Way};
 use super::ring::{CELLS, Header, INLINE, Reader, Writer};
-use crate::channel::Watched;
-use crate::heap::Heap;
+use crate::channel::{Reach, Watched};
+use crate::memory::Heap;
 use crate::{Channel, Endpoint, Envelope, Error, LEAST_LOAN, Message, Result, Slot};
 
 /// Below this, a second copy is quicker than the system call and its pinning of pages.
@@ -370,12 +370,14 @@ impl Watched for ShmChannel {
         self.peer_gone |= self.peer.ring.is_withdrawn()
             || self.awaited && Sleeper::is_ready(&self.link.socket, Interest::Close);
     }
+
+    fn reach(&mut self) -> Reach<'_> {
+        self.link.heap.get().map_or(Reach::Messages, Reach::Heap)
+    }
 }
 
 impl Drop for ShmChannel {
     fn drop(&mut self) {
-        if self.last_loan.is_some() {
-            self.ring.withdraw();
-        }
+        self.cancel();
     }
 }

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use bytemuck::{Pod, Zeroable};
 use parking_lot::Mutex;
@@ -12,6 +12,7 @@ use rankwise_platform::{Access, Bell, Interest, Process, SharedFile, Sleeper, Sp
 
 use super::channel::ShmChannel;
 use super::memory::{PeerMemory, RingMemory};
+use crate::link::{self, Open, Opening};
 use crate::{Endpoint, Error, Result};
 
 /// A peer reads this out of our private memory, to learn whether it can.
@@ -32,6 +33,8 @@ pub(crate) struct Link {
     pub(super) peer: usize,
     pub(super) process: Process,
     pub(super) socket: UnixStream,
+    /// The peer's, once a channel has opened.
+    pub(super) heap: OnceLock<SharedFile>,
     post: Mutex<Post>,
 }
 
@@ -44,7 +47,8 @@ struct Post {
 
 impl Link {
     pub(crate) fn new(peer: usize, socket: UnixStream) -> io::Result<Self> {
-        Ok(Self { peer, process: Process::behind(&socket)?, socket, post: Mutex::default() })
+        let (heap, post) = Default::default();
+        Ok(Self { peer, process: Process::behind(&socket)?, socket, heap, post })
     }
 
     fn collect(&self, lane: u32, bell: &Arc<Bell>) -> io::Result<Option<Half>> {
@@ -76,40 +80,46 @@ impl Link {
     }
 }
 
+impl link::Link for Link {
+    fn open(
+        self: Arc<Self>,
+        lane: u32,
+        bell: &Arc<Bell>,
+        endpoint: &Endpoint,
+    ) -> Result<Box<dyn Opening>> {
+        let size = RingMemory::size(endpoint.options().slot_size);
+        let ring = SharedFile::create(c"rankwise-ring", size);
+        let ring = ring.map_err(|cause| Error::link(self.peer, cause))?;
+        let (bell, endpoint) = (bell.clone(), endpoint.clone());
+        Ok(Box::new(Swap { link: self, lane, ring, offered: false, bell, endpoint }))
+    }
+}
+
 /// A channel that waits for the peer's half.
-pub(crate) struct Opening {
+struct Swap {
     link: Arc<Link>,
     lane: u32,
     ring: SharedFile,
     offered: bool,
+    bell: Arc<Bell>,
+    endpoint: Endpoint,
 }
 
-impl Opening {
-    pub(crate) fn new(link: Arc<Link>, lane: u32, endpoint: &Endpoint) -> Result<Self> {
-        let size = RingMemory::size(endpoint.options().slot_size);
-        let ring = SharedFile::create(c"rankwise-ring", size);
-        let ring = ring.map_err(|cause| Error::link(link.peer, cause))?;
-        Ok(Self { link, lane, ring, offered: false })
+impl Opening for Swap {
+    fn poll(&mut self) -> Result<Option<Open>> {
+        let channel = self.swap_halves().map_err(|cause| Error::link(self.link.peer, cause))?;
+        Ok(channel.map(|channel| Open::Shm(Box::new(channel))))
     }
 
-    pub(crate) fn poll(
-        &mut self,
-        bell: &Arc<Bell>,
-        endpoint: &Endpoint,
-    ) -> Result<Option<ShmChannel>> {
-        self.swap_halves(bell, endpoint).map_err(|cause| Error::link(self.link.peer, cause))
-    }
-
-    pub(crate) fn watch(&self, sleeper: &mut Sleeper) {
+    fn watch(&self, sleeper: &mut Sleeper) {
         let interest = if self.offered { Interest::Read } else { Interest::Write };
         sleeper.watch(&self.link.socket, interest);
     }
+}
 
-    fn swap_halves(
-        &mut self,
-        bell: &Arc<Bell>,
-        endpoint: &Endpoint,
-    ) -> io::Result<Option<ShmChannel>> {
+impl Swap {
+    fn swap_halves(&mut self) -> io::Result<Option<ShmChannel>> {
+        let (bell, endpoint) = (&self.bell, &self.endpoint);
         let slot_size = endpoint.options().slot_size;
         if !self.offered {
             let probe_address = (&raw const PROBE).expose_provenance() as u64;
@@ -128,9 +138,10 @@ impl Opening {
             let sizes = format!("its slots hold {} bytes, and ours {slot_size}", offer.slot_size);
             return Err(io::Error::other(sizes));
         }
+        let heap = SharedFile::adopt(heap)?;
         let peer = PeerMemory {
             ring: RingMemory::map(&SharedFile::adopt(ring)?, slot_size)?,
-            heap: SharedFile::adopt(heap)?.map(1, Access::Read)?,
+            heap: self.link.heap.get_or_init(|| heap).map(1, Access::Read)?,
             bell: Bell::adopt(bell),
         };
         if endpoint.options().single_copy && self.link.can_pull(&offer) {

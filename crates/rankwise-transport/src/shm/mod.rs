@@ -19,5 +19,5 @@ mod ring;
 mod sync;
 
 pub(crate) use channel::ShmChannel;
-pub(crate) use link::{Link, Opening};
+pub(crate) use link::Link;
 pub(crate) use ring::INLINE;

@@ -6,7 +6,7 @@ use super::frame::{self, Body, CREDIT_DUE, Frame, HEADER, SMALL, WINDOW};
 use super::inbox::{Home, Incoming};
 use super::link::{LaneState, Link, State};
 use super::pool::Buffer;
-use crate::channel::Watched;
+use crate::channel::{Reach, Watched};
 use crate::{Channel, Envelope, Error, Message, Result, Slot};
 
 pub(crate) struct TcpChannel {
@@ -240,12 +240,17 @@ impl Watched for TcpChannel {
     fn disarm(&mut self) {
         self.link.state.lock().lane(self.lane).sleeper = None;
     }
+
+    fn reach(&mut self) -> Reach<'_> {
+        Reach::Messages
+    }
 }
 
 impl Drop for TcpChannel {
     fn drop(&mut self) {
         let mut state = self.link.state.lock();
         self.take_back_memory(&mut state);
+        self.notify(&mut state, Body::Cancelled);
         state.lanes.remove(&self.lane);
     }
 }

@@ -34,7 +34,7 @@ pub(super) enum Body {
     Message(Envelope, usize),
     /// The frame only returns credit.
     Nothing,
-    /// The lane has failed, and will send and release no more.
+    /// The lane has failed or closed, and will send and release no more.
     Cancelled,
 }
 

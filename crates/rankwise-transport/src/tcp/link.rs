@@ -10,17 +10,19 @@ use parking_lot::Mutex;
 use rankwise_platform::{Bell, Interest, Sleeper, Span, socket};
 use rustc_hash::FxHashMap;
 
+use super::channel::TcpChannel;
 use super::frame::{self, Body, Frame, WINDOW};
 use super::inbox::{Home, Inbox, Incoming};
 use super::outbox::Outbox;
 use super::pool::{Buffer, Pool};
-use crate::{Error, Options, Result};
+use crate::link::{self, Open, Opening};
+use crate::{Endpoint, Error, Result};
 
 pub(crate) struct Link {
     pub(super) stream: TcpStream,
     pub(super) slot_size: usize,
     pub(super) state: Mutex<State>,
-    pub(super) peer: usize,
+    pub(crate) peer: usize,
     linger: Duration,
 }
 
@@ -68,19 +70,24 @@ impl State {
 }
 
 impl Link {
-    pub(crate) fn new(peer: usize, stream: TcpStream, options: &Options) -> io::Result<Self> {
+    pub(crate) fn new(
+        peer: usize,
+        stream: TcpStream,
+        slot_size: usize,
+        linger: Duration,
+    ) -> io::Result<Self> {
         stream.set_nodelay(true)?;
         stream.set_nonblocking(true)?;
         let state = Mutex::new(State {
             lanes: FxHashMap::default(),
             inbox: Inbox::new(),
             outbox: Outbox::new(),
-            pool: Pool::new(options.slot_size),
+            pool: Pool::new(slot_size),
             read_failure: None,
             write_failure: None,
             cancelled: false,
         });
-        Ok(Self { stream, slot_size: options.slot_size, state, peer, linger: options.timeout })
+        Ok(Self { stream, slot_size, state, peer, linger })
     }
 
     /// Takes one header or one payload off the stream, for whichever lane. Returns whether it could.
@@ -166,6 +173,17 @@ impl Link {
         if state.outbox.len() < queued {
             state.lanes.values_mut().for_each(LaneState::wake);
         }
+    }
+}
+
+impl link::Link for Link {
+    fn open(
+        self: Arc<Self>,
+        lane: u32,
+        bell: &Arc<Bell>,
+        _: &Endpoint,
+    ) -> Result<Box<dyn Opening>> {
+        Ok(Box::new(Some(Open::Other(Box::new(TcpChannel::new(self, lane, bell.clone()))))))
     }
 }
 

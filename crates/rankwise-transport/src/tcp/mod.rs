@@ -11,5 +11,6 @@ mod link;
 mod outbox;
 mod pool;
 
+#[cfg(feature = "rdma")]
 pub(crate) use channel::TcpChannel;
 pub(crate) use link::Link;

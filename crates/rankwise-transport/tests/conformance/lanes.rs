@@ -2,16 +2,17 @@
 
 use std::thread;
 
-use rankwise_transport::{Envelope, Route};
+use rankwise_transport::Envelope;
 
 use crate::pair::{
-    HUGE, SLOT, assert_lost, assert_pattern, beside, endpoints, lane, lanes, let_it_sleep, options,
-    pattern, promptly,
+    HUGE, Route, SLOT, assert_lost, assert_pattern, beside, endpoints, lane, lanes, let_it_sleep,
+    options, pattern, promptly,
 };
 
 on_each_route! {
     a_stalled_lane_does_not_block_another,
     a_cancelled_lane_fails_its_peer_and_no_other_lane,
+    a_dropped_lane_is_lost_while_its_link_lives_on,
     lanes_may_open_in_any_order_and_run_on_their_own_threads,
 }
 
@@ -43,6 +44,16 @@ fn a_cancelled_lane_fails_its_peer_and_no_other_lane(route: Route) {
     b.send(b"and back").unwrap();
     assert_eq!(b.receive().unwrap(), b"there");
     assert_eq!(a.receive().unwrap(), b"and back");
+}
+
+fn a_dropped_lane_is_lost_while_its_link_lives_on(route: Route) {
+    let [[mut dropped, mut bereft], [mut a, mut b]] = lanes(route, options(SLOT));
+    dropped.send(b"last words").unwrap();
+    drop(dropped);
+    assert_eq!(bereft.receive().unwrap(), b"last words");
+    assert_lost(bereft.receive(), 0);
+    a.send(b"there").unwrap();
+    assert_eq!(b.receive().unwrap(), b"there");
 }
 
 fn lanes_may_open_in_any_order_and_run_on_their_own_threads(route: Route) {

@@ -2,11 +2,11 @@
 
 use std::ops::DerefMut;
 
-use rankwise_transport::{LEAST_LOAN, Route, Span};
+use rankwise_transport::{LEAST_LOAN, Span};
 
 use crate::pair::{
-    End, HUGE, SLOT, assert_lost, assert_pattern, beside, lanes, let_it_sleep, options, pair,
-    pattern,
+    End, HUGE, Route, SLOT, assert_lost, assert_pattern, beside, lanes, let_it_sleep, options,
+    pair, pattern,
 };
 
 on_each_route! {
@@ -32,9 +32,14 @@ const ALLOCATORS: [Allocator; 2] = [
     },
 ];
 
+/// Those whose memory can be lent. RDMA borrows only what is registered.
+fn allocators(route: Route) -> impl Iterator<Item = Allocator> {
+    ALLOCATORS.into_iter().skip((route == Route::Rdma).into())
+}
+
 fn a_loan_arrives_however_either_end_cuts_it(route: Route) {
     let [mut a, mut b] = pair(route);
-    for allocate in ALLOCATORS {
+    for allocate in allocators(route) {
         for piece in [SLOT, 100_003, 5000] {
             // Backwards and from an odd address, so that the pieces can't pass for one.
             let buffer = allocate(&a, pattern(piece, SLOT));
@@ -57,14 +62,14 @@ fn a_loan_arrives_however_either_end_cuts_it(route: Route) {
 
 fn short_messages_are_not_borrowed(route: Route) {
     let [mut a, _b] = pair(route);
-    for allocate in ALLOCATORS {
+    for allocate in allocators(route) {
         let buffer = allocate(&a, pattern(0, LEAST_LOAN - 1));
         assert!(!a.channel().borrows(&[Span::of(&buffer)]));
     }
 }
 
 fn lent_memory_is_free_again_once_the_channel_is_flushed(route: Route) {
-    for allocate in ALLOCATORS {
+    for allocate in allocators(route) {
         let [[mut a, mut b]] = lanes(route, options(HUGE));
         let mut buffer = allocate(&a, pattern(0, HUGE));
         let lend_and_reuse = || {
@@ -83,7 +88,7 @@ fn lent_memory_is_free_again_once_the_channel_is_flushed(route: Route) {
 
 /// Lends more than a socket holds, has `withdraw` take it back, and overwrites it.
 fn withdraw_loans(route: Route, withdraw: fn(End) -> Option<End>) {
-    for allocate in ALLOCATORS {
+    for allocate in allocators(route) {
         let [[mut a, mut b], [mut other_a, mut other_b]] = lanes(route, options(HUGE));
         let mut buffer = allocate(&a, pattern(0, HUGE));
         // SAFETY: the buffer is unchanged until the loans are withdrawn.
@@ -135,15 +140,16 @@ fn nothing_writes_to_a_receivers_memory_after_it_cancels(route: Route) {
 }
 
 fn a_lender_learns_that_its_peer_has_left(route: Route) {
-    let buffer = pattern(0, HUGE);
     let [[mut a, b]] = lanes(route, options(HUGE));
-    // SAFETY: the buffer outlives the lane.
+    let buffer = allocators(route).next().unwrap()(&a, pattern(0, HUGE));
+    // SAFETY: the buffer outlives the cancel.
     (0..2).for_each(|_| unsafe { a.lend(&[Span::of(&buffer)]) });
     let leave = || {
         let_it_sleep();
         drop(b);
     };
     assert_lost(beside(leave, || a.flush()), 1);
+    a.lane.cancel();
 }
 
 #[test]

@@ -5,12 +5,20 @@ macro_rules! on_each_route {
     ($($test:ident,)*) => {
         on_each_route!(shm: SharedMemory, $($test)*);
         on_each_route!(tcp: Tcp, $($test)*);
+        #[cfg(feature = "rdma")]
+        mod rdma {$(
+            #[test]
+            #[ignore = "needs an RDMA device: cargo xtask rxe"]
+            fn $test() {
+                super::$test(crate::pair::Route::Rdma);
+            }
+        )*}
     };
     ($module:ident: $route:ident, $($test:ident)*) => {
         mod $module {$(
             #[test]
             fn $test() {
-                super::$test(rankwise_transport::Route::$route);
+                super::$test(crate::pair::Route::$route);
             }
         )*}
     };
@@ -20,5 +28,8 @@ mod garbage;
 mod lanes;
 mod loans;
 mod messages;
+mod one_sided;
 mod pair;
+#[cfg(feature = "rdma")]
+mod rdma;
 mod waiting;

@@ -1,8 +1,8 @@
 //! Copied messages: order, lengths and flow control.
 
-use rankwise_transport::{Envelope, Error, Route};
+use rankwise_transport::{Envelope, Error};
 
-use crate::pair::{End, SLOT, assert_lost, assert_pattern, beside, pair, pattern, until};
+use crate::pair::{End, Route, SLOT, assert_lost, assert_pattern, beside, pair, pattern, until};
 
 on_each_route! {
     each_length_arrives_in_order_with_its_envelope,

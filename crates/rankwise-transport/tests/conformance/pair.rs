@@ -4,8 +4,8 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use rankwise_transport::{
-    Abort, Channel, Endpoint, Envelope, Error, InProcess, Lane, Message, Options, Port, Result,
-    Route, Span,
+    Abort, Channel, Endpoint, Envelope, Error, InProcess, Lane, Message, Nic, Options, Port,
+    RdmaOptions, Result, Span,
 };
 
 /// The limit of each wait, far beyond any honest one.
@@ -15,6 +15,13 @@ pub(crate) const SLOT: usize = 256 << 10;
 /// A few messages of this size are more than any socket holds.
 pub(crate) const HUGE: usize = 8 << 20;
 
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Route {
+    SharedMemory,
+    Tcp,
+    Rdma,
+}
+
 pub(crate) fn options(slot_size: usize) -> Options {
     let mut options = Options::default();
     (options.slot_size, options.timeout) = (slot_size, PATIENCE);
@@ -23,8 +30,16 @@ pub(crate) fn options(slot_size: usize) -> Options {
 
 /// The endpoints of ranks 0 and 1.
 pub(crate) fn endpoints(route: Route, options: Options) -> [Endpoint; 2] {
-    let mut connectors = InProcess::connectors(2, move |_, _| route);
-    [(); 2].map(|()| Endpoint::new(connectors.remove(0), options.clone()).unwrap())
+    let mut connectors = InProcess::connectors(2, move |_, _| match route {
+        Route::SharedMemory => rankwise_transport::Route::SharedMemory,
+        Route::Tcp | Route::Rdma => rankwise_transport::Route::Network,
+    });
+    [0, 1].map(|rank| {
+        let mut options = options.clone();
+        options.nic =
+            (route == Route::Rdma).then(|| Nic::open(&RdmaOptions::default(), rank).unwrap());
+        Endpoint::new(connectors.remove(0), options).unwrap()
+    })
 }
 
 pub(crate) fn lane(endpoint: &Endpoint, id: u32) -> Lane {
@@ -34,11 +49,13 @@ pub(crate) fn lane(endpoint: &Endpoint, id: u32) -> Lane {
 /// Both ends of lanes 0, 1, … of one link. The link closes with the last of a rank's ends.
 pub(crate) fn lanes<const N: usize>(route: Route, options: Options) -> [[End; 2]; N] {
     let endpoints = endpoints(route, options);
-    std::array::from_fn(|id| {
-        let [mut a, mut b] = endpoints.each_ref().map(|endpoint| lane(endpoint, id as u32));
-        let (to_b, to_a) = until(|| a.open(1).unwrap().zip(b.open(0).unwrap()));
-        [End { lane: a, port: to_b, peer: 1 }, End { lane: b, port: to_a, peer: 0 }]
-    })
+    std::array::from_fn(|id| ends(&endpoints, id as u32))
+}
+
+pub(crate) fn ends(endpoints: &[Endpoint; 2], id: u32) -> [End; 2] {
+    let [mut a, mut b] = endpoints.each_ref().map(|endpoint| lane(endpoint, id));
+    let (to_b, to_a) = until(|| a.open(1).unwrap().zip(b.open(0).unwrap()));
+    [End { lane: a, port: to_b, peer: 1 }, End { lane: b, port: to_a, peer: 0 }]
 }
 
 /// Both ends of one lane.

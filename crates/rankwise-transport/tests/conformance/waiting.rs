@@ -2,10 +2,10 @@
 
 use std::time::Duration;
 
-use rankwise_transport::{Error, Lane, Result, Route};
+use rankwise_transport::{Error, Lane, Result};
 
 use crate::pair::{
-    SLOT, assert_lost, beside, endpoints, lane, lanes, let_it_sleep, options, pair, promptly,
+    Route, SLOT, assert_lost, beside, endpoints, lane, lanes, let_it_sleep, options, pair, promptly,
 };
 
 on_each_route! {

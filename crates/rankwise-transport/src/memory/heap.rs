@@ -1,17 +1,20 @@
-//! Buffers that peers on the host read in place.
+//! The memory that peers on the host reach in place.
 //!
-//! All of a rank's buffers lie in one sparse file, which each peer gets when a channel opens. So
-//! allocating tells no one, and a message names a buffer by its offset alone.
+//! All of it lies in one sparse file, which each peer gets when a channel opens. So allocating
+//! tells no one, and a message names a buffer by its offset alone.
 
 use std::collections::BTreeMap;
-use std::marker::PhantomData;
-use std::ops::{Deref, DerefMut, Range};
+use std::ops::Range;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, OnceLock};
-use std::{fmt, io, process, slice};
+use std::{io, process};
 
-use bytemuck::Pod;
 use parking_lot::Mutex;
 use rankwise_platform::{Access, Mapping, SharedFile, Span, host};
+
+use super::backing::Backing;
+use crate::{Error, Result};
 
 /// Buffers start and end on multiples of this.
 const GRAIN: usize = 4096;
@@ -49,7 +52,15 @@ impl Heap {
         (offset < mapping.size()).then_some(offset)
     }
 
-    fn allocate(&self, bytes: usize) -> io::Result<(*mut u8, Range<usize>)> {
+    /// Room for `len` zeroed elements.
+    pub(super) fn backing<T>(self: &Arc<Self>, len: usize) -> Result<Arc<Backing>> {
+        const { assert!(align_of::<T>() <= GRAIN) };
+        let bytes = len.saturating_mul(size_of::<T>());
+        let allocation = self.allocate(bytes).map_err(Error::system("allocate shared memory"))?;
+        Ok(Arc::new(Backing::in_heap(allocation, bytes)))
+    }
+
+    fn allocate(self: &Arc<Self>, bytes: usize) -> io::Result<Allocation> {
         if process::id() != self.owner {
             return Err(io::Error::other("the heap belongs to the process that forked this one"));
         }
@@ -61,23 +72,51 @@ impl Heap {
             return Err(too_large());
         }
         let mut free = self.free.lock();
-        let mapping = match self.mapping.get() {
-            Some(mapping) => mapping,
-            None => {
-                let mapping = self.file.map(self.file.size(), Access::Write)?;
-                self.mapping.get_or_init(|| mapping)
-            }
-        };
+        if self.mapping.get().is_none() {
+            let mapping = self.file.map(self.file.size(), Access::Write)?;
+            self.mapping.get_or_init(|| mapping);
+        }
         let range = free.take(bytes.max(1).next_multiple_of(GRAIN)).ok_or_else(too_large)?;
         drop(free);
-        self.file.commit(range.clone()).inspect_err(|_| self.release(range.clone()))?;
-        Ok((mapping.base().wrapping_add(range.start), range))
+        let allocation = Allocation { heap: self.clone(), range, retired: AtomicBool::new(false) };
+        self.file.commit(allocation.range.clone()).map(|()| allocation)
+    }
+}
+
+/// Whole pages of the heap, which go back to it on drop.
+pub(super) struct Allocation {
+    heap: Arc<Heap>,
+    range: Range<usize>,
+    retired: AtomicBool,
+}
+
+impl Allocation {
+    pub(super) fn offset(&self) -> usize {
+        self.range.start
     }
 
-    fn release(&self, range: Range<usize>) {
+    pub(super) fn ptr(&self) -> *mut u8 {
+        self.heap
+            .mapping
+            .get()
+            .expect("allocating maps the heap")
+            .base()
+            .wrapping_add(self.offset())
+    }
+
+    /// Its memory will be freed, but its place in the file won't be given out again.
+    pub(super) fn retire(&self) {
+        self.retired.store(true, Relaxed);
+    }
+}
+
+impl Drop for Allocation {
+    fn drop(&mut self) {
+        let (heap, range) = (&self.heap, self.range.clone());
         // A range that wasn't zeroed stays taken: the next buffer would inherit its bytes.
-        if process::id() == self.owner && self.file.discard(range.clone()).is_ok() {
-            self.free.lock().give(range);
+        let zeroed = process::id() == heap.owner && heap.file.discard(range.clone()).is_ok();
+        if zeroed && !*self.retired.get_mut() {
+            heap.free.lock().give(range);
         }
     }
 }
@@ -103,59 +142,6 @@ impl FreeList {
     }
 }
 
-/// A slice that peers on the host read in place, with no copy. So are its sub-slices.
-///
-/// It takes whole pages, and may outlive its endpoint. A forked child sees the same memory, not a
-/// copy of it.
-pub struct SharedBuffer<T> {
-    heap: Arc<Heap>,
-    range: Range<usize>,
-    ptr: *mut T,
-    len: usize,
-    elements: PhantomData<T>,
-}
-
-// SAFETY: the buffer owns its elements as a `Box<[T]>` does.
-unsafe impl<T: Send> Send for SharedBuffer<T> {}
-// SAFETY: as for `Send`.
-unsafe impl<T: Sync> Sync for SharedBuffer<T> {}
-
-impl<T: Pod> SharedBuffer<T> {
-    pub(crate) fn new(heap: &Arc<Heap>, len: usize) -> io::Result<Self> {
-        const { assert!(align_of::<T>() <= GRAIN) };
-        let (ptr, range) = heap.allocate(len.saturating_mul(size_of::<T>()))?;
-        Ok(Self { heap: heap.clone(), range, ptr: ptr.cast(), len, elements: PhantomData })
-    }
-}
-
-impl<T> Deref for SharedBuffer<T> {
-    type Target = [T];
-
-    fn deref(&self) -> &[T] {
-        // SAFETY: the range is ours and mapped, peers map it read-only, and any bytes are a `Pod`.
-        unsafe { slice::from_raw_parts(self.ptr, self.len) }
-    }
-}
-
-impl<T> DerefMut for SharedBuffer<T> {
-    fn deref_mut(&mut self) -> &mut [T] {
-        // SAFETY: as for `deref`, and `&mut self` excludes other references.
-        unsafe { slice::from_raw_parts_mut(self.ptr, self.len) }
-    }
-}
-
-impl<T> Drop for SharedBuffer<T> {
-    fn drop(&mut self) {
-        self.heap.release(self.range.clone());
-    }
-}
-
-impl<T: fmt::Debug> fmt::Debug for SharedBuffer<T> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.deref().fmt(f)
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -172,21 +158,24 @@ mod tests {
     }
 
     #[test]
-    fn reused_memory_is_zero_again() {
+    fn reused_memory_is_zero_again_and_retired_memory_is_not_reused() {
         let heap = Arc::new(Heap::new().unwrap());
-        let mut first = SharedBuffer::<u32>::new(&heap, 5000).unwrap();
-        first.fill(7);
-        let address = first.as_ptr();
+        let first = heap.allocate(5000).unwrap();
+        // SAFETY: the allocation has that many bytes.
+        unsafe { first.ptr().write_bytes(7, 5000) };
         drop(first);
-        let second = SharedBuffer::<u32>::new(&heap, 5000).unwrap();
-        assert_eq!(second.as_ptr(), address);
-        assert!(second.iter().all(|&element| element == 0));
+        let second = heap.allocate(5000).unwrap();
+        // SAFETY: as above.
+        let bytes = unsafe { std::slice::from_raw_parts(second.ptr(), 5000) };
+        assert_eq!((second.offset(), bytes), (0, &[0; 5000][..]));
+        second.retire();
+        drop(second);
+        assert_eq!(heap.allocate(5000).unwrap().offset(), 2 * GRAIN);
     }
 
     #[test]
     fn more_than_the_host_has_is_an_error() {
-        let heap = Arc::new(Heap::new().unwrap());
-        let refused = SharedBuffer::<u64>::new(&heap, usize::MAX).unwrap_err();
+        let refused = Arc::new(Heap::new().unwrap()).allocate(usize::MAX).err().unwrap();
         assert_eq!(refused.kind(), io::ErrorKind::OutOfMemory);
     }
 }

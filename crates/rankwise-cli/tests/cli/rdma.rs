@@ -1,0 +1,103 @@
+//! The command on a host that has an RDMA device.
+
+use crate::support::{Finished, RANKWISE, command, finish, rankwise};
+
+const PASSED: &str = "# Out of bounds values : 0 OK";
+
+/// Runs a benchmark in which rank 1 alone starts behind `prefix`.
+fn bench_with_odd_rank(prefix: &str, transport: &str) -> Finished {
+    let script = format!(
+        r#"[ $RANKWISE_RANK = 1 ] && set -- {prefix} "$@"
+           exec "$@" bench all_reduce -e 1k -f 8 --transport {transport}"#
+    );
+    let mut run = command(RANKWISE);
+    finish(run.args(["run", "--hosts", "1,2", "--", "sh", "-c", &script, "sh", RANKWISE]))
+}
+
+fn with_little_locked_memory() -> &'static str {
+    // Root isn't held to the limit while it has this capability.
+    if nix::unistd::geteuid().is_root() {
+        "prlimit --memlock=65536 setpriv --bounding-set=-ipc_lock"
+    } else {
+        "prlimit --memlock=65536"
+    }
+}
+
+#[test]
+#[ignore = "needs an RDMA device: cargo xtask rxe"]
+fn bench_prints_its_table_and_logs_each_ranks_choice() {
+    let mut bench = rankwise("bench all_reduce --ranks 2 --transport rdma -e 1M -f 8 -n 2 -w 1");
+    let Finished { code, stdout, stderr } = finish(bench.env("RANKWISE_LOG", "info"));
+    assert_eq!(code, Some(0), "{stderr:#?}");
+    assert!(stdout.contains(&PASSED.into()), "{stdout:#?}");
+    assert_eq!(stderr.iter().filter(|line| line.contains("RDMA goes over ")).count(), 2);
+}
+
+#[test]
+#[ignore = "needs an RDMA device: cargo xtask rxe"]
+fn auto_falls_back_on_all_ranks_with_one_warning() {
+    let causes = [
+        ("env RANKWISE_RDMA_DEVICE=nonesuch", "is not among nonesuch"),
+        (with_little_locked_memory(), "the limit for the whole process is 64 KiB"),
+    ];
+    for (prefix, cause) in causes {
+        let Finished { code, stdout, stderr } = bench_with_odd_rank(prefix, "auto");
+        assert!(code == Some(0) && stdout.contains(&PASSED.into()), "{stdout:#?} {stderr:#?}");
+        let [warning] = &stderr[..] else { panic!("{stderr:#?}") };
+        assert!(
+            warning.contains("all ranks use TCP between hosts, since on rank 1, "),
+            "{warning}"
+        );
+        assert!(warning.contains(cause), "{warning}");
+    }
+}
+
+#[test]
+#[ignore = "needs an RDMA device: cargo xtask rxe"]
+fn rdma_fails_with_the_limit_the_need_and_the_remedy() {
+    let Finished { code, stderr, .. } = bench_with_odd_rank(with_little_locked_memory(), "rdma");
+    let expected = "rankwise: RANKWISE_TRANSPORT: it is rdma, but on rank 1, RDMA needs to lock \
+                    4485 KiB of memory, but the limit for the whole process is 64 KiB; raise it \
+                    with `ulimit -l unlimited`";
+    assert!(code == Some(1) && stderr.iter().any(|line| line.starts_with(expected)), "{stderr:#?}");
+}
+
+#[test]
+#[ignore = "needs the virtual machine: cargo xtask rxe"]
+fn in_the_vm_doctor_lists_devices_ports_and_gids() {
+    let lines = finish(&mut rankwise("doctor")).success();
+    for expected in [
+        "RDMA: yes; a host's first rank takes rxe0:1, on RoCE v2 over IPv4",
+        "  locked memory: unlimited",
+        "  rxe1: NUMA node unknown",
+        "    port 1: active, Ethernet, LID 0, MTU 4096, messages of up to 8388608 bytes",
+        "      GID 1: 10.7.0.2, RoceV2, wire1",
+    ] {
+        assert!(lines.contains(&expected.into()), "{expected:?} is not in {lines:#?}");
+    }
+}
+
+#[test]
+#[ignore = "needs the virtual machine: cargo xtask rxe"]
+fn in_the_vm_the_settings_reach_the_queue_pair() {
+    let mut bench = rankwise("bench barrier --transport rdma -n 2");
+    let settings = [
+        ("DEVICE", "rxe1:1"),
+        ("GID_INDEX", "1"),
+        ("TIMEOUT", "17"),
+        ("RETRIES", "5"),
+        ("TRAFFIC_CLASS", "96"),
+        ("SERVICE_LEVEL", "3"),
+    ];
+    bench.envs(settings.map(|(name, value)| (format!("RANKWISE_RDMA_{name}"), value)));
+    let Finished { code, stderr, .. } = finish(bench.env("RANKWISE_LOG", "debug"));
+    let log = stderr.join("\n");
+    assert_eq!(code, Some(0), "{log}");
+    for expected in [
+        "RDMA goes over rxe1:1: the only working port; GID 1, 10.7.0.2, as was asked",
+        "peer_gid: ::ffff:10.7.0.2, traffic_class: 96",
+        "timeout: 17, retries: 5, service_level: 3",
+    ] {
+        assert!(log.contains(expected), "{expected:?} is not in {log}");
+    }
+}

@@ -1,0 +1,129 @@
+//! An open device, and the memory that is registered with it.
+
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::Arc;
+
+use ibverbs_sys::{self as sys, ibv_access_flags as Flags};
+
+use super::context::{Context, DeviceList};
+use super::event::Event;
+use super::library::refused;
+use super::owned::{Owned, set_nonblocking};
+use crate::Span;
+
+/// An open device with one protection domain, so each of its keys works on each of its queue pairs.
+///
+/// Its descriptor is readable while [`next_event`](Self::next_event) has something.
+#[derive(Debug)]
+pub struct Device {
+    name: String,
+    pub(super) limits: sys::ibv_device_attr,
+    pub(super) domain: Owned<sys::ibv_pd>,
+    pub(super) context: Context,
+}
+
+impl Device {
+    /// Opens one of the [`devices`](super::devices).
+    pub fn open(name: &str) -> io::Result<Arc<Self>> {
+        let list = DeviceList::get()?;
+        let listed = list.iter().find(|device| device.name() == name).ok_or_else(|| {
+            io::Error::new(io::ErrorKind::NotFound, format!("ibv_get_device_list: no `{name}`"))
+        })?;
+        let context = listed.open()?;
+        let library = context.library;
+        library.check_fork_safety()?;
+        set_nonblocking(context.as_fd())?;
+        let limits = context.limits()?;
+        // SAFETY: the context is open, and outlives the new domain.
+        let domain = unsafe {
+            let domain = (library.ibv_alloc_pd)(context.as_ptr());
+            Owned::new("ibv_alloc_pd", domain, library.ibv_dealloc_pd)
+        }?;
+        Ok(Arc::new(Self { name: name.to_owned(), limits, domain, context }))
+    }
+
+    /// The name by which it was opened.
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    /// Takes the oldest event, if there is one. Never blocks. Each event goes to one caller only.
+    pub fn next_event(&self) -> io::Result<Option<Event>> {
+        Event::take(&self.context)
+    }
+
+    /// Pins `span` and lets the device read and write it. Peers that know the key get `rights`.
+    ///
+    /// The span must not be empty, and its pages must be writable. `OutOfMemory` most often means
+    /// that the [`memlock_limit`](crate::host::memlock_limit) is reached.
+    ///
+    /// # Safety
+    /// The bytes stay mapped until the region is dropped. Meanwhile peers may use their rights at
+    /// any moment, so no reference may cover bytes that they could be changing.
+    pub unsafe fn register(
+        self: &Arc<Self>,
+        span: Span,
+        rights: RemoteAccess,
+    ) -> io::Result<MemoryRegion> {
+        // Drivers differ on this, and some go by the address.
+        if span.len == 0 {
+            return Err(refused("ibv_reg_mr", "the range is empty"));
+        }
+        let library = self.context.library;
+        let flags = (rights.flags() | Flags::IBV_ACCESS_LOCAL_WRITE).0 as _;
+        // SAFETY: the caller vouches for the bytes, and the new region keeps the domain alive.
+        unsafe {
+            let raw = (library.ibv_reg_mr)(self.domain.as_ptr(), span.ptr.cast(), span.len, flags);
+            let _raw = Owned::new("ibv_reg_mr", raw, library.ibv_dereg_mr)?;
+            Ok(MemoryRegion { lkey: (*raw).lkey, rkey: (*raw).rkey, _raw, _device: self.clone() })
+        }
+    }
+}
+
+impl AsFd for Device {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.context.as_fd()
+    }
+}
+
+/// What peers may do to a region. The default is nothing.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct RemoteAccess {
+    /// They may read it.
+    pub read: bool,
+    /// They may write it.
+    pub write: bool,
+}
+
+impl RemoteAccess {
+    pub(super) fn flags(self) -> Flags {
+        let flag = |wanted, flag| if wanted { flag } else { Flags(0) };
+        flag(self.read, Flags::IBV_ACCESS_REMOTE_READ)
+            | flag(self.write, Flags::IBV_ACCESS_REMOTE_WRITE)
+    }
+}
+
+/// Registered memory, which requests name by its address in this process. Drop ends the
+/// registration, and a device may then give the same keys to another.
+#[derive(Debug)]
+pub struct MemoryRegion {
+    lkey: u32,
+    rkey: u32,
+    _raw: Owned<sys::ibv_mr>,
+    _device: Arc<Device>,
+}
+
+impl MemoryRegion {
+    /// The key for this process's requests.
+    #[inline]
+    pub fn lkey(&self) -> u32 {
+        self.lkey
+    }
+
+    /// The key for peers' requests.
+    #[inline]
+    pub fn rkey(&self) -> u32 {
+        self.rkey
+    }
+}

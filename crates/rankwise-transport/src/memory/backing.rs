@@ -1,0 +1,53 @@
+use std::any::Any;
+
+use bytemuck::Pod;
+use parking_lot::RwLock;
+use rankwise_platform::Span;
+
+use super::heap::Allocation;
+
+/// Memory that can be registered, and what keeps it alive.
+pub(super) struct Backing {
+    pub(super) span: Span,
+    pub(super) owner: Owner,
+    /// False once a scope has taken its memory back. Each copy holds this for reading.
+    pub(super) alive: RwLock<bool>,
+}
+
+pub(super) enum Owner {
+    /// The caller of a closure, who [revokes](super::Registry::revoke) it afterwards.
+    Scope,
+    Heap(Allocation),
+    Vec(Box<dyn Any + Send + Sync>),
+}
+
+// SAFETY: the span is only an address, and each use of its bytes takes `unsafe`.
+unsafe impl Sync for Backing {}
+
+impl Backing {
+    pub(super) fn lent(span: Span) -> Self {
+        Self::new(span, Owner::Scope)
+    }
+
+    /// The first `len` bytes of `allocation`.
+    pub(super) fn in_heap(allocation: Allocation, len: usize) -> Self {
+        Self::new(Span { ptr: allocation.ptr(), len }, Owner::Heap(allocation))
+    }
+
+    pub(super) fn of_vec<T: Pod + Send + Sync>(mut elements: Vec<T>) -> Self {
+        // Unlike a slice's, a vector's pointer stays valid when the vector moves.
+        let span = Span { ptr: elements.as_mut_ptr().cast(), len: size_of_val(&elements[..]) };
+        Self::new(span, Owner::Vec(Box::new(elements)))
+    }
+
+    fn new(span: Span, owner: Owner) -> Self {
+        Self { span, owner, alive: RwLock::new(true) }
+    }
+
+    pub(super) fn allocation(&self) -> Option<&Allocation> {
+        match &self.owner {
+            Owner::Heap(allocation) => Some(allocation),
+            Owner::Scope | Owner::Vec(_) => None,
+        }
+    }
+}

@@ -1,0 +1,90 @@
+use std::collections::HashMap;
+use std::ops::Range;
+use std::sync::{Arc, OnceLock};
+
+use parking_lot::Mutex;
+use rankwise_platform::Span;
+
+use super::backing::Backing;
+use super::{Hold, Registry, Rights, copy_racy};
+use crate::Result;
+
+/// A registered range. No reference ever covers it, and each access is a racy copy.
+pub(crate) struct Claim {
+    pub(crate) hold: Hold,
+    pub(super) backing: Arc<Backing>,
+    /// In bytes, within the backing.
+    pub(super) range: Range<usize>,
+    pub(crate) rights: Rights,
+    /// Given on the first export.
+    pub(super) number: OnceLock<u64>,
+    /// By peer, the notifications that have come and that no wait has taken.
+    pub(crate) notices: Mutex<HashMap<usize, u64>>,
+}
+
+impl Claim {
+    /// # Safety
+    /// No reference covers the backing while it is alive.
+    pub(super) unsafe fn new(
+        registry: &Arc<Registry>,
+        backing: Arc<Backing>,
+        range: Range<usize>,
+        rights: Rights,
+    ) -> Result<Arc<Self>> {
+        let span = Span { len: range.end, ..backing.span }.skip(range.start);
+        // SAFETY: the span lies in the backing, and the caller vouches for the rest.
+        let hold = unsafe { registry.register(&backing, span, rights)? };
+        let (number, notices) = Default::default();
+        Ok(Arc::new(Self { hold, backing, range, rights, number, notices }))
+    }
+
+    pub(crate) fn span(&self) -> Span {
+        Span { len: self.range.end, ..self.backing.span }.skip(self.range.start)
+    }
+
+    /// Where it starts in the shared heap's file, if it lies there.
+    pub(crate) fn heap_offset(&self) -> Option<usize> {
+        Some(self.backing.allocation()?.offset() + self.range.start)
+    }
+
+    /// Sees that its part of the heap is never used again, since a peer may still write there.
+    pub(crate) fn retire(&self) {
+        self.backing.allocation().inspect(|allocation| allocation.retire());
+    }
+
+    /// Copies out the bytes from `offset` on. Returns `false` if they were a scope's that has ended.
+    ///
+    /// # Safety
+    /// `to` is writable, and no longer than what follows `offset`.
+    pub(crate) unsafe fn read(&self, offset: usize, to: Span) -> bool {
+        // SAFETY: the caller vouches for both ends.
+        unsafe { self.copy(self.span().skip(offset).ptr, to.ptr, to.len) }
+    }
+
+    /// As [`read`](Self::read), the other way.
+    ///
+    /// # Safety
+    /// `from` is readable, and no longer than what follows `offset`.
+    pub(crate) unsafe fn write(&self, offset: usize, from: Span) -> bool {
+        // SAFETY: the caller vouches for both ends.
+        unsafe { self.copy(from.ptr, self.span().skip(offset).ptr, from.len) }
+    }
+
+    unsafe fn copy(&self, from: *const u8, to: *mut u8, len: usize) -> bool {
+        let alive = self.backing.alive.read();
+        if *alive {
+            // SAFETY: the memory stays while we hold the lock, and all its users copy in this way.
+            unsafe { copy_racy(from, to, len) };
+        }
+        *alive
+    }
+}
+
+impl Drop for Claim {
+    fn drop(&mut self) {
+        let registry = &self.hold.registry;
+        if let Some(&number) = self.number.get().filter(|_| !registry.is_inherited()) {
+            registry.exports.forget(number);
+        }
+    }
+}

@@ -1,0 +1,162 @@
+//! Which claims peers may import, and which they have.
+
+use std::collections::HashMap;
+use std::ops::Deref;
+use std::sync::{Arc, Weak};
+use std::time::Duration;
+
+use bytemuck::{Pod, Zeroable};
+use parking_lot::{Condvar, Mutex};
+
+use super::Claim;
+use super::backing::Backing;
+use crate::{Error, Result};
+
+/// Names a [`Region`](super::Region) to a peer. It is plain bytes, to be sent in any way, and holds
+/// no address or key.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
+#[repr(C)]
+pub struct Descriptor {
+    /// Random, and the same for all of an endpoint's regions.
+    pub(crate) token: u64,
+    /// Counted from 1, and never used twice.
+    pub(crate) number: u64,
+}
+
+pub(crate) struct Exports {
+    token: u64,
+    table: Mutex<Table>,
+    released: Condvar,
+}
+
+#[derive(Default)]
+struct Table {
+    by_number: HashMap<u64, Export>,
+    made: u64,
+}
+
+struct Export {
+    claim: Weak<Claim>,
+    /// The address of the claim's backing.
+    backing: usize,
+    /// A peer's rank, once for each of its imports.
+    importers: Vec<usize>,
+    /// Its handle is gone or its scope is ending, so it takes no new imports.
+    closing: bool,
+}
+
+/// One import by one peer. It keeps the claim, and so its registration and its memory.
+pub(crate) struct Import {
+    claim: Arc<Claim>,
+    number: u64,
+    peer: usize,
+}
+
+/// Why a descriptor can't be imported.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Refusal {
+    Foreign,
+    Stale,
+}
+
+impl Refusal {
+    pub(crate) fn by(self, owner: usize) -> Error {
+        match self {
+            Self::Foreign => Error::ForeignDescriptor { peer: owner },
+            Self::Stale => Error::StaleDescriptor { peer: owner },
+        }
+    }
+}
+
+impl Exports {
+    pub(super) fn new() -> Result<Self> {
+        let token =
+            getrandom::u64().map_err(|cause| Error::system("draw a token")(cause.into()))?;
+        Ok(Self { token, table: Mutex::default(), released: Condvar::new() })
+    }
+
+    pub(super) fn export(&self, claim: &Arc<Claim>) -> Descriptor {
+        let number = *claim.number.get_or_init(|| {
+            let (claim, backing) = (Arc::downgrade(claim), Arc::as_ptr(&claim.backing).addr());
+            let table = &mut *self.table.lock();
+            table.made += 1;
+            let export = Export { claim, backing, importers: Vec::new(), closing: false };
+            table.by_number.insert(table.made, export);
+            table.made
+        });
+        Descriptor { token: self.token, number }
+    }
+
+    pub(crate) fn import(
+        &self,
+        Descriptor { token, number }: Descriptor,
+        peer: usize,
+    ) -> std::result::Result<Import, Refusal> {
+        let mut table = self.table.lock();
+        if token != self.token || !(1..=table.made).contains(&number) {
+            return Err(Refusal::Foreign);
+        }
+        let export = table.by_number.get_mut(&number).filter(|export| !export.closing);
+        let export = export.ok_or(Refusal::Stale)?;
+        let claim = export.claim.upgrade().ok_or(Refusal::Stale)?;
+        export.importers.push(peer);
+        Ok(Import { claim, number, peer })
+    }
+
+    /// Makes the descriptor stale. Its imports stay good.
+    pub(super) fn close(&self, number: u64) {
+        self.table.lock().by_number.entry(number).and_modify(|export| export.closing = true);
+    }
+
+    pub(super) fn forget(&self, number: u64) {
+        self.table.lock().by_number.remove(&number);
+    }
+
+    /// How often `peer` has imported the export `number`.
+    pub(super) fn count(&self, number: u64, peer: usize) -> usize {
+        let table = self.table.lock();
+        let importers = table.by_number.get(&number).into_iter().flat_map(|it| &it.importers);
+        importers.filter(|&&importer| importer == peer).count()
+    }
+
+    /// Refuses new imports of `backing`, and waits for the present ones to end.
+    pub(super) fn drain(&self, backing: &Arc<Backing>, limit: Duration) -> Result<()> {
+        let close = |table: &mut Table| {
+            let own = |export: &&mut Export| export.backing == Arc::as_ptr(backing).addr();
+            let mut peers = Vec::new();
+            for export in table.by_number.values_mut().filter(own) {
+                export.closing = true;
+                peers.extend(&export.importers);
+            }
+            peers.sort_unstable();
+            peers.dedup();
+            peers
+        };
+        let mut table = self.table.lock();
+        self.released.wait_while_for(&mut table, |table| !close(table).is_empty(), limit);
+        match close(&mut table) {
+            peers if peers.is_empty() => Ok(()),
+            peers => Err(Error::Timeout { peers, after: limit }),
+        }
+    }
+}
+
+impl Deref for Import {
+    type Target = Claim;
+
+    fn deref(&self) -> &Claim {
+        &self.claim
+    }
+}
+
+impl Drop for Import {
+    fn drop(&mut self) {
+        let exports = &self.claim.hold.registry.exports;
+        if let Some(export) = exports.table.lock().by_number.get_mut(&self.number)
+            && let Some(place) = export.importers.iter().position(|&peer| peer == self.peer)
+        {
+            export.importers.swap_remove(place);
+        }
+        exports.released.notify_all();
+    }
+}

@@ -1,0 +1,214 @@
+//! An imported region.
+
+use std::marker::PhantomData;
+use std::sync::Arc;
+use std::{fmt, io};
+
+use bytemuck::Pod;
+use rankwise_platform::{self as platform, Mapping, Span};
+
+use super::News;
+use super::client::Client;
+use super::wire::{Grant, Request};
+use crate::channel::{Access, Direction, Reach, Target};
+use crate::memory::{Import, Refusal, copy_racy, locate};
+use crate::{Descriptor, Error, Result, Rights};
+
+/// A region that this rank has [imported](super::OneSided::import). Offsets count elements.
+///
+/// Accesses to one owner take effect in the order made. One that is out of bounds, or that the
+/// owner doesn't allow, is an error and changes nothing. Where accesses of different ranks race,
+/// each byte comes from one of them.
+pub struct Remote<T> {
+    owner: usize,
+    len: usize,
+    rights: Rights,
+    side: Side,
+    elements: PhantomData<fn(T) -> T>,
+}
+
+/// One access of a [batch](Remote::batch).
+#[derive(Debug)]
+pub enum Transfer<'a, T> {
+    /// Stores these elements, from this offset on.
+    Put(usize, &'a [T]),
+    /// Fills these elements, from this offset on.
+    Get(usize, &'a mut [T]),
+}
+
+enum Side {
+    Own(Import, Arc<News>),
+    Peer(Lease, Way),
+}
+
+/// An import at a peer's agent, which drop releases.
+struct Lease {
+    client: Arc<Client>,
+    region: u64,
+}
+
+enum Way {
+    Mapped(Mapping),
+    Direct(Target),
+    Served,
+}
+
+impl<T: Pod> Remote<T> {
+    pub(super) fn own(rank: usize, import: Import, news: Arc<News>) -> Self {
+        Self::new(rank, import.span().len, import.rights, Side::Own(import, news))
+    }
+
+    pub(super) fn import(client: Arc<Client>, descriptor: Descriptor) -> Result<Self> {
+        let owner = client.peer;
+        let (verdict, grant) = client.with(|turn| turn.import(descriptor))?;
+        verdict.map_err(|refusal| refusal.by(owner))?;
+        let lease = Lease { client, region: descriptor.number };
+        let rights = Rights::ALL.get(grant.rights as usize).copied().unwrap_or(Rights::Local);
+        let way = lease.client.with(|turn| Ok(Way::of(&grant, rights, turn.reach())))?;
+        let way = way.map_err(Error::system("map a peer's region"))?;
+        Ok(Self::new(owner, grant.bytes as usize, rights, Side::Peer(lease, way)))
+    }
+
+    fn new(owner: usize, bytes: usize, rights: Rights, side: Side) -> Self {
+        const { assert!(size_of::<T>() > 0) };
+        Self { owner, len: bytes / size_of::<T>(), rights, side, elements: PhantomData }
+    }
+
+    /// The number of elements.
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    /// Whether it has no elements.
+    pub fn is_empty(&self) -> bool {
+        self.len == 0
+    }
+
+    /// Stores `elements` from `offset` on. It may return before they have arrived.
+    pub fn put(&self, offset: usize, elements: &[T]) -> Result<()> {
+        self.batch(&mut [Transfer::Put(offset, elements)])
+    }
+
+    /// Fills `elements` from `offset` on.
+    pub fn get(&self, offset: usize, elements: &mut [T]) -> Result<()> {
+        self.batch(&mut [Transfer::Get(offset, elements)])
+    }
+
+    /// A [`put`](Self::put) that ends one [`wait`](super::OneSided::wait) of the owner, once it
+    /// has arrived.
+    pub fn put_notify(&self, offset: usize, elements: &[T]) -> Result<()> {
+        self.put(offset, elements)?;
+        match &self.side {
+            Side::Own(import, news) => {
+                news.notify(import, self.owner);
+                Ok(())
+            }
+            Side::Peer(lease, _) => lease.ask(Request::Notify { region: lease.region }),
+        }
+    }
+
+    /// Makes the accesses in order, without waiting for one before it starts the next. If any is
+    /// out of bounds or not allowed, none is made.
+    pub fn batch(&self, transfers: &mut [Transfer<T>]) -> Result<()> {
+        let accesses = transfers.iter_mut().map(|transfer| self.check(transfer));
+        let accesses = accesses.collect::<Result<smallvec::SmallVec<[_; 8]>>>()?;
+        // SAFETY: each is within the region, and `transfers` borrows its local bytes.
+        unsafe { self.perform(&accesses) }
+    }
+
+    /// Waits until all of this rank's puts to the owner are in its memory.
+    pub fn flush(&self) -> Result<()> {
+        match &self.side {
+            Side::Own(..) => Ok(()),
+            // A round trip even after plain stores, which tells that the owner is still there.
+            Side::Peer(lease, _) => lease.ask(Request::Flush),
+        }
+    }
+
+    fn check(&self, transfer: &mut Transfer<T>) -> Result<Access> {
+        let (direction, wanted, offset, len, local) = match transfer {
+            Transfer::Put(at, from) => {
+                (Direction::Put, Rights::Write, at, from.len(), Span::of(from))
+            }
+            Transfer::Get(at, to) => (Direction::Get, Rights::Read, at, to.len(), Span::of_mut(to)),
+        };
+        if !self.rights.allow(wanted) {
+            return Err(Error::Forbidden { peer: self.owner, wanted, granted: self.rights });
+        }
+        Ok(Access { direction, local, offset: locate::<T>(*offset, len, self.len)? })
+    }
+
+    /// # Safety
+    /// The accesses lie within the region. Their local bytes are readable, and for gets writable
+    /// and unused.
+    unsafe fn perform(&self, accesses: &[Access]) -> Result<()> {
+        let mut accesses = accesses.iter().copied();
+        // SAFETY: the caller vouches for both ends of each copy.
+        let verdict = unsafe {
+            match &self.side {
+                Side::Own(import, _) => {
+                    let alive =
+                        accesses.all(|Access { direction, local, offset }| match direction {
+                            Direction::Put => import.write(offset, local),
+                            Direction::Get => import.read(offset, local),
+                        });
+                    if alive { Ok(()) } else { Err(Refusal::Stale) }
+                }
+                Side::Peer(_, Way::Mapped(mapping)) => {
+                    for Access { direction, local, offset } in accesses {
+                        let theirs = mapping.base().add(offset);
+                        match direction {
+                            Direction::Put => copy_racy(local.ptr, theirs, local.len),
+                            Direction::Get => copy_racy(theirs, local.ptr, local.len),
+                        }
+                    }
+                    Ok(())
+                }
+                Side::Peer(lease, Way::Direct(target)) => {
+                    lease.client.with(|turn| turn.directly(*target, accesses).map(Ok))?
+                }
+                Side::Peer(lease, Way::Served) => {
+                    lease.client.with(|turn| turn.through_agent(lease.region, accesses))?
+                }
+            }
+        };
+        verdict.map_err(|refusal| refusal.by(self.owner))
+    }
+}
+
+impl<T> fmt::Debug for Remote<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Remote({} elements of rank {}, open to {})", self.len, self.owner, self.rights)
+    }
+}
+
+impl Way {
+    fn of(grant: &Grant, rights: Rights, reach: Reach) -> io::Result<Self> {
+        Ok(match reach {
+            _ if grant.place == Grant::NOWHERE => Self::Served,
+            Reach::Heap(heap) => {
+                let writes = rights.allow(Rights::Write);
+                let access = if writes { platform::Access::Write } else { platform::Access::Read };
+                Self::Mapped(heap.map_part(grant.place as usize, grant.bytes as usize, access)?)
+            }
+            Reach::Direct(_) => Self::Direct(Target { address: grant.place, key: grant.key }),
+            Reach::Messages => Self::Served,
+        })
+    }
+}
+
+impl Lease {
+    fn ask(&self, request: Request) -> Result<()> {
+        let verdict = self.client.with(|turn| turn.ask(request))?;
+        verdict.map_err(|refusal| refusal.by(self.client.peer))
+    }
+}
+
+impl Drop for Lease {
+    fn drop(&mut self) {
+        if !self.client.endpoint.is_inherited() {
+            // If the channel has failed, the owner has ended the import already.
+            let _ = self.ask(Request::Release { region: self.region });
+        }
+    }
+}

@@ -1,0 +1,136 @@
+//! One-sided access to memory that each rank exposes.
+
+use std::fmt;
+use std::sync::Arc;
+
+use rankwise_transport::{Descriptor, OneSided, Region, Remote};
+
+use crate::{Communicator, Error, Pod, Result, Rights, Transfer, TransportError};
+
+/// A part of memory on each rank, which the others put into and get from without its help.
+///
+/// Peers may write at any moment, so a window gives copies and never slices. Offsets count elements.
+/// A rank's accesses to one peer take effect in order, and where those of different ranks race, each
+/// byte comes from one of them. An access that is out of bounds or not allowed is an error and
+/// changes nothing.
+///
+/// Dropping it is local. A rank's part stays within its peers' reach until they have dropped theirs,
+/// or until it has dropped its communicator too.
+///
+/// ```
+/// use rankwise::Rights;
+///
+/// let greetings = rankwise::spawn(3, |comm| {
+///     let window = comm.window::<usize>(1, Rights::Write)?;
+///     let (next, previous) = ((comm.rank() + 1) % 3, (comm.rank() + 2) % 3);
+///     window.put_notify(next, 0, &[comm.rank()])?;
+///     window.wait(previous)?;
+///     let mut greeting = [0];
+///     window.read(0, &mut greeting)?;
+///     Ok(greeting[0])
+/// })?;
+/// assert_eq!(greetings, [2, 0, 1]);
+/// # Ok::<(), rankwise::Error>(())
+/// ```
+pub struct Window<T: 'static> {
+    rank: usize,
+    parts: Vec<Remote<T>>,
+    own: Region<'static, T>,
+    one_sided: Arc<OneSided>,
+}
+
+impl Communicator {
+    /// Makes a window in which this rank has `len` zeroed elements, with `rights` for its peers.
+    /// All ranks call it, and may pass different lengths and rights.
+    pub fn window<T: Pod>(&self, len: usize, rights: Rights) -> Result<Window<T>> {
+        let exposed = self
+            .one_sided()
+            .and_then(|one_sided| Ok((one_sided, self.endpoint().alloc_region::<T>(len, rights)?)));
+        let (one_sided, own) = self.all_or_none(exposed)?;
+        let mut descriptors = vec![Descriptor::default(); self.size()];
+        self.all_gather(&[own.export()], &mut descriptors)?;
+        let import = |(owner, descriptor)| one_sided.import(owner, descriptor);
+        // This also keeps each region alive until all have imported it.
+        let parts = self.all_or_none(descriptors.into_iter().enumerate().map(import).collect())?;
+        Ok(Window { rank: self.rank(), parts, own, one_sided })
+    }
+
+    /// Fails on all ranks if `outcome` is a failure on any.
+    fn all_or_none<T>(&self, outcome: std::result::Result<T, TransportError>) -> Result<T> {
+        let mut failed = vec![0; self.size()];
+        let told = self.all_gather(&[u8::from(outcome.is_err())], &mut failed);
+        let value = outcome.map_err(|cause| Error::Window { rank: self.rank(), cause })?;
+        told?;
+        let Some(peer) = failed.iter().position(|&failed| failed != 0) else { return Ok(value) };
+        let why = format!("rank {peer} could not make its part; see its error");
+        Err(Error::Window { rank: self.rank(), cause: TransportError::Aborted(why.into()) })
+    }
+}
+
+impl<T: Pod> Window<T> {
+    /// The number of elements that `rank` has.
+    pub fn len_at(&self, rank: usize) -> Result<usize> {
+        self.at(rank, |part| Ok(part.len()))
+    }
+
+    /// Copies from this rank's part, whatever its rights.
+    pub fn read(&self, offset: usize, elements: &mut [T]) -> Result<()> {
+        self.own.read(offset, elements).map_err(|cause| self.failure(cause))
+    }
+
+    /// Copies into this rank's part, whatever its rights.
+    pub fn write(&self, offset: usize, elements: &[T]) -> Result<()> {
+        self.own.write(offset, elements).map_err(|cause| self.failure(cause))
+    }
+
+    /// Stores `elements` in `rank`'s part. It may return before they have arrived.
+    pub fn put(&self, rank: usize, offset: usize, elements: &[T]) -> Result<()> {
+        self.at(rank, |part| part.put(offset, elements))
+    }
+
+    /// Fills `elements` from `rank`'s part.
+    pub fn get(&self, rank: usize, offset: usize, elements: &mut [T]) -> Result<()> {
+        self.at(rank, |part| part.get(offset, elements))
+    }
+
+    /// A [`put`](Self::put) that ends one [`wait`](Self::wait) of `rank`, once it has arrived.
+    pub fn put_notify(&self, rank: usize, offset: usize, elements: &[T]) -> Result<()> {
+        self.at(rank, |part| part.put_notify(offset, elements))
+    }
+
+    /// Waits for a [`put_notify`](Self::put_notify) of `rank`. All that it put before is then here.
+    pub fn wait(&self, rank: usize) -> Result<()> {
+        self.one_sided.wait(&self.own, rank).map_err(|cause| self.failure(cause))
+    }
+
+    /// Makes accesses to `rank`'s part in order, without waiting for one before it starts the next.
+    /// If any is out of bounds or not allowed, none is made.
+    pub fn batch(&self, rank: usize, transfers: &mut [Transfer<T>]) -> Result<()> {
+        self.at(rank, |part| part.batch(transfers))
+    }
+
+    /// Waits until all of this rank's puts to `rank` are in its memory. After a later collective
+    /// call or message, all ranks see them.
+    pub fn flush(&self, rank: usize) -> Result<()> {
+        self.at(rank, Remote::flush)
+    }
+
+    fn at<R>(
+        &self,
+        rank: usize,
+        access: impl FnOnce(&Remote<T>) -> std::result::Result<R, TransportError>,
+    ) -> Result<R> {
+        let missing = TransportError::NoSuchRank { rank, size: self.parts.len() };
+        self.parts.get(rank).ok_or(missing).and_then(access).map_err(|cause| self.failure(cause))
+    }
+
+    fn failure(&self, cause: TransportError) -> Error {
+        Error::Window { rank: self.rank, cause }
+    }
+}
+
+impl<T> fmt::Debug for Window<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Window").field("rank", &self.rank).field("own", &self.own).finish()
+    }
+}

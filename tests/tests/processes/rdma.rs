@@ -1,0 +1,163 @@
+//! Whole jobs over verbs. The counters show that the bytes went that way.
+
+use rankwise::Collective::{AllReduce, Broadcast};
+use rankwise::{Communicator, RdmaCounters, Transport};
+use rankwise_tests::{Case, Job, Memory, Style, as_rank, check, report};
+
+use crate::{allocations, collectives, deaths, forks, windows};
+
+fn over_rdma(size: usize) -> Job {
+    Job::on(size).over(Transport::Rdma)
+}
+
+fn counters(comm: &Communicator) -> RdmaCounters {
+    comm.nic().expect("the job uses RDMA").counters()
+}
+
+/// The bytes that all ranks' NICs have written and read.
+fn traffic(comm: &Communicator) -> rankwise::Result<[u64; 2]> {
+    let mut bytes = [counters(comm).bytes_written, counters(comm).bytes_read];
+    comm.all_reduce(&mut bytes, rankwise::Op::Sum).map(|()| bytes)
+}
+
+#[test]
+#[ignore = "needs an RDMA device: cargo xtask rxe"]
+fn every_collective_is_right() {
+    as_rank(|config| {
+        let comm = Communicator::new(&config)?;
+        collectives::check_every_way(&comm);
+        let [written, read] = traffic(&comm)?;
+        assert!(written > 5 << 20 && read > 5 << 20, "{written} written and {read} read");
+        Ok(())
+    });
+    for job in [over_rdma(2), over_rdma(3), over_rdma(4), Job::on("2,2")] {
+        job.launch().succeed();
+    }
+}
+
+#[test]
+#[ignore = "needs an RDMA device: cargo xtask rxe"]
+fn every_template_is_right() {
+    as_rank(|mut config| {
+        let topology = Communicator::new(&config)?.topology().clone();
+        let cases = [1, 1031, 9001].map(|count| Case::every_collective(topology.size(), count));
+        let cases: Vec<_> = cases.concat().into_iter().map(|it| it.styled(Style::all())).collect();
+        let mut ran = 0;
+        for template in config.templates().to_vec() {
+            let (forcing, cases) = Case::forced(&cases, &*template, template.name(), &topology);
+            if !cases.is_empty() {
+                config.template = Some(forcing);
+                let comm = Communicator::new(&config)?;
+                check(&comm, &cases);
+                assert!(traffic(&comm)?[0] > 0, "{}", template.name());
+                ran += 1;
+            }
+        }
+        report(config.templates().len() - ran);
+        Ok(())
+    });
+    // The five composed ones need several hosts.
+    for (job, left_out) in [(over_rdma(3), "5"), (Job::on("2,2"), "0")] {
+        let mut ranks = job.launch();
+        (0..job.size()).for_each(|rank| assert_eq!(ranks.next_report(rank), left_out));
+        ranks.succeed();
+    }
+}
+
+#[test]
+#[ignore = "needs an RDMA device: cargo xtask rxe"]
+fn each_byte_crosses_once_and_the_librarys_buffers_are_not_copied() {
+    const BYTES: u64 = 1 << 20;
+    as_rank(|config| {
+        let comm = Communicator::new(&config)?;
+        let cost = |collective, memory| {
+            let (before, style) = (counters(&comm), Style { memory, ..Style::APART });
+            check(&comm, &[Case::new(collective, BYTES as usize / 4).styled([style])]);
+            let after = counters(&comm);
+            let written = after.bytes_written - before.bytes_written;
+            // Less the headers.
+            [
+                written / 4096 * 4096,
+                after.bytes_read - before.bytes_read,
+                after.bytes_copied - before.bytes_copied,
+            ]
+        };
+        assert_eq!(cost(AllReduce, Memory::Private), [BYTES, 0, BYTES]);
+        assert_eq!(cost(AllReduce, Memory::Shared), [0, BYTES, 0]);
+        assert_eq!(cost(Broadcast, Memory::Shared), [0, comm.rank() as u64 * BYTES, 0]);
+        Ok(())
+    });
+    over_rdma(2).forcing("all_reduce=mesh,broadcast=star").launch().succeed();
+}
+
+#[test]
+#[ignore = "needs the virtual machine: cargo xtask rxe"]
+fn in_the_vm_ranks_spread_over_both_devices_and_a_host_stays_off_the_wire() {
+    as_rank(|config| {
+        let comm = Communicator::new(&config)?;
+        comm.broadcast(&mut [0u8; 100_000], 0)?;
+        report(format_args!("{} {}", comm.nic().unwrap(), counters(&comm).bytes_written / 100_000));
+        comm.barrier()
+    });
+    let mut ranks = Job::on("2,2").forcing("broadcast=star").launch();
+    let reports = [0, 1, 2, 3].map(|rank| ranks.next_report(rank));
+    assert_eq!(reports, ["rxe0:1 2", "rxe1:1 0", "rxe0:1 0", "rxe1:1 0"]);
+    ranks.succeed();
+}
+
+#[test]
+#[ignore = "needs an RDMA device: cargo xtask rxe"]
+fn a_warm_call_allocates_nothing() {
+    as_rank(allocations::make_warm_calls);
+    over_rdma(2).launch().succeed();
+}
+
+#[test]
+#[ignore = "needs an RDMA device: cargo xtask rxe"]
+fn a_rank_may_exit_as_soon_as_its_last_call_returns() {
+    as_rank(collectives::broadcast_and_leave);
+    over_rdma(3).launch().succeed();
+}
+
+#[test]
+#[ignore = "needs an RDMA device: cargo xtask rxe"]
+fn a_killed_rank_is_named() {
+    deaths::survivor_names_the_dead(&[over_rdma(2)], 1 << 20, true);
+}
+
+#[test]
+#[ignore = "needs an RDMA device: cargo xtask rxe"]
+fn windows_work() {
+    as_rank(|config| {
+        let comm = Communicator::new(&config)?;
+        windows::use_windows(&comm)?;
+        let [written, read] = traffic(&comm)?;
+        assert!(written > 1 << 20 && read > 1 << 19, "{written} written and {read} read");
+        Ok(())
+    });
+    [over_rdma(3), Job::on("2,2")].iter().for_each(|job| job.launch().succeed());
+}
+
+#[test]
+#[ignore = "needs an RDMA device: cargo xtask rxe"]
+fn a_windows_killed_owner_is_named() {
+    as_rank(windows::get_until_the_owner_dies);
+    windows::kill_the_owner(&over_rdma(2));
+}
+
+#[test]
+#[ignore = "needs an RDMA device: cargo xtask rxe"]
+fn a_forked_child_may_drop_what_it_inherits() {
+    as_rank(forks::fork_between_calls);
+    over_rdma(2).launch().succeed();
+}
+
+#[test]
+#[ignore = "needs an RDMA device: cargo xtask rxe"]
+fn threads_use_it_too() {
+    let sent = Job::on("1,2").run(|comm| {
+        check(comm, &Case::every_form(3, 1031));
+        Ok(counters(comm).messages)
+    });
+    assert!(sent[0] > 0);
+}
