@@ -94,6 +94,20 @@ impl Prepared {
             last_call: 0,
         }
     }
+
+    /// Gives the plan the lengths of `call`, for messages of up to `message_size` bytes.
+    #[inline]
+    pub(crate) fn bind(&mut self, call: &Checked, job: (usize, usize), message_size: usize) {
+        // Sizes are powers of two, and a division would show in a small call's time.
+        let room = message_size >> call.kernel.size(Form::Partial).trailing_zeros();
+        self.binding.bind(&self.plan, call, job, room);
+    }
+
+    /// The bytes of scratch that the bound call needs.
+    #[inline]
+    pub(crate) fn scratch_size(&self) -> usize {
+        self.plan.window() * self.plan.cells() * self.binding.cell_size
+    }
 }
 
 /// Forgets the plan that has gone unused longest.

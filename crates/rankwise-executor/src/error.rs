@@ -51,6 +51,16 @@ pub enum Error {
 }
 
 impl Error {
+    /// The error for a message that isn't the one expected.
+    #[cold]
+    pub(crate) fn refusal(peer: usize, ours: Signature, theirs: Signature) -> Self {
+        if theirs != ours {
+            return Self::Mismatch { peer, ours: ours.into(), theirs: theirs.into() };
+        }
+        let what = "a message has the wrong length, as when ranks use different templates";
+        rankwise_transport::Error::Protocol { peer, what }.into()
+    }
+
     #[cold]
     pub(crate) fn argument(name: &'static str, problem: impl ToString) -> Self {
         Self::Argument { name, problem: problem.to_string() }

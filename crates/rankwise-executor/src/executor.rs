@@ -4,7 +4,6 @@ use std::sync::Arc;
 use rankwise_schedule::Collective;
 use rankwise_transport::Lane;
 
-use crate::backend::Host;
 use crate::cache::{Cache, Key, Prepared};
 use crate::call::{Checked, Lengths};
 use crate::engine::Engine;
@@ -16,7 +15,7 @@ pub struct Executor {
     lane: Lane,
     selector: Selector,
     cache: Cache,
-    engine: Engine<Host>,
+    engine: Engine,
     calls: u64,
     /// The table of [`relay`](Self::relay), kept between calls.
     lengths: Vec<u64>,
@@ -36,7 +35,7 @@ impl Executor {
                 format!("assumes slots of {modelled} bytes, but the lane's hold {actual}");
             return Err(Error::argument("selector", problem));
         }
-        let engine = Engine::new(Host::default(), rank, size);
+        let engine = Engine::new(rank, size);
         let (cache, lengths, board) = Default::default();
         Ok(Self { rank, lane, selector, cache, engine, calls: 0, lengths, board, failure: None })
     }
@@ -144,7 +143,7 @@ impl Executor {
 
     #[cold]
     fn fail(&mut self, error: Error) -> Error {
-        self.engine.cancel(&mut self.lane);
+        self.lane.cancel();
         self.failure.insert(error).clone()
     }
 }

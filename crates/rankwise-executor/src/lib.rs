@@ -6,13 +6,13 @@
 #![doc = include_str!("../examples/own_connector.rs")]
 //! ```
 
-mod backend;
 mod binding;
 mod cache;
 mod call;
 mod engine;
 mod error;
 mod executor;
+mod job;
 mod selector;
 mod signature;
 

@@ -1,17 +1,17 @@
-//! One action on one tile: where the plan meets channels, kernels and the caller's memory.
+//! One pass on the host: where the plan meets channels, kernels and the caller's memory.
 
 use rankwise_reduce::{self as kernel, Destination, Source};
-use rankwise_schedule::{Action, Form, Operand, Segment};
+use rankwise_schedule::{Operand, Segment};
 use rankwise_transport::{Channel, Lane, Span};
 
-use super::Job;
-use crate::backend::Backend;
-use crate::cache::Prepared;
+use crate::job::{Pass, for_kernel};
 use crate::{Error, Result, Signature};
 
-/// Lists that are refilled for each action, and kept so that a warm call allocates nothing.
+/// Lists that are refilled for each pass, and kept so that a warm call allocates nothing.
 #[derive(Default)]
 pub(super) struct Operands {
+    /// Whether the call's output is to be written past the caches.
+    pub(super) streams_output: bool,
     /// The next byte of each message that is read. Null until its bytes can be addressed.
     inbound: Vec<Source>,
     /// The next byte of each slot that is written.
@@ -27,43 +27,20 @@ pub(super) struct Operands {
 // SAFETY: the pointers are written before they are followed, within one attempt.
 unsafe impl Send for Operands {}
 
-pub(super) struct Attempt<'a> {
-    pub(super) job: &'a Job,
-    pub(super) prepared: &'a Prepared,
-    pub(super) action: &'a Action,
-    pub(super) tile: usize,
-}
-
-impl Attempt<'_> {
-    /// Returns whether the action is done. If not, try again with the same `enqueued`.
+impl Pass<'_> {
+    /// Returns whether it is done. If not, try again.
     ///
     /// # Safety
-    /// The job's buffers are borrowed, and the plan allows this action on this tile now.
+    /// The job's buffers are borrowed host memory, and the plan allows this pass now.
     #[inline]
-    pub(super) unsafe fn run<B: Backend>(
-        &self,
-        backend: &mut B,
-        operands: &mut Operands,
-        enqueued: &mut Option<u64>,
-        lane: &mut Lane,
-    ) -> Result<bool> {
-        let count: usize = self.action.segments.iter().map(|segment| self.count(segment)).sum();
-        // The first tile's messages go even when empty, so that their signatures are compared.
-        if count == 0 && self.tile > 0 {
-            return Ok(true);
-        }
+    pub(super) unsafe fn attempt(&self, operands: &mut Operands, lane: &mut Lane) -> Result<bool> {
+        let Some(count) = self.elements() else { return Ok(true) };
         let signature = self.signature();
-        if enqueued.is_none() {
-            if !self.find_messages(operands, signature, count, lane)?
-                || !self.find_room::<B>(operands, count, lane)?
-                // SAFETY: the contracts are the same, and the operands have just been found.
-                || !unsafe { self.move_bytes(backend, operands, lane)? }
-            {
-                return Ok(false);
-            }
-            *enqueued = Some(backend.mark());
-        }
-        if enqueued.take_if(|&mut mark| backend.has_reached(mark)).is_none() {
+        if !self.find_messages(operands, signature, count, lane)?
+            || !self.find_room(operands, count, lane)?
+            // SAFETY: the contracts are the same, and the operands have just been found.
+            || !unsafe { self.move_bytes(operands, lane)? }
+        {
             return Ok(false);
         }
 
@@ -71,10 +48,10 @@ impl Attempt<'_> {
         for &peer in &self.action.receives {
             self.channel(lane, peer).release()?;
         }
-        let envelope = signature.seal(self.sent_form());
+        let envelope = signature.seal(self.on_the_way(self.action.form));
         for (index, &peer) in self.action.sends.iter().enumerate() {
             let channel = self.channel(lane, peer);
-            if B::LENDS && operands.borrowers[index] {
+            if operands.borrowers[index] {
                 // SAFETY: the channel gave room and took to the loan. Lowering saw that the bytes
                 // stay as they are, and the engine flushes or cancels before the call ends.
                 unsafe { channel.lend(envelope, &operands.loan)? }
@@ -99,7 +76,7 @@ impl Attempt<'_> {
             let Some(message) = self.channel(lane, peer).peek()? else { return Ok(false) };
             let (theirs, form) = Signature::unseal(message.envelope);
             if theirs != ours || message.len != count * self.size(form) {
-                return Err(refusal(self.prepared.plan.peers()[peer], ours, theirs));
+                return Err(Error::refusal(self.prepared.plan.peers()[peer], ours, theirs));
             }
             let ptr = message.payload.unwrap_or(std::ptr::null());
             operands.inbound.push(Source { ptr, form: for_kernel(form) });
@@ -109,19 +86,13 @@ impl Attempt<'_> {
 
     /// Fills `outbound`, `loan` and `borrowers`, if all sends have room.
     #[inline]
-    fn find_room<B: Backend>(
-        &self,
-        operands: &mut Operands,
-        count: usize,
-        lane: &mut Lane,
-    ) -> Result<bool> {
-        let form = self.sent_form();
+    fn find_room(&self, operands: &mut Operands, count: usize, lane: &mut Lane) -> Result<bool> {
+        let form = self.on_the_way(self.action.form);
         operands.outbound.clear();
         operands.borrowers.clear();
         operands.loan.clear();
         let len = count * self.size(form);
         if let Some(holder) = self.action.lendable
-            && B::LENDS
             && form == self.action.form
             && len >= rankwise_transport::LEAST_LOAN
         {
@@ -142,20 +113,12 @@ impl Attempt<'_> {
 
     /// Returns `false` if a message's bytes are still on their way.
     #[inline]
-    unsafe fn move_bytes<B: Backend>(
-        &self,
-        backend: &mut B,
-        operands: &mut Operands,
-        lane: &mut Lane,
-    ) -> Result<bool> {
+    unsafe fn move_bytes(&self, operands: &mut Operands, lane: &mut Lane) -> Result<bool> {
         for (index, &peer) in self.action.receives.iter().enumerate() {
             if !operands.inbound[index].ptr.is_null() {
                 continue;
             }
-            if B::LENDS
-                && operands.outbound.is_empty()
-                && self.only_stores(operands.inbound[index].form)
-            {
+            if operands.outbound.is_empty() && self.only_stores(operands.inbound[index].form) {
                 self.list_spans(&mut operands.targets, |segment| segment.destinations[0]);
                 // SAFETY: the targets are this action's to write, and have the message's length.
                 return Ok(unsafe { self.channel(lane, peer).read_into(&operands.targets)? });
@@ -165,19 +128,15 @@ impl Attempt<'_> {
         }
         for segment in &self.action.segments {
             // SAFETY: the contracts are the same.
-            unsafe { self.reduce(segment, backend, operands) };
+            unsafe { self.reduce(segment, operands) };
         }
         Ok(true)
     }
 
     #[inline]
-    unsafe fn reduce(
-        &self,
-        segment: &Segment,
-        backend: &mut impl Backend,
-        operands: &mut Operands,
-    ) {
-        let Operands { inbound, outbound, sources, destinations, loan, .. } = operands;
+    unsafe fn reduce(&self, segment: &Segment, operands: &mut Operands) {
+        let Operands { inbound, outbound, sources, destinations, loan, streams_output, .. } =
+            operands;
         let (kernel, count) = (&self.job.kernel, self.count(segment));
         if count == 0
             || segment.destinations.is_empty() && outbound.is_empty() && inbound.is_empty()
@@ -193,7 +152,7 @@ impl Attempt<'_> {
             }
         }));
         let is_lent = !loan.is_empty() && outbound.len() < self.action.sends.len();
-        let streams = self.job.streams_output && !self.action.output_is_reread && !is_lent;
+        let streams = *streams_output && !self.action.output_is_reread && !is_lent;
         destinations.clear();
         destinations.extend(segment.destinations.iter().map(|&operand| {
             let (ptr, form) = self.locate(segment, operand);
@@ -203,7 +162,7 @@ impl Attempt<'_> {
         // SAFETY: each operand has `count` elements here. The call's check saw to that for its
         // buffers, `start` for scratch, and `find_messages` and `find_room` for messages. Lowering
         // lets a destination overlap a source only element for element.
-        unsafe { backend.enqueue(kernel, sources, destinations, count) };
+        unsafe { kernel.run(sources, destinations, count) };
         for message in inbound {
             message.ptr = message.ptr.wrapping_add(count * kernel.size(message.form));
         }
@@ -236,85 +195,8 @@ impl Attempt<'_> {
         }
     }
 
-    /// The address and form of this tile of a segment, in local memory.
-    #[inline]
-    fn locate(&self, segment: &Segment, operand: Operand) -> (*mut u8, kernel::Form) {
-        let Prepared { plan, binding, .. } = self.prepared;
-        let extent = &binding.extents[segment.chunk];
-        let passed = self.tile * binding.tile * self.size(Form::Input);
-        match operand {
-            Operand::Input => {
-                (self.job.input.cast_mut().wrapping_add(extent.input + passed), kernel::Form::Input)
-            }
-            Operand::Output => {
-                (self.job.output.wrapping_add(extent.output + passed), kernel::Form::Result)
-            }
-            Operand::Scratch(cell, form) => {
-                let cell = self.tile % plan.window() * plan.cells() + cell as usize;
-                (self.job.scratch.wrapping_add(cell * binding.cell_size), for_kernel(form))
-            }
-            Operand::Received(_) => unreachable!("a message is not local memory"),
-        }
-    }
-
-    /// The elements of a segment in this tile.
-    #[inline]
-    fn count(&self, segment: &Segment) -> usize {
-        let binding = &self.prepared.binding;
-        binding.extents[segment.chunk]
-            .len
-            .saturating_sub(self.tile * binding.tile)
-            .min(binding.tile)
-    }
-
-    /// What this action's messages must carry.
-    #[inline]
-    fn signature(&self) -> Signature {
-        let mut signature = self.job.signature;
-        if signature.is_uneven() {
-            // Both ends of a message know the lengths of its chunks, if no others.
-            let extents = &self.prepared.binding.extents;
-            signature.count =
-                self.action.segments.iter().map(|it| extents[it.chunk].len as u64).sum();
-        }
-        signature
-    }
-
-    #[inline]
-    fn sent_form(&self) -> Form {
-        match self.action.form {
-            // Only this rank knows its factor.
-            Form::Input if self.job.kernel.scales_inputs() => Form::Partial,
-            form => form,
-        }
-    }
-
-    #[inline]
-    fn size(&self, form: Form) -> usize {
-        self.job.kernel.size(for_kernel(form))
-    }
-
     #[inline]
     fn channel<'l>(&self, lane: &'l mut Lane, peer: usize) -> &'l mut dyn Channel {
         lane.channel(self.prepared.ports[peer])
-    }
-}
-
-/// The error for a message that isn't the one expected.
-#[cold]
-pub(super) fn refusal(peer: usize, ours: Signature, theirs: Signature) -> Error {
-    if theirs != ours {
-        return Error::Mismatch { peer, ours: ours.into(), theirs: theirs.into() };
-    }
-    let what = "a message has the wrong length, as when ranks use different templates";
-    rankwise_transport::Error::Protocol { peer, what }.into()
-}
-
-#[inline]
-pub(super) fn for_kernel(form: Form) -> kernel::Form {
-    match form {
-        Form::Input => kernel::Form::Input,
-        Form::Partial => kernel::Form::Partial,
-        Form::Result => kernel::Form::Result,
     }
 }

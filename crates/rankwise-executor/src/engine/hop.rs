@@ -7,9 +7,9 @@ use rankwise_reduce::{Destination, Form, Source};
 use rankwise_schedule::{self as schedule, Action, Operand, Plan};
 use rankwise_transport::{LEAST_LOAN, Lane, Port, Progress, Span};
 
-use super::action::{for_kernel, refusal};
 use crate::call::{Checked, Lengths};
-use crate::{Result, Signature};
+use crate::job::for_kernel;
+use crate::{Error, Result, Signature};
 
 pub(crate) struct Hop {
     sends: Box<[Port]>,
@@ -98,8 +98,10 @@ impl Hop {
             let (theirs, form) = Signature::unseal(message.envelope);
             let form = for_kernel(form);
             let fits = theirs == ours && message.len == count * kernel.size(form);
-            let ptr =
-                message.payload.filter(|_| fits).ok_or_else(|| refusal(peer, ours, theirs))?;
+            let ptr = message
+                .payload
+                .filter(|_| fits)
+                .ok_or_else(|| Error::refusal(peer, ours, theirs))?;
             self.sources[place] = Source { ptr, form };
             self.arrived += 1;
         }

@@ -8,36 +8,27 @@ mod hop;
 #[cfg(test)]
 mod tests;
 
-use rankwise_reduce::{Form, Kernel};
 use rankwise_transport::{Lane, Progress};
 
-use self::action::{Attempt, Operands};
+use self::action::Operands;
 pub(crate) use self::hop::Hop;
-use crate::backend::Backend;
+use crate::Result;
 use crate::cache::Prepared;
 use crate::call::Checked;
-use crate::{Result, Signature};
+use crate::job::{Job, Pass};
 
 /// An output beyond this won't be in a cache when the caller reads it, so it is written past them.
 const STREAMED_OUTPUT: usize = 8 << 20;
+const CACHE_LINE: usize = 64;
 
-pub(crate) struct Engine<B> {
-    backend: B,
+pub(crate) struct Engine {
     rank: usize,
     size: usize,
+    /// The number of blocks in the call under way.
+    blocks: usize,
     cursors: Vec<Cursor>,
     operands: Operands,
-}
-
-/// The call under way.
-pub(crate) struct Job {
-    kernel: Kernel,
-    signature: Signature,
-    input: *const u8,
-    output: *mut u8,
-    scratch: *mut u8,
-    streams_output: bool,
-    blocks: usize,
+    scratch: Vec<u8>,
 }
 
 #[derive(Clone, Copy)]
@@ -46,41 +37,34 @@ struct Cursor {
     tile: usize,
     /// The action in hand, unless the tile has not been started.
     action: Option<usize>,
-    /// The back end's mark after that action's work, once that is enqueued.
-    enqueued: Option<u64>,
 }
 
-impl<B: Backend> Engine<B> {
-    pub(crate) fn new(backend: B, rank: usize, size: usize) -> Self {
-        Self { backend, rank, size, cursors: Vec::new(), operands: Operands::default() }
+impl Engine {
+    pub(crate) fn new(rank: usize, size: usize) -> Self {
+        let (cursors, operands, scratch) = Default::default();
+        Self { rank, size, blocks: 0, cursors, operands, scratch }
     }
 
     /// Readies a call. Nothing is sent yet.
     #[inline]
     pub(crate) fn start(&mut self, call: &Checked, prepared: &mut Prepared, lane: &Lane) -> Job {
-        let Prepared { plan, binding, .. } = prepared;
-        let message_size = self.backend.message_size(lane.endpoint().options().slot_size);
-        // Sizes are powers of two, and a division would show in a small call's time.
-        let room = message_size >> call.kernel.size(Form::Partial).trailing_zeros();
-        binding.bind(plan, call, (self.rank, self.size), room);
+        prepared.bind(call, (self.rank, self.size), lane.endpoint().options().slot_size);
+        self.blocks = call.collective.blocks(self.size);
         self.cursors.clear();
-        self.cursors.resize(plan.strands().len(), Cursor { tile: 0, action: None, enqueued: None });
-        Job {
-            kernel: call.kernel,
-            signature: call.signature,
-            input: call.input,
-            output: call.output,
-            scratch: self.backend.scratch(plan.window() * plan.cells() * binding.cell_size),
-            blocks: call.collective.blocks(self.size),
-            streams_output: !call.in_place && binding.footprint >= STREAMED_OUTPUT,
+        self.cursors.resize(prepared.plan.strands().len(), Cursor { tile: 0, action: None });
+        self.operands.streams_output =
+            !call.in_place && prepared.binding.footprint >= STREAMED_OUTPUT;
+        if self.scratch.len() < prepared.scratch_size() + CACHE_LINE {
+            self.scratch = vec![0; prepared.scratch_size().next_power_of_two() + CACHE_LINE];
         }
+        Job::new(call, self.scratch.as_mut_ptr().map_addr(|it| it.next_multiple_of(CACHE_LINE)))
     }
 
     /// Does all that can be done now.
     ///
     /// # Safety
     /// `job` and `prepared` are those of the latest [`start`](Self::start). The call's buffers stay
-    /// borrowed until this gives `Done`, or until [`cancel`](Self::cancel).
+    /// borrowed until this gives `Done`, or until the lane is cancelled.
     #[inline]
     pub(crate) unsafe fn advance(
         &mut self,
@@ -89,7 +73,7 @@ impl<B: Backend> Engine<B> {
         lane: &mut Lane,
     ) -> Result<Progress> {
         if prepared.ports.len() < prepared.plan.peers().len()
-            && !connect(prepared, job.blocks, lane)?
+            && !connect(prepared, self.blocks, lane)?
         {
             return Ok(Progress::Stuck);
         }
@@ -112,16 +96,7 @@ impl<B: Backend> Engine<B> {
         Ok(if moved { Progress::Moved } else { Progress::Stuck })
     }
 
-    /// Ends a failed call. Afterwards nothing reads or writes its buffers.
-    pub(crate) fn cancel(&mut self, lane: &mut Lane) {
-        let mark = self.backend.mark();
-        while !self.backend.has_reached(mark) {
-            std::hint::spin_loop();
-        }
-        lane.cancel();
-    }
-
-    /// Returns whether anything moved, or is moving in the back end.
+    /// Returns whether anything moved.
     #[inline]
     unsafe fn advance_strand(
         &mut self,
@@ -135,7 +110,7 @@ impl<B: Backend> Engine<B> {
         let alone = self.cursors.len() == 1;
         let may_start =
             |cursors: &[Cursor]| alone || plan.may_start(strand, tiles, |it| cursors[it].tile);
-        let Cursor { tile, action, .. } = self.cursors[strand];
+        let Cursor { tile, action } = self.cursors[strand];
         let Some(first) =
             action.or_else(|| (tile < tiles && may_start(&self.cursors)).then_some(actions.start))
         else {
@@ -143,17 +118,15 @@ impl<B: Backend> Engine<B> {
         };
         let cursor = &mut self.cursors[strand];
         for index in first..actions.end {
-            let attempt = Attempt { job, prepared, action: &plan.actions()[index], tile };
+            let pass = Pass { job, prepared, action: &plan.actions()[index], tile };
             // SAFETY: the caller vouches for the buffers, and the actions before this one are done.
-            if !unsafe {
-                attempt.run(&mut self.backend, &mut self.operands, &mut cursor.enqueued, lane)?
-            } {
+            if !unsafe { pass.attempt(&mut self.operands, lane)? } {
                 cursor.action = Some(index);
-                return Ok(index > first || cursor.enqueued.is_some());
+                return Ok(index > first);
             }
         }
         // One tile at a time, so that the other strands take it up while it is in cache.
-        *cursor = Cursor { tile: tile + 1, action: None, enqueued: None };
+        *cursor = Cursor { tile: tile + 1, action: None };
         Ok(true)
     }
 }

@@ -1,106 +1,21 @@
-//! The engine on a back end that behaves as a GPU's stream does.
+//! The engine, advanced by hand.
 
-use std::collections::VecDeque;
-
-use rankwise_reduce::{Destination, Kernel, Op, Source, bf16};
+use rankwise_reduce::Op;
 use rankwise_schedule::{Collective, Plan, Steps, Task, Template};
 use rankwise_templates::Composed;
 use rankwise_transport::{Abort, Endpoint, InProcess, Lane, Options, Progress, Route};
 
-use super::{Engine, Job};
-use crate::backend::{Backend, Host};
+use super::Engine;
 use crate::cache::Prepared;
+use crate::job::Job;
 use crate::{Buffers, Call};
-
-/// Runs nothing until it is asked how far it has come, and then one kernel every third time.
-#[derive(Default)]
-struct Sluggish {
-    queue: VecDeque<(Kernel, Vec<Source>, Vec<Destination>, usize)>,
-    finished: u64,
-    polls: u32,
-    host: Host,
-}
-
-impl Backend for Sluggish {
-    const LENDS: bool = false;
-
-    fn message_size(&self, _: usize) -> usize {
-        4096
-    }
-
-    fn scratch(&mut self, bytes: usize) -> *mut u8 {
-        self.host.scratch(bytes)
-    }
-
-    unsafe fn enqueue(
-        &mut self,
-        kernel: &Kernel,
-        from: &[Source],
-        to: &[Destination],
-        count: usize,
-    ) {
-        self.queue.push_back((*kernel, from.to_vec(), to.to_vec(), count));
-    }
-
-    fn mark(&mut self) -> u64 {
-        self.finished + self.queue.len() as u64
-    }
-
-    fn has_reached(&mut self, mark: u64) -> bool {
-        self.polls += 1;
-        if self.polls.is_multiple_of(3)
-            && let Some((kernel, from, to, count)) = self.queue.pop_front()
-        {
-            // SAFETY: the engine keeps the operands alive until their mark is reached.
-            unsafe { kernel.run(&from, &to, count) };
-            self.finished += 1;
-        }
-        self.finished >= mark
-    }
-}
-
-const SIZE: usize = 3;
-
-fn all_reduce(template: &dyn Template, rank: usize, connector: InProcess) {
-    let value = |rank: usize, at: usize| ((rank * 7 + at) % 50) as f32;
-    let mut buffer: Vec<bf16> = (0..20_011).map(|at| bf16::from_f32(value(rank, at))).collect();
-
-    let mut options = Options::default();
-    options.crowded = true;
-    let mut lane =
-        Endpoint::new(connector, options).unwrap().lane(0, Abort::new().unwrap()).unwrap();
-    let steps = Steps::of(template, Task::flat(Collective::AllReduce, SIZE), rank).unwrap();
-    let mut prepared = Prepared::new(Plan::lower(&steps, true).unwrap());
-    let call = Call::reducing(Collective::AllReduce, Op::Sum, Buffers::InPlace(&mut buffer));
-    let mut engine = Engine::new(Sluggish::default(), rank, SIZE);
-    let job = engine.start(&call.check(rank, SIZE).unwrap(), &mut prepared, &lane);
-    // SAFETY: the buffer outlives the call.
-    lane.drive(|lane| unsafe { engine.advance(&job, &mut prepared, lane) }).unwrap();
-
-    assert!(prepared.binding.tiles > 4, "the back end's message size sets the tile");
-    for (at, sum) in buffer.iter().enumerate() {
-        assert_eq!(sum.to_f32(), (0..SIZE).map(|rank| value(rank, at)).sum::<f32>(), "at {at}");
-    }
-}
-
-#[test]
-fn slots_are_posted_and_released_only_when_the_back_end_has_finished() {
-    for template in [&rankwise_templates::Ring as &dyn Template, &rankwise_templates::Mesh] {
-        let route = |low, _| if low == 0 { Route::SharedMemory } else { Route::Network };
-        std::thread::scope(|scope| {
-            for (rank, connector) in InProcess::connectors(SIZE, route).into_iter().enumerate() {
-                scope.spawn(move || all_reduce(template, rank, connector));
-            }
-        });
-    }
-}
 
 /// One rank's all-reduce of `rank + 1`, which moves only when the test advances it.
 struct Puppet {
     buffer: Vec<u32>,
     lane: Lane,
     prepared: Prepared,
-    engine: Engine<Sluggish>,
+    engine: Engine,
     job: Job,
 }
 
@@ -108,11 +23,13 @@ impl Puppet {
     fn new(steps: &Steps, connector: InProcess) -> Self {
         let (rank, size) = (steps.rank(), steps.size());
         let mut buffer = vec![rank as u32 + 1; 50_000];
-        let endpoint = Endpoint::new(connector, Options::default()).unwrap();
+        let mut options = Options::default();
+        options.slot_size = 4096;
+        let endpoint = Endpoint::new(connector, options).unwrap();
         let lane = endpoint.lane(0, Abort::new().unwrap()).unwrap();
         let mut prepared = Prepared::new(Plan::lower(steps, true).unwrap());
         let call = Call::reducing(Collective::AllReduce, Op::Sum, Buffers::InPlace(&mut buffer));
-        let mut engine = Engine::new(Sluggish::default(), rank, size);
+        let mut engine = Engine::new(rank, size);
         let job = engine.start(&call.check(rank, size).unwrap(), &mut prepared, &lane);
         Self { buffer, lane, prepared, engine, job }
     }
