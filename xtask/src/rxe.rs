@@ -42,7 +42,8 @@ pub(crate) fn run(workspace: &Workspace, options: &Options) -> Result<ExitCode> 
         Command::new(program).args(arguments).status()?.code().map_or(1, |code| code as u8)
     } else {
         let machine = Machine::prepare(workspace, &options.command)?;
-        machine.exit_code(machine.command(None).status()?)?
+        machine.command(None).status()?;
+        machine.exit_code()?
     };
     Ok(code.into())
 }
@@ -81,8 +82,8 @@ fn run_tests(workspace: &Workspace, filter: Option<&str>) -> Result<()> {
         passed
     } else {
         let machine = Machine::prepare(workspace, &["sh".into(), "-c".into(), script.into()])?;
-        let (status, passed) = test::count_passes(&mut machine.command(Some(TEST_LIMIT)))?;
-        ensure!(machine.exit_code(status)? == 0, "the RDMA tests failed");
+        let (_, passed) = test::count_passes(&mut machine.command(Some(TEST_LIMIT)))?;
+        ensure!(machine.exit_code()? == 0, "the RDMA tests failed");
         passed
     };
     ensure!(passed == expected && passed > 0, "{passed} of {expected} RDMA tests passed");

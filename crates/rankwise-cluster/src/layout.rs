@@ -29,8 +29,8 @@ pub struct Layout {
     pub crowding: f64,
     /// Whether all ranks are under one kernel, so that TCP goes over loopback.
     pub one_machine: bool,
-    /// For each rank, how many lower ones are on its machine and its NUMA node. Those take turns at
-    /// the nearest NICs.
+    /// Each rank's place among those of its machine, in the order of their NUMA nodes. By these,
+    /// ranks spread both over a node's NICs and over the machine's.
     pub turns: Vec<usize>,
 }
 
@@ -75,13 +75,14 @@ impl Seating {
             machines.values().map(|(ranks, cores)| *ranks as f64 / cores.len().max(1) as f64);
         let hosts = cards.iter().map(|card| (&card.kernel, card.sharing_domain, &card.host));
         let topology = Topology::from_places(hosts).with_pods(|rank| &cards[rank].pod);
-        let mut seated = HashMap::<_, usize>::new();
-        let turns = cards.iter().map(|card| {
-            let before = seated.entry((&card.kernel, card.numa_node)).or_default();
-            std::mem::replace(before, *before + 1)
-        });
+        let mut by_node: Vec<_> = (0..cards.len()).collect();
+        by_node.sort_by_key(|&rank| (&cards[rank].kernel, cards[rank].numa_node));
+        let mut turns = vec![0; cards.len()];
+        for machine in by_node.chunk_by(|&a, &b| cards[a].kernel == cards[b].kernel) {
+            machine.iter().enumerate().for_each(|(turn, &rank)| turns[rank] = turn);
+        }
         Ok(Self {
-            turns: turns.collect(),
+            turns,
             places: (0..cards.len())
                 .map(|it| (topology.host_of(it), topology.pod_of(it)))
                 .collect(),
@@ -117,11 +118,11 @@ mod tests {
     }
 
     #[test]
-    fn turns_are_counted_on_each_numa_node_of_each_machine() {
+    fn the_ranks_of_a_numa_node_have_consecutive_turns() {
         let places = [("a", 0), ("a", 1), ("b", 0), ("a", 0), ("a", 1), ("a", 0)];
         let cards =
             places.map(|(kernel, node)| Card { numa_node: Some(node), ..card(kernel, 1, &[]) });
-        assert_eq!(Seating::of(&cards).unwrap().layout().turns, [0, 0, 0, 1, 1, 2]);
+        assert_eq!(Seating::of(&cards).unwrap().layout().turns, [0, 3, 0, 1, 4, 2]);
     }
 
     #[test]

@@ -187,6 +187,8 @@ impl Lane {
     /// Takes back all memory that any channel was given. The lane is useless afterwards.
     pub fn cancel(&mut self) {
         self.channels.iter_mut().for_each(|(_, channel)| channel.cancel());
+        let cancelled = Error::Aborted("the lane was cancelled".into());
+        self.pending.values_mut().for_each(|it| *it = Pending::Failed(cancelled.clone()));
     }
 
     /// Sends a copy of `bytes` to `peer`, and waits if the channel is full.

@@ -85,10 +85,11 @@ impl Nic {
         self.0.networks()
     }
 
-    /// Checks that this process may pin the memory of `channels` channels with slots of
-    /// `slot_size`. The error gives the limit, the need and the remedy.
-    pub fn check_room(&self, channels: usize, slot_size: usize) -> Result<()> {
-        self.0.check_room(channels, slot_size)
+    /// Sets aside, within the process's limit on locked memory, what `channels` more channels with
+    /// slots of `slot_size` will pin when they open. Buffers and regions can't take that. The error
+    /// gives the limit, the need and the remedy.
+    pub fn reserve(&self, channels: usize, slot_size: usize) -> Result<()> {
+        self.0.reserve(channels, slot_size)
     }
 
     /// The sums over all its channels.
@@ -109,7 +110,7 @@ pub(crate) trait Adapter: Registrar + fmt::Debug {
 
     fn networks(&self) -> Vec<&'static str>;
 
-    fn check_room(&self, channels: usize, slot_size: usize) -> Result<()>;
+    fn reserve(&self, channels: usize, slot_size: usize) -> Result<()>;
 
     fn counters(&self) -> RdmaCounters;
 

@@ -32,6 +32,8 @@ pub struct Communicator {
     topology: Topology,
     /// Started by the first window.
     one_sided: Mutex<Option<Arc<OneSided>>>,
+    /// How many a lane is expected to open.
+    network_channels: usize,
     abort: Abort,
     endpoint: Endpoint,
 }
@@ -52,6 +54,8 @@ impl Communicator {
     }
 
     /// Joins the job that `config` describes, and returns once all its ranks have.
+    ///
+    /// In a job of several ranks this raises the process's soft limit on open files to the hard one.
     pub fn new(config: &Config) -> Result<Self> {
         let &Config { rank, size, .. } = config;
         if rank >= size {
@@ -64,6 +68,8 @@ impl Communicator {
             let connector = InProcess::connectors(1, |_, _| Route::SharedMemory).remove(0);
             return Self::assemble(config, rank, connector, &alone, None);
         };
+        // Each peer takes a few descriptors. If the limit stays low, the link that meets it says so.
+        let _ = rankwise_platform::host::raise_descriptor_limit();
         let mut attempt = Err(String::new());
         let report = |layout: &Layout| {
             attempt = config.try_rdma(layout, rank, 1);
@@ -99,7 +105,8 @@ impl Communicator {
             Executor::new(rank, lane, selector).map_err(|why| Error::setting("RANK", why))?;
         let (board, topology) = (executor.board().clone(), layout.topology.clone());
         let (executor, one_sided) = (Mutex::new(executor), Mutex::default());
-        Ok(Self { rank, executor, board, topology, one_sided, abort, endpoint })
+        let network_channels = config.channels(layout, rank);
+        Ok(Self { rank, executor, board, topology, one_sided, network_channels, abort, endpoint })
     }
 
     /// This rank, from 0.
@@ -140,11 +147,19 @@ impl Communicator {
         &self.endpoint
     }
 
+    /// Fails now if the channels of further lanes would fail for want of locked memory.
+    fn reserve_lanes(&self, lanes: usize) -> std::result::Result<(), TransportError> {
+        let (channels, slot_size) =
+            (lanes * self.network_channels, self.endpoint.options().slot_size);
+        self.nic().map_or(Ok(()), |nic| nic.reserve(channels, slot_size))
+    }
+
     pub(crate) fn one_sided(&self) -> std::result::Result<Arc<OneSided>, TransportError> {
         let mut one_sided = self.one_sided.lock();
         if let Some(running) = &*one_sided {
             return Ok(running.clone());
         }
+        self.reserve_lanes(WINDOW_LANES.len())?;
         let abort = self.abort.clone();
         let started = OneSided::new(&self.endpoint, self.rank, self.size(), WINDOW_LANES, abort)?;
         Ok(one_sided.insert(Arc::new(started)).clone())

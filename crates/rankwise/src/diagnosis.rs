@@ -37,7 +37,7 @@ impl Config {
 
     fn rdma(&self) -> Result<String, String> {
         let nic = Nic::open(&self.rdma_options(), 0).map_err(|why| why.to_string())?;
-        nic.check_room(1, Options::default().slot_size).map_err(|why| why.to_string())?;
+        nic.reserve(1, Options::default().slot_size).map_err(|why| why.to_string())?;
         Ok(format!("a host's first rank takes {nic}, on {}", nic.networks().join(" and ")))
     }
 }

@@ -34,18 +34,22 @@ impl Config {
         }
     }
 
+    /// How many channels over the network to allow for on one of `rank`'s lanes.
+    pub(crate) fn channels(&self, Layout { topology, .. }: &Layout, rank: usize) -> usize {
+        let host = &topology.hosts()[topology.host_of(rank)];
+        let near = if self.transport.is_network() { 1 } else { host.len() };
+        (topology.size() - near).min(MOST_CHANNELS)
+    }
+
     /// Opens `rank`'s port. Its process has `ranks_here` ranks, which share one limit on memory.
     pub(crate) fn try_rdma(&self, layout: &Layout, rank: usize, ranks_here: usize) -> Attempt {
         if !self.wants_rdma(layout) {
             return Err(String::new());
         }
-        let topology = &layout.topology;
-        let host = &topology.hosts()[topology.host_of(rank)];
-        let peers = topology.size() - if self.transport.is_network() { 1 } else { host.len() };
         let nic =
             Nic::open(&self.rdma_options(), layout.turns[rank]).map_err(|it| it.to_string())?;
         let slot_size = self.options_for(layout, Some(nic.clone())).slot_size;
-        let room = nic.check_room(ranks_here * peers.min(MOST_CHANNELS), slot_size);
+        let room = nic.reserve(ranks_here * self.channels(layout, rank), slot_size);
         room.map(|()| nic).map_err(|why| why.to_string())
     }
 

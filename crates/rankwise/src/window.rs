@@ -10,7 +10,7 @@ use crate::{Communicator, Error, Pod, Result, Rights, Transfer, TransportError};
 /// A part of memory on each rank, which the others put into and get from without its help.
 ///
 /// Peers may write at any moment, so a window gives copies and never slices. Offsets count elements.
-/// A rank's accesses to one peer take effect in order, and where those of different ranks race, each
+/// A rank's accesses to one part take effect in order, and where those of different ranks race, each
 /// byte comes from one of them. An access that is out of bounds or not allowed is an error and
 /// changes nothing.
 ///

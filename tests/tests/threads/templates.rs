@@ -1,13 +1,14 @@
 //! Each built-in template, forced, so that none hides behind a cheaper one.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use rankwise::Collective::{self, AllReduce, AllToAll, Barrier, Broadcast, Reduce};
-use rankwise::schedule::{Task, Template};
+use rankwise::Collective::{AllReduce, AllToAll, Barrier, Broadcast, Reduce};
+use rankwise::schedule::Template;
 use rankwise::topology::Level;
 use rankwise::{CallError, DataType, Error, Op, Topology, Transport};
 use rankwise_templates::built_in;
-use rankwise_tests::{Case, Counts, Job, Style};
+use rankwise_tests::{Case, Job, Style};
 
 use crate::collectives::barrier_holds;
 

@@ -5,8 +5,7 @@
 
 use std::ffi::OsString;
 use std::os::unix::ffi::OsStrExt;
-use std::path::{Path, PathBuf};
-use std::process::{Command, ExitStatus, Stdio};
+use std::process::{Command, Stdio};
 use std::time::Duration;
 use std::{env, fs};
 
@@ -50,8 +49,10 @@ impl Machine {
         let usr = self.parts.qemu.join("usr");
         let libraries =
             ["usr/lib", "lib"].map(|it| self.parts.qemu.join(it).join("x86_64-linux-gnu"));
-        let mut qemu = Command::new("timeout");
-        qemu.args(["--foreground", &limit.unwrap_or_default().as_secs().to_string()])
+        let mut qemu = Command::new("sh");
+        // The emulator opens its output by name, which works for pipes and not for sockets.
+        qemu.args(["-c", r#"{ "$@" 2>&1 >&3 | cat >&2; } 3>&1 | cat"#, "sh", "timeout"])
+            .args(["--foreground", &limit.unwrap_or_default().as_secs().to_string()])
             .arg(usr.join("bin/qemu-system-x86_64"))
             .env("LD_LIBRARY_PATH", env::join_paths(&libraries).unwrap_or_default())
             .env("QEMU_MODULE_DIR", libraries[0].join("qemu"))
@@ -66,7 +67,7 @@ impl Machine {
             -m 3G -initrd initrd -serial file:console \
             -virtfs local,path=/,mount_tag=host,readonly=on,security_model=none,multidevs=remap \
             -device virtio-serial \
-            -chardev stdio,id=out,signal=off -device virtserialport,nr=1,chardev=out \
+            -chardev file,id=out,path=/dev/stdout,append=on -device virtserialport,nr=1,chardev=out \
             -chardev file,id=err,path=/dev/stderr,append=on -device virtserialport,nr=2,chardev=err \
             -chardev file,id=code,path=code -device virtserialport,nr=3,chardev=code";
         qemu.args(options.split(' ')).arg("-kernel").arg(&self.parts.kernel);
@@ -74,17 +75,13 @@ impl Machine {
         qemu
     }
 
-    /// The command's exit code, given how the emulator ended.
-    pub(super) fn exit_code(&self, emulator: ExitStatus) -> Result<u8> {
-        let read = |name| fs::read(self.file(name)).unwrap_or_default();
+    /// The command's exit code, once the machine has ended.
+    pub(super) fn exit_code(&self) -> Result<u8> {
+        let read = |name| fs::read(self.folder.path().join(name)).unwrap_or_default();
         String::from_utf8_lossy(&read("code")).trim().parse().ok().with_context(|| {
             let console = String::from_utf8_lossy(&read("console")).into_owned();
-            format!("the virtual machine ended early ({emulator}); its console said:\n{console}")
+            format!("the virtual machine failed or ran out of time; its console said:\n{console}")
         })
-    }
-
-    fn file(&self, name: impl AsRef<Path>) -> PathBuf {
-        self.folder.path().join(name)
     }
 }
 

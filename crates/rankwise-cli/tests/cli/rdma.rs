@@ -101,3 +101,15 @@ fn in_the_vm_the_settings_reach_the_queue_pair() {
         assert!(log.contains(expected), "{expected:?} is not in {log}");
     }
 }
+
+#[test]
+#[ignore = "needs an RDMA device: cargo xtask rxe"]
+fn buffers_leave_room_for_the_channels_that_open_later() {
+    let limited = with_little_locked_memory().replace("65536", "4194304");
+    let bench = "bench all_reduce --transport rdma --buffers shared -b 1536k -e 1536k -n 1 -w 0";
+    let mut shell = command("sh");
+    let Finished { code, stdout, stderr } =
+        finish(shell.args(["-c", &format!(r#"exec {limited} "$0" {bench}"#), RANKWISE]));
+    assert!(code == Some(0) && stdout.contains(&PASSED.into()), "{stdout:#?} {stderr:#?}");
+    assert_eq!(stderr.iter().filter(|line| line.contains("isn't zero-copy")).count(), 2);
+}

@@ -48,6 +48,11 @@ impl Device {
         &self.name
     }
 
+    /// Whether the link of `port` is up now.
+    pub fn is_active(&self, port: u8) -> bool {
+        self.context.port(port).is_ok_and(|port| port.state == sys::ibv_port_state::IBV_PORT_ACTIVE)
+    }
+
     /// Takes the oldest event, if there is one. Never blocks. Each event goes to one caller only.
     pub fn next_event(&self) -> io::Result<Option<Event>> {
         Event::take(&self.context)

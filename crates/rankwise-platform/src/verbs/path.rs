@@ -55,6 +55,7 @@ pub struct GlobalRoute {
 }
 
 /// A change of a queue pair's state, with just the attributes that `ibv_modify_qp(3)` requires.
+#[derive(Clone, Copy)]
 pub(super) struct Transition {
     /// What to call it in an error.
     pub(super) verb: &'static str,

@@ -19,6 +19,8 @@ use super::request::{Chain, Verb, WorkRequest};
 /// Each read in flight takes resources at the peer, and more than this gain little.
 const MOST_READS: c_int = 16;
 
+const CONNECT_TRIES: u32 = 10;
+
 /// The most receives in one call of the driver. Their list lies on the stack.
 const RECEIVE_BATCH: usize = 32;
 
@@ -107,7 +109,15 @@ impl QueuePair {
     /// Aims it at a peer, once. Packets that reach the peer before it has connected too are lost,
     /// and use up retries. On Ethernet this blocks while the kernel resolves the peer's address.
     pub fn connect(&mut self, path: &Path) -> io::Result<()> {
-        path.transitions(self.port)?.into_iter().try_for_each(|step| self.modify(step))
+        for step in path.transitions(self.port)? {
+            // Resolving can time out while many ranks connect at once.
+            let timed_out = |cause: &io::Error| cause.kind() == io::ErrorKind::TimedOut;
+            let mut tries = std::iter::repeat_with(|| self.modify(step)).zip(1..);
+            let last = tries
+                .find(|(it, turn)| *turn == CONNECT_TRIES || !it.as_ref().is_err_and(timed_out));
+            last.expect("the tries never end").0?;
+        }
+        Ok(())
     }
 
     fn modify(&mut self, mut step: Transition) -> io::Result<()> {

@@ -8,6 +8,9 @@ use ibverbs_sys as sys;
 
 use super::context::{Context, DeviceList, Listed};
 
+/// `IBV_QPF_GRH_REQUIRED`, which the bindings lack.
+const GRH_REQUIRED: u8 = 1;
+
 /// An RDMA device.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct DeviceInfo {
@@ -32,6 +35,8 @@ pub struct PortInfo {
     pub link_layer: LinkLayer,
     /// Its address within an InfiniBand subnet. It means nothing on Ethernet.
     pub lid: u16,
+    /// Whether peers must be addressed by GID even within the subnet, as on a virtual port.
+    pub needs_gid: bool,
     /// The most bytes in a packet, as the link is set now.
     pub mtu: u32,
     /// The most bytes in a work request.
@@ -114,6 +119,7 @@ fn port(context: &Context, device_folder: &Path, number: u8) -> io::Result<PortI
         active: port.state == sys::ibv_port_state::IBV_PORT_ACTIVE,
         link_layer,
         lid: port.lid,
+        needs_gid: port.flags & GRH_REQUIRED != 0,
         mtu: 128 << port.active_mtu.min(sys::IBV_MTU_4096),
         message_limit: port.max_msg_sz,
         gids: gids.collect(),

@@ -52,7 +52,12 @@ impl Claim {
         self.backing.allocation().inspect(|allocation| allocation.retire());
     }
 
-    /// Copies out the bytes from `offset` on. Returns `false` if they were a scope's that has ended.
+    /// Whether its memory is still there. That of a scope isn't, once the scope has ended.
+    pub(crate) fn is_alive(&self) -> bool {
+        *self.backing.alive.read()
+    }
+
+    /// Copies out the bytes from `offset` on. Returns whether it [is alive](Self::is_alive).
     ///
     /// # Safety
     /// `to` is writable, and no longer than what follows `offset`.

@@ -2,11 +2,14 @@
 
 use std::collections::HashMap;
 use std::ops::Deref;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::{Acquire, Release};
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use bytemuck::{Pod, Zeroable};
 use parking_lot::{Condvar, Mutex};
+use rankwise_platform::Bell;
 
 use super::Claim;
 use super::backing::Backing;
@@ -33,6 +36,7 @@ pub(crate) struct Exports {
 struct Table {
     by_number: HashMap<u64, Export>,
     made: u64,
+    agents: Vec<Weak<Eviction>>,
 }
 
 struct Export {
@@ -43,6 +47,20 @@ struct Export {
     importers: Vec<usize>,
     /// Its handle is gone or its scope is ending, so it takes no new imports.
     closing: bool,
+}
+
+/// Tells an agent that a scope has ended while some peer still imports it.
+pub(crate) struct Eviction {
+    happened: AtomicBool,
+    bell: Arc<Bell>,
+}
+
+impl Eviction {
+    /// Whether one has happened since the last call.
+    pub(crate) fn take(&self) -> bool {
+        // Acquires the end of the scope.
+        self.happened.swap(false, Acquire)
+    }
 }
 
 /// One import by one peer. It keeps the claim, and so its registration and its memory.
@@ -119,25 +137,49 @@ impl Exports {
         importers.filter(|&&importer| importer == peer).count()
     }
 
+    /// Has `bell` rung at each eviction.
+    pub(crate) fn watch_evictions(&self, bell: &Arc<Bell>) -> Arc<Eviction> {
+        let eviction = Arc::new(Eviction { happened: AtomicBool::new(false), bell: bell.clone() });
+        let agents = &mut self.table.lock().agents;
+        agents.retain(|agent| agent.strong_count() > 0);
+        agents.push(Arc::downgrade(&eviction));
+        eviction
+    }
+
+    /// Has the agents cut off the peers that still import `backing`, which is no longer alive.
+    pub(super) fn evict(&self, backing: &Arc<Backing>) {
+        let mut table = self.table.lock();
+        if !table.close(backing).is_empty() {
+            for agent in table.agents.iter().filter_map(Weak::upgrade) {
+                agent.happened.store(true, Release);
+                agent.bell.ring();
+            }
+        }
+    }
+
     /// Refuses new imports of `backing`, and waits for the present ones to end.
     pub(super) fn drain(&self, backing: &Arc<Backing>, limit: Duration) -> Result<()> {
-        let close = |table: &mut Table| {
-            let own = |export: &&mut Export| export.backing == Arc::as_ptr(backing).addr();
-            let mut peers = Vec::new();
-            for export in table.by_number.values_mut().filter(own) {
-                export.closing = true;
-                peers.extend(&export.importers);
-            }
-            peers.sort_unstable();
-            peers.dedup();
-            peers
-        };
         let mut table = self.table.lock();
-        self.released.wait_while_for(&mut table, |table| !close(table).is_empty(), limit);
-        match close(&mut table) {
+        self.released.wait_while_for(&mut table, |table| !table.close(backing).is_empty(), limit);
+        match table.close(backing) {
             peers if peers.is_empty() => Ok(()),
             peers => Err(Error::Timeout { peers, after: limit }),
         }
+    }
+}
+
+impl Table {
+    /// Refuses new imports of `backing`, and gives the peers that still have some.
+    fn close(&mut self, backing: &Arc<Backing>) -> Vec<usize> {
+        let own = |export: &&mut Export| export.backing == Arc::as_ptr(backing).addr();
+        let mut peers = Vec::new();
+        for export in self.by_number.values_mut().filter(own) {
+            export.closing = true;
+            peers.extend(&export.importers);
+        }
+        peers.sort_unstable();
+        peers.dedup();
+        peers
     }
 }
 
@@ -151,6 +193,9 @@ impl Deref for Import {
 
 impl Drop for Import {
     fn drop(&mut self) {
+        if self.claim.hold.registry.is_inherited() {
+            return;
+        }
         let exports = &self.claim.hold.registry.exports;
         if let Some(export) = exports.table.lock().by_number.get_mut(&self.number)
             && let Some(place) = export.importers.iter().position(|&peer| peer == self.peer)

@@ -44,7 +44,7 @@ impl Endpoint {
     /// Lends `elements` to `work` as a region, and then waits until no peer imports it.
     ///
     /// Whatever happens, no peer can change the elements once this has returned. If the time limit
-    /// passes first, the error names the peers that held on, and their further accesses fail.
+    /// passes first, the error names the peers that held on, and they lose all access to this rank.
     pub fn with_region<T: Pod, R>(
         &self,
         elements: &mut [T],

@@ -98,6 +98,7 @@ impl Registry {
     /// Ends all use of a scope's memory, whatever handles were leaked and whoever still imports it.
     pub(super) fn revoke(&self, backing: &Arc<Backing>) {
         *backing.alive.write() = false;
+        self.exports.evict(backing);
         let mut table = self.table.lock();
         table.entries.retain(|entry| !Arc::ptr_eq(&entry.backing, backing));
         table.update_reach(0);

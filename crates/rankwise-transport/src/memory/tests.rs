@@ -64,7 +64,7 @@ impl Adapter for Hardware {
         Vec::new()
     }
 
-    fn check_room(&self, _: usize, _: usize) -> Result<()> {
+    fn reserve(&self, _: usize, _: usize) -> Result<()> {
         Ok(())
     }
 

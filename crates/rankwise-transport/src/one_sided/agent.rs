@@ -9,10 +9,10 @@ use std::thread::{self, JoinHandle};
 use bytemuck::Zeroable;
 use rankwise_platform::{Bell, Span};
 
-use super::News;
 use super::wire::{self, Grant, Request, Verdict};
+use super::{News, abandon};
 use crate::channel::Reach;
-use crate::memory::{Import, Refusal};
+use crate::memory::Import;
 use crate::{Endpoint, Error, Lane, Port, Progress, Result, Rights};
 
 /// Stops the thread on drop.
@@ -57,11 +57,16 @@ impl Drop for Agent {
 }
 
 fn serve(mut lane: Lane, mut guests: Vec<Guest>, news: &News, stop: &AtomicBool) {
+    let eviction = lane.endpoint().registry().exports.watch_evictions(lane.bell());
     let outcome = lane.drive(|lane| {
         lane.abort().check()?;
+        let must_look = eviction.take();
         let mut moved = false;
         guests.retain_mut(|guest| {
-            let served = guest.serve(lane, news).map(|served| moved |= served);
+            // Its queue pair must go, or the key that it holds could one day open other memory.
+            let overstays = must_look && !guest.imports.values().flatten().all(|it| it.is_alive());
+            let served = if overstays { Err(evicted()) } else { guest.serve(lane, news) };
+            let served = served.map(|served| moved |= served);
             served.map_err(|failure| guest.dismiss(lane, news, failure)).is_ok()
         });
         lane.push();
@@ -85,13 +90,11 @@ struct Guest {
     imports: HashMap<u64, Vec<Import>>,
     /// Whether it maps the regions that lie in our heap.
     maps: bool,
-    /// Whether a put since its last flush came after the region's scope had ended.
-    put_too_late: bool,
 }
 
 impl Guest {
     fn new(peer: usize, lane: u32) -> Self {
-        Self { peer, lane, port: None, imports: HashMap::new(), maps: false, put_too_late: false }
+        Self { peer, lane, port: None, imports: HashMap::new(), maps: false }
     }
 
     /// Deals with one request, and returns whether it could.
@@ -131,7 +134,7 @@ impl Guest {
         port: Port,
         news: &News,
     ) -> Result<Verdict> {
-        let unless_gone = |alive: bool| if alive { Ok(()) } else { Err(Refusal::Stale) };
+        let unless_gone = |alive: bool| if alive { Ok(()) } else { Err(evicted()) };
         match request {
             Request::Import(descriptor) => {
                 let import = lane.endpoint().registry().exports.import(descriptor, self.peer);
@@ -150,17 +153,17 @@ impl Guest {
             Request::Put { region, offset } => {
                 let import = self.admit(region, Rights::Write, offset, payload.len)?;
                 // SAFETY: the payload fits.
-                self.put_too_late |= !unsafe { import.write(offset, payload) };
+                unless_gone(unsafe { import.write(offset, payload) })?;
             }
             Request::Get { region, offset, len } => {
                 let import = self.admit(region, Rights::Read, offset, len)?;
                 // SAFETY: the region has that many bytes there.
-                return Ok(unless_gone(unsafe { import.read(offset, reply) }));
+                unless_gone(unsafe { import.read(offset, reply) })?;
             }
             Request::Notify { region } => {
                 news.notify(self.admit(region, Rights::Write, 0, 0)?, self.peer);
             }
-            Request::Flush => return Ok(unless_gone(!std::mem::take(&mut self.put_too_late))),
+            Request::Flush => {}
         }
         Ok(Ok(()))
     }
@@ -180,9 +183,7 @@ impl Guest {
     }
 
     fn dismiss(&self, lane: &mut Lane, news: &News, failure: Error) {
-        if let Some(port) = self.port.filter(|_| !matches!(failure, Error::Lost { .. })) {
-            lane.channel(port).cancel();
-        }
+        self.port.inspect(|&port| abandon(lane, port, &failure));
         news.tell(|failures| _ = failures.of_peer.insert(self.peer, failure));
     }
 }
@@ -193,6 +194,10 @@ impl Drop for Guest {
         let imports = self.imports.values().flatten();
         imports.filter(|it| self.maps && it.rights != Rights::Local).for_each(|it| it.retire());
     }
+}
+
+fn evicted() -> Error {
+    Error::Aborted("a peer held on to a region after its scope had ended".into())
 }
 
 fn grant(import: &Import, reach: &Reach) -> Grant {

@@ -4,6 +4,7 @@ use bytemuck::Zeroable;
 use parking_lot::Mutex;
 use rankwise_platform::Span;
 
+use super::abandon;
 use super::wire::{self, Grant, Request, Verdict};
 use crate::channel::{Access, Direction, Reach, Target};
 use crate::{Descriptor, Endpoint, Error, Lane, Port, Progress, Result};
@@ -42,7 +43,7 @@ impl Client {
         let mut lane = std::mem::replace(&mut *state, Err(Error::Lost { peer }));
         let outcome = lane.as_mut().map_err(|failure| failure.clone()).and_then(|lane| {
             let port = lane.wait_for(|lane| lane.open(peer))?;
-            work(&mut Turn { peer, lane, port })
+            work(&mut Turn { peer, lane, port }).inspect_err(|failure| abandon(lane, port, failure))
         });
         *state = outcome.as_ref().map_err(Error::clone).and(lane);
         outcome
@@ -62,11 +63,10 @@ impl Turn<'_> {
     }
 
     /// Makes a request that has no payload either way.
-    pub(super) fn ask(&mut self, request: Request) -> Result<Verdict> {
+    pub(super) fn ask(&mut self, request: Request) -> Result<()> {
+        let errand = Errand { request, sent: Span::EMPTY, received: Span::EMPTY };
         // SAFETY: it names no memory.
-        unsafe {
-            self.run([Errand { request, sent: Span::EMPTY, received: Span::EMPTY }].into_iter())
-        }
+        unsafe { self.run([errand].into_iter()).map(drop) }
     }
 
     /// Has the agent do `accesses`, a slot at a time.
@@ -77,7 +77,7 @@ impl Turn<'_> {
         &mut self,
         region: u64,
         accesses: impl Iterator<Item = Access> + Clone,
-    ) -> Result<Verdict> {
+    ) -> Result<()> {
         let slot_size = self.lane.endpoint().options().slot_size;
         let errands = accesses.flat_map(|Access { direction, local, offset }| {
             (0..local.len).step_by(slot_size).map(move |at| {
@@ -91,7 +91,7 @@ impl Turn<'_> {
             })
         });
         // SAFETY: the contracts are the same.
-        unsafe { self.run(errands) }
+        unsafe { self.run(errands).map(drop) }
     }
 
     /// Has the NIC do `accesses` on the region at `target`.
@@ -124,6 +124,7 @@ impl Turn<'_> {
     }
 
     /// Sends requests and takes replies side by side, since neither end has room for all of them.
+    /// Gives the last reply's verdict.
     ///
     /// # Safety
     /// Each errand's `sent` is readable, and its `received` is writable and unused.
@@ -147,19 +148,13 @@ impl Turn<'_> {
                 if reply.len != received.len {
                     return Err(Error::Protocol { peer, what: "a reply has the wrong length" });
                 }
-                let answer = wire::unseal(reply.envelope);
-                let channel = lane.channel(port);
-                let whole = match answer {
-                    // SAFETY: the caller vouches for the place, which has the reply's length.
-                    Ok(()) => unsafe { channel.read_into(&[received])? },
-                    Err(_) => channel.fetch()?.is_some(),
-                };
-                if !whole {
+                // SAFETY: the caller vouches for the place, which has the reply's length.
+                if !unsafe { lane.channel(port).read_into(&[received])? } {
                     break;
                 }
-                channel.release()?;
+                lane.release(port)?;
                 unanswered.next();
-                (verdict, progress) = (verdict.and(answer), Progress::Moved);
+                (verdict, progress) = (wire::unseal(reply.envelope), Progress::Moved);
             }
             let flushed = lane.channel(port).flush()?;
             let finished = flushed && unsent.peek().is_none() && unanswered.peek().is_none();

@@ -26,7 +26,7 @@ use self::agent::Agent;
 use self::client::Client;
 pub use self::remote::{Remote, Transfer};
 use crate::memory::Claim;
-use crate::{Abort, Descriptor, Endpoint, Error, Region, Result};
+use crate::{Abort, Descriptor, Endpoint, Error, Lane, Port, Region, Result};
 
 /// A rank's means to reach its peers' [regions](Region), and to let them reach its own.
 ///
@@ -132,6 +132,14 @@ impl fmt::Debug for OneSided {
 /// The lane on which `client` reaches the agent of `owner`. The other serves the opposite way.
 fn lane_between(lanes: [u32; 2], client: usize, owner: usize) -> u32 {
     lanes[usize::from(client > owner)]
+}
+
+/// Cancels a failed channel, so that closing it waits for nothing. Where the peer has closed it
+/// first there is no need, and the link's other lanes can still close in good order.
+fn abandon(lane: &mut Lane, port: Port, failure: &Error) {
+    if !matches!(failure, Error::Lost { .. }) {
+        lane.channel(port).cancel();
+    }
 }
 
 fn check_rank(rank: usize, size: usize) -> Result<()> {

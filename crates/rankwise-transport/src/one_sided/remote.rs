@@ -16,7 +16,7 @@ use crate::{Descriptor, Error, Result, Rights};
 
 /// A region that this rank has [imported](super::OneSided::import). Offsets count elements.
 ///
-/// Accesses to one owner take effect in the order made. One that is out of bounds, or that the
+/// Its accesses take effect in the order made. One that is out of bounds, or that the
 /// owner doesn't allow, is an error and changes nothing. Where accesses of different ranks race,
 /// each byte comes from one of them.
 pub struct Remote<T> {
@@ -144,7 +144,7 @@ impl<T: Pod> Remote<T> {
     unsafe fn perform(&self, accesses: &[Access]) -> Result<()> {
         let mut accesses = accesses.iter().copied();
         // SAFETY: the caller vouches for both ends of each copy.
-        let verdict = unsafe {
+        unsafe {
             match &self.side {
                 Side::Own(import, _) => {
                     let alive =
@@ -152,7 +152,7 @@ impl<T: Pod> Remote<T> {
                             Direction::Put => import.write(offset, local),
                             Direction::Get => import.read(offset, local),
                         });
-                    if alive { Ok(()) } else { Err(Refusal::Stale) }
+                    if alive { Ok(()) } else { Err(Refusal::Stale.by(self.owner)) }
                 }
                 Side::Peer(_, Way::Mapped(mapping)) => {
                     for Access { direction, local, offset } in accesses {
@@ -165,14 +165,13 @@ impl<T: Pod> Remote<T> {
                     Ok(())
                 }
                 Side::Peer(lease, Way::Direct(target)) => {
-                    lease.client.with(|turn| turn.directly(*target, accesses).map(Ok))?
+                    lease.client.with(|turn| turn.directly(*target, accesses))
                 }
                 Side::Peer(lease, Way::Served) => {
-                    lease.client.with(|turn| turn.through_agent(lease.region, accesses))?
+                    lease.client.with(|turn| turn.through_agent(lease.region, accesses))
                 }
             }
-        };
-        verdict.map_err(|refusal| refusal.by(self.owner))
+        }
     }
 }
 
@@ -199,8 +198,7 @@ impl Way {
 
 impl Lease {
     fn ask(&self, request: Request) -> Result<()> {
-        let verdict = self.client.with(|turn| turn.ask(request))?;
-        verdict.map_err(|refusal| refusal.by(self.client.peer))
+        self.client.with(|turn| turn.ask(request))
     }
 }
 

@@ -26,7 +26,7 @@ pub(super) enum Request {
     Notify {
         region: u64,
     },
-    /// Answered with no payload, and refused if a put since the last one was.
+    /// Answered with no payload.
     Flush,
 }
 
@@ -65,7 +65,7 @@ impl Request {
     }
 }
 
-/// What a reply's envelope says.
+/// What a reply's envelope says. Only an import can be refused.
 pub(super) type Verdict = Result<(), Refusal>;
 
 pub(super) fn seal(verdict: Verdict) -> Envelope {

@@ -16,6 +16,8 @@ use crate::{Channel, Endpoint, Envelope, Error, Message, Result, Rights, Slot};
 
 /// Below this, a copy is quicker than the loan's further round trip.
 const LEAST_LENT: usize = 32 << 10;
+/// A closing channel looks this often, since another lane may take the news off the socket.
+const LINGER_NAP: Duration = Duration::from_millis(10);
 
 /// The peer's credit shows that it has a message, so a room is written again without waiting for
 /// the write's completion.
@@ -219,7 +221,7 @@ impl Channel for RdmaChannel {
     }
 
     fn borrows(&self, pieces: &[Span]) -> bool {
-        Span::total(pieces) >= LEAST_LENT
+        Span::total(pieces) >= LEAST_LENT.min(self.area.slot_size)
             && pieces.len() <= MOST_PIECES
             && pieces.iter().all(|&piece| self.registry.find(piece, Rights::Read).is_some())
     }
@@ -363,7 +365,7 @@ impl Drop for RdmaChannel {
             self.exchange();
             let mut sleeper = Sleeper::default();
             self.connection.watch(&mut sleeper);
-            if !is_done(self) && sleeper.sleep(left).is_err() {
+            if !is_done(self) && sleeper.sleep(left.min(LINGER_NAP)).is_err() {
                 break;
             }
         }

@@ -161,6 +161,7 @@ pub(super) mod tests {
             active: true,
             link_layer: if native { LinkLayer::InfiniBand } else { LinkLayer::Ethernet },
             lid: 7,
+            needs_gid: false,
             mtu: 4096,
             message_limit: 1 << 30,
             gids: table.iter().map(gid).collect(),

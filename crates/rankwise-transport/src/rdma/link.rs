@@ -41,7 +41,8 @@ struct Offer {
     psn: u32,
     mtu: u32,
     message_limit: u32,
-    lid: u32,
+    lid: u16,
+    needs_gid: u16,
     read_depth: u32,
 }
 
@@ -135,7 +136,14 @@ impl Offer {
         let mut gids = [[0; 16]; Network::COUNT];
         addresses.iter().for_each(|(network, gid)| gids[*network as usize] = gid.address.octets());
         let (mtu, message_limit) = (port.mtu, port.message_limit);
-        Self { gids, mtu, message_limit, lid: port.lid.into(), ..Self::zeroed() }
+        Self {
+            gids,
+            mtu,
+            message_limit,
+            lid: port.lid,
+            needs_gid: port.needs_gid.into(),
+            ..Self::zeroed()
+        }
     }
 
     fn path_to(
@@ -157,13 +165,14 @@ impl Offer {
         let peer_gid = address_on(*network);
         let by_lid = *network == Network::InfiniBand
             && options.gid_index.is_none()
+            && self.needs_gid | theirs.needs_gid == 0
             && peer_gid.segments()[..4] == own.address.segments()[..4];
         let traffic_class = options.traffic_class;
         Ok(Path {
             queue_pair: theirs.queue_pair,
             own_psn: self.psn,
             peer_psn: theirs.psn,
-            lid: theirs.lid as u16,
+            lid: theirs.lid,
             route: (!by_lid).then_some(GlobalRoute {
                 own_gid_index: own.index,
                 peer_gid,
@@ -224,9 +233,16 @@ mod tests {
     }
 
     #[test]
-    fn infiniband_needs_a_gid_only_between_subnets() {
+    fn infiniband_needs_a_gid_between_subnets_and_on_virtual_ports() {
         let here: Table = &[(0, InfiniBand, "fe80::1")];
         assert_eq!(route(here, &[(0, InfiniBand, "fe80::2")]), Ok(None));
         assert_eq!(route(here, &[(0, InfiniBand, "fec0::2")]), Ok(Some((0, "fec0::2".into()))));
+
+        let (plain, mut virtual_port) = (choice_on(here), choice_on(here));
+        virtual_port.port.needs_gid = true;
+        for [ours, theirs] in [[&plain, &virtual_port], [&virtual_port, &plain]] {
+            let path = Offer::of(ours).path_to(&Offer::of(theirs), ours, &RdmaOptions::default());
+            assert!(path.unwrap().route.is_some());
+        }
     }
 }

@@ -12,6 +12,7 @@
 //!
 //! Each write has an immediate value, which wakes the peer and returns its credit.
 
+mod budget;
 mod channel;
 mod choice;
 mod connection;

@@ -1,13 +1,14 @@
 //! An open port: its registrations, its events and its counters.
 
 use std::collections::HashMap;
-use std::io;
+use std::io::ErrorKind;
 use std::sync::{Arc, OnceLock};
 
 use parking_lot::Mutex;
 use rankwise_platform::verbs::{self, Device, EventScope, MemoryRegion, RemoteAccess};
 use rankwise_platform::{Access, Bell, Interest, Mapping, SharedFile, Sleeper, Span, host};
 
+use super::budget::Budget;
 use super::choice::{self, Choice};
 use super::link::RdmaLink;
 use super::wire::Area;
@@ -17,6 +18,7 @@ use crate::{Error, RdmaCounters, RdmaOptions, Result, Rights, tcp};
 
 /// Allows for a queue pair's own queues, which most drivers pin too.
 const QUEUE_BYTES: usize = 128 << 10;
+const PAGE: usize = 4096;
 
 #[derive(Debug)]
 pub(crate) struct Port {
@@ -24,6 +26,7 @@ pub(crate) struct Port {
     pub(super) device: Arc<Device>,
     pub(super) choice: Choice,
     pub(super) options: RdmaOptions,
+    budget: Arc<Budget>,
     counters: Mutex<RdmaCounters>,
     /// Why the port or its device stopped working.
     fault: OnceLock<String>,
@@ -35,8 +38,15 @@ pub(crate) struct Port {
 
 /// Memory of the transport's own. It is a shared mapping, so a fork never moves its pages.
 pub(super) struct Pinned {
-    pin: Box<dyn Pin>,
+    region: MemoryRegion,
     mapping: Mapping,
+}
+
+/// A registration of the caller's memory, which counts against the budget.
+struct Counted {
+    region: MemoryRegion,
+    bytes: usize,
+    budget: Arc<Budget>,
 }
 
 impl Port {
@@ -59,17 +69,35 @@ impl Port {
         let device = device.map_err(|why| unusable(&format!("{name}: {why}")))?;
         tracing::info!("RDMA goes over {name}: {reason}");
         let alarm = Bell::new().map_err(Error::system("make an event descriptor"))?;
-        let (options, (counters, fault, broken)) = (options.clone(), Default::default());
-        Ok(Self { name, device, choice, options, counters, fault, alarm, broken })
+        let (options, (budget, counters, fault, broken)) = (options.clone(), Default::default());
+        Ok(Self { name, device, choice, options, budget, counters, fault, alarm, broken })
     }
 
     pub(super) fn alloc(&self, len: usize, rights: Rights) -> Result<Pinned> {
         let file = SharedFile::create(c"rankwise-rdma", len);
         let mapping = file.and_then(|file| file.map(len, Access::Write));
         let mapping = mapping.map_err(Error::system("allocate memory for RDMA"))?;
-        // SAFETY: the pin is dropped before the mapping, which hands out only pointers.
-        let pin = unsafe { self.pin(Span { ptr: mapping.base(), len }, rights)? };
-        Ok(Pinned { pin, mapping })
+        // SAFETY: the region is dropped before the mapping, which hands out only pointers.
+        let region = unsafe { self.register(Span { ptr: mapping.base(), len }, rights)? };
+        Ok(Pinned { region, mapping })
+    }
+
+    /// # Safety
+    /// As for [`Registrar::pin`].
+    unsafe fn register(&self, span: Span, rights: Rights) -> Result<MemoryRegion> {
+        let (read, write) = (rights.allow(Rights::Read), rights.allow(Rights::Write));
+        // SAFETY: the contracts are the same.
+        unsafe { self.device.register(span, RemoteAccess { read, write }) }.map_err(|cause| {
+            // The kernel answers EPERM where the limit is zero.
+            let is_short =
+                matches!(cause.kind(), ErrorKind::OutOfMemory | ErrorKind::PermissionDenied);
+            let shortage = self.budget.shortage(span.len).filter(|_| is_short);
+            shortage.unwrap_or_else(|| Error::system("register memory for RDMA")(cause))
+        })
+    }
+
+    fn afford(&self, bytes: usize) -> Result<()> {
+        self.budget.take(bytes, |trial| self.alloc(trial, Rights::Local).is_ok())
     }
 
     /// Takes the device's events, and gives the one that has broken `queue_pair`, if any has.
@@ -91,7 +119,9 @@ impl Port {
             };
             match scope {
                 EventScope::QueuePair(number) => _ = broken.insert(number, text),
-                EventScope::Port(number) if number != self.choice.port.number => {}
+                // Queue pairs outlive a link that was down for a moment.
+                EventScope::Port(it)
+                    if it != self.choice.port.number || self.device.is_active(it) => {}
                 EventScope::Port(_) | EventScope::Device => self.raise(text),
             }
         }
@@ -119,18 +149,13 @@ impl Port {
 
 impl Registrar for Port {
     unsafe fn pin(&self, span: Span, rights: Rights) -> Result<Box<dyn Pin>> {
-        let (read, write) = (rights.allow(Rights::Read), rights.allow(Rights::Write));
+        // The kernel counts whole pages, and the span may begin and end within one.
+        let bytes = span.len + 2 * PAGE;
+        self.afford(bytes)?;
         // SAFETY: the contracts are the same.
-        match unsafe { self.device.register(span, RemoteAccess { read, write }) } {
-            Ok(region) => Ok(Box::new(region)),
-            Err(cause) => Err(match (cause.kind(), host::memlock_limit()) {
-                // The kernel answers EPERM where the limit is zero.
-                (io::ErrorKind::OutOfMemory | io::ErrorKind::PermissionDenied, Ok(Some(limit))) => {
-                    Error::LockedMemory { need: span.len as u64, limit }
-                }
-                _ => Error::system("register memory for RDMA")(cause),
-            }),
-        }
+        let region = unsafe { self.register(span, rights) };
+        let region = region.inspect_err(|_| self.budget.give(bytes))?;
+        Ok(Box::new(Counted { region, bytes, budget: self.budget.clone() }))
     }
 }
 
@@ -143,16 +168,8 @@ impl Adapter for Port {
         self.choice.addresses.iter().map(|(network, _)| network.name()).collect()
     }
 
-    fn check_room(&self, channels: usize, slot_size: usize) -> Result<()> {
-        let need = channels.saturating_mul(2 * Area::size(slot_size) + QUEUE_BYTES);
-        match host::memlock_limit() {
-            // A privileged process isn't held to the limit, so only trying tells.
-            Ok(Some(limit)) if limit < need as u64 => {
-                let trial = self.alloc(limit as usize + 1, Rights::Local);
-                trial.map(drop).map_err(|_| Error::LockedMemory { need: need as u64, limit })
-            }
-            _ => Ok(()),
-        }
+    fn reserve(&self, channels: usize, slot_size: usize) -> Result<()> {
+        self.afford(channels.saturating_mul(2 * Area::size(slot_size) + QUEUE_BYTES))
     }
 
     fn counters(&self) -> RdmaCounters {
@@ -164,15 +181,25 @@ impl Adapter for Port {
     }
 }
 
-impl Pin for MemoryRegion {
+fn keys_of(region: &MemoryRegion) -> Keys {
+    Keys { local: region.lkey(), remote: region.rkey() }
+}
+
+impl Pin for Counted {
     fn keys(&self) -> Keys {
-        Keys { local: self.lkey(), remote: self.rkey() }
+        keys_of(&self.region)
+    }
+}
+
+impl Drop for Counted {
+    fn drop(&mut self) {
+        self.budget.give(self.bytes);
     }
 }
 
 impl Pinned {
     pub(super) fn keys(&self) -> Keys {
-        self.pin.keys()
+        keys_of(&self.region)
     }
 
     pub(super) fn span(&self, offset: usize, len: usize) -> Span {

@@ -20,7 +20,7 @@ on_each_route! {
     stale_and_foreign_descriptors_are_refused,
     an_import_keeps_the_registration_alive,
     a_scope_waits_for_its_imports,
-    a_scope_that_gives_up_waiting_is_never_written_again,
+    a_scope_that_gives_up_waiting_cuts_the_peer_off,
     memory_mapped_again_at_the_same_address_meets_no_old_key,
     a_rank_that_leaves_is_named_and_its_imports_end,
     an_abort_or_the_time_limit_ends_a_wait,
@@ -245,18 +245,21 @@ fn impatient() -> Options {
     options
 }
 
-fn a_scope_that_gives_up_waiting_is_never_written_again(route: Route) {
+fn a_scope_that_gives_up_waiting_cuts_the_peer_off(route: Route) {
     let [owner, peer] = ranks(route, impatient());
-    let (mut elements, mut remote) = ([0u8; 2], None);
-    let outcome = owner.endpoint.with_region(&mut elements, Rights::ReadWrite, |region| {
-        remote = Some(peer.access.import::<u8>(0, region.export()).unwrap());
+    let (mut elements, mut remotes) = (owner.endpoint.alloc::<u8>(2).unwrap(), None);
+    let outcome = owner.endpoint.with_region(&mut elements, Rights::Write, |region| {
+        // This one shares the buffer's own key, which outlives the scope.
+        let readable = region.slice(0, 2, Rights::Read).unwrap();
+        remotes =
+            Some([region, readable].map(|it| peer.access.import::<u8>(0, it.export()).unwrap()));
     });
     assert!(matches!(outcome, Err(Error::Timeout { peers, .. }) if peers == [1]));
-    assert_eq!(owner.endpoint.registrations(), 0);
-    let remote = remote.unwrap();
-    remote.put(0, &[4, 2]).and_then(|()| remote.flush()).unwrap_err();
-    remote.get(0, &mut [0]).unwrap_err();
-    assert_eq!(elements, [0, 0]);
+    assert_eq!(owner.endpoint.registrations(), 1);
+    let [writable, readable] = remotes.unwrap();
+    until(|| readable.get(0, &mut [0]).err());
+    writable.put(0, &[4, 2]).and_then(|()| writable.flush()).unwrap_err();
+    assert_eq!(*elements, [0, 0]);
 }
 
 fn memory_mapped_again_at_the_same_address_meets_no_old_key(route: Route) {

@@ -210,8 +210,9 @@ fn ip(words: &str) {
 #[ignore = "needs the virtual machine: cargo xtask rxe"]
 fn in_the_vm_a_failed_completion_names_the_peer_and_the_device() {
     let [mut a, _b] = hasty_pair();
-    // The wire drops the longer packets, and no port goes down.
-    let _lossy = Sabotage::new("link set wire1 mtu 1280", "link set wire1 mtu 4200");
+    // Packets go to a station that isn't there, and no port goes down.
+    let astray = "neighbour replace 10.7.0.2 dev wire0 lladdr 02:00:00:00:00:01 nud permanent";
+    let _lossy = Sabotage::new(astray, "neighbour delete 10.7.0.2 dev wire0");
     let error = a.send(&pattern(0, 4000)).and_then(|()| a.receive()).unwrap_err();
     let expected = "RDMA with rank 1 failed on rxe0:1: transport retry counter exceeded";
     assert!(error.to_string().starts_with(expected), "{error}");
