@@ -1,6 +1,6 @@
 //! Buffers that notice a stray write.
 
-use std::ops::DerefMut;
+use std::ops::{DerefMut, Range};
 
 use bytemuck::{bytes_of, cast_slice, cast_slice_mut};
 use rankwise::{Communicator, Element};
@@ -24,8 +24,8 @@ impl<T: Element> Guarded<T> {
         let mut expected = vec![T::zeroed(); start + len + GUARD];
         cast_slice_mut(&mut expected).fill(POISON);
         let mut memory: Box<dyn DerefMut<Target = [T]>> = match style.memory {
-            Memory::Private => Box::new(vec![T::zeroed(); expected.len()]),
             Memory::Shared => Box::new(comm.alloc(expected.len()).unwrap()),
+            _ => Box::new(vec![T::zeroed(); expected.len()]),
         };
         memory.copy_from_slice(&expected);
         Self { memory, expected, start }
@@ -42,7 +42,17 @@ impl<T: Element> Guarded<T> {
     }
 
     pub(crate) fn slice(&mut self) -> &mut [T] {
-        &mut self.memory[self.start..self.expected.len() - GUARD]
+        let range = self.range();
+        &mut self.with_guards()[range]
+    }
+
+    pub(crate) fn with_guards(&mut self) -> &mut [T] {
+        &mut self.memory
+    }
+
+    /// Where the slice lies between its guards.
+    pub(crate) fn range(&self) -> Range<usize> {
+        self.start..self.expected.len() - GUARD
     }
 
     /// Compares bits, and then scribbles, so that a peer which still reads here gets a wrong result.

@@ -50,6 +50,9 @@ pub enum Memory {
     Private,
     /// [`Communicator::alloc`](rankwise::Communicator::alloc).
     Shared,
+    /// A slice on the first GPU.
+    #[cfg(feature = "cuda")]
+    Device,
 }
 
 impl Style {

@@ -53,72 +53,103 @@ fn run<T: Scalar>(comm: &Communicator, case: &Case, seed: u64) -> Result<(), Str
         let mut both = buffer(part.input.len().max(part.output.len()))
             .holding(part.input_at, &part.input)
             .expecting(part.output_at, &part.output);
-        call_in_place(comm, case, both.slice()).map_err(|error| error.to_string())?;
+        call_in_place(comm, case, &mut both).map_err(|error| error.to_string())?;
         both.verify("buffer")
     } else {
         let mut input = buffer(part.input.len()).holding(0, &part.input);
         let mut output = buffer(part.output.len()).expecting(0, &part.output);
-        call_apart(comm, case, input.slice(), output.slice()).map_err(|error| error.to_string())?;
+        call_apart(comm, case, &mut input, &mut output).map_err(|error| error.to_string())?;
         input.verify("input").and(output.verify("output"))
     }
+}
+
+/// The call on two buffers. `$on` is the communicator, or its collectives on a stream.
+macro_rules! apart {
+    ($comm:expr, $on:expr, $case:expr, $input:expr, $output:expr) => {{
+        let (op, root) = ($case.op_on($comm.rank()), $case.root);
+        match ($case.collective, counts($comm, $case)) {
+            (AllReduce, None) => $on.all_reduce_into($input, $output, op),
+            (Reduce, None) => $on.reduce_into($input, $output, op, root),
+            (Broadcast, None) => $on.broadcast_into($input, $output, root),
+            (Scan, None) => $on.scan_into($input, $output, op),
+            (ExclusiveScan, None) => $on.exclusive_scan_into($input, $output, op),
+            (AllGather, None) => $on.all_gather($input, $output),
+            (AllGather, Some(counts)) => $on.all_gather_v($input, $output, counts),
+            (ReduceScatter, None) => $on.reduce_scatter($input, $output, op),
+            (ReduceScatter, Some(counts)) => $on.reduce_scatter_v($input, $output, counts, op),
+            (Gather, None) => $on.gather($input, $output, root),
+            (Gather, Some(counts)) => $on.gather_v($input, $output, counts, root),
+            (Scatter, None) => $on.scatter($input, $output, root),
+            (Scatter, Some(counts)) => $on.scatter_v($input, $output, counts, root),
+            (AllToAll, None) => $on.all_to_all($input, $output),
+            (AllToAll, Some(_)) => {
+                let (sent, received) = pair_counts($comm, $case);
+                $on.all_to_all_v($input, &sent, $output, &received)
+            }
+            (Barrier, None) => $on.barrier(),
+            _ => panic!("there is no such call as {:?}", $case),
+        }
+    }};
+}
+
+/// The call on one buffer, likewise.
+macro_rules! in_place {
+    ($comm:expr, $on:expr, $case:expr, $buffer:expr) => {{
+        let (op, root) = ($case.op_on($comm.rank()), $case.root);
+        match ($case.collective, counts($comm, $case)) {
+            (AllReduce, None) => $on.all_reduce($buffer, op),
+            (Reduce, None) => $on.reduce($buffer, op, root),
+            (Broadcast, None) => $on.broadcast($buffer, root),
+            (Scan, None) => $on.scan($buffer, op),
+            (ExclusiveScan, None) => $on.exclusive_scan($buffer, op),
+            (AllGather, None) => $on.all_gather_in_place($buffer),
+            (AllGather, Some(counts)) => $on.all_gather_v_in_place($buffer, counts),
+            (ReduceScatter, None) => $on.reduce_scatter_in_place($buffer, op),
+            (ReduceScatter, Some(counts)) => $on.reduce_scatter_v_in_place($buffer, counts, op),
+            (Gather, None) => $on.gather_in_place($buffer, root),
+            (Gather, Some(counts)) => $on.gather_v_in_place($buffer, counts, root),
+            (Scatter, None) => $on.scatter_in_place($buffer, root),
+            (Scatter, Some(counts)) => $on.scatter_v_in_place($buffer, counts, root),
+            (AllToAll, None) => $on.all_to_all_in_place($buffer),
+            (AllToAll, Some(_)) => $on.all_to_all_v_in_place($buffer, &pair_counts($comm, $case).0),
+            (Barrier, None) => $on.barrier(),
+            _ => panic!("there is no such call as {:?}", $case),
+        }
+    }};
 }
 
 fn call_apart<T: Scalar>(
     comm: &Communicator,
     case: &Case,
-    input: &[T],
-    output: &mut [T],
+    input: &mut Guarded<T>,
+    output: &mut Guarded<T>,
 ) -> rankwise::Result<()> {
-    let (op, root) = (case.op_on(comm.rank()), case.root);
-    match (case.collective, counts(comm, case)) {
-        (AllReduce, None) => comm.all_reduce_into(input, output, op),
-        (Reduce, None) => comm.reduce_into(input, output, op, root),
-        (Broadcast, None) => comm.broadcast_into(input, output, root),
-        (Scan, None) => comm.scan_into(input, output, op),
-        (ExclusiveScan, None) => comm.exclusive_scan_into(input, output, op),
-        (AllGather, None) => comm.all_gather(input, output),
-        (AllGather, Some(counts)) => comm.all_gather_v(input, output, counts),
-        (ReduceScatter, None) => comm.reduce_scatter(input, output, op),
-        (ReduceScatter, Some(counts)) => comm.reduce_scatter_v(input, output, counts, op),
-        (Gather, None) => comm.gather(input, output, root),
-        (Gather, Some(counts)) => comm.gather_v(input, output, counts, root),
-        (Scatter, None) => comm.scatter(input, output, root),
-        (Scatter, Some(counts)) => comm.scatter_v(input, output, counts, root),
-        (AllToAll, None) => comm.all_to_all(input, output),
-        (AllToAll, Some(_)) => {
-            let (sent, received) = pair_counts(comm, case);
-            comm.all_to_all_v(input, &sent, output, &received)
-        }
-        (Barrier, None) => comm.barrier(),
-        _ => panic!("there is no such call as {case:?}"),
+    #[cfg(feature = "cuda")]
+    if case.style(comm.rank()).memory == crate::Memory::Device {
+        return input.on_device(|input, from| {
+            output.on_device(|output, to| {
+                let (stream, input, mut output) =
+                    (crate::stream(), input.slice(from), output.slice_mut(to));
+                apart!(comm, comm.on(&stream), case, &input, &mut output)?.wait()
+            })
+        });
     }
+    apart!(comm, comm, case, input.slice(), output.slice())
 }
 
 fn call_in_place<T: Scalar>(
     comm: &Communicator,
     case: &Case,
-    buffer: &mut [T],
+    buffer: &mut Guarded<T>,
 ) -> rankwise::Result<()> {
-    let (op, root) = (case.op_on(comm.rank()), case.root);
-    match (case.collective, counts(comm, case)) {
-        (AllReduce, None) => comm.all_reduce(buffer, op),
-        (Reduce, None) => comm.reduce(buffer, op, root),
-        (Broadcast, None) => comm.broadcast(buffer, root),
-        (Scan, None) => comm.scan(buffer, op),
-        (ExclusiveScan, None) => comm.exclusive_scan(buffer, op),
-        (AllGather, None) => comm.all_gather_in_place(buffer),
-        (AllGather, Some(counts)) => comm.all_gather_v_in_place(buffer, counts),
-        (ReduceScatter, None) => comm.reduce_scatter_in_place(buffer, op),
-        (ReduceScatter, Some(counts)) => comm.reduce_scatter_v_in_place(buffer, counts, op),
-        (Gather, None) => comm.gather_in_place(buffer, root),
-        (Gather, Some(counts)) => comm.gather_v_in_place(buffer, counts, root),
-        (Scatter, None) => comm.scatter_in_place(buffer, root),
-        (Scatter, Some(counts)) => comm.scatter_v_in_place(buffer, counts, root),
-        (AllToAll, None) => comm.all_to_all_in_place(buffer),
-        (AllToAll, Some(_)) => comm.all_to_all_v_in_place(buffer, &pair_counts(comm, case).0),
-        (Barrier, None) => comm.barrier(),
-        _ => panic!("there is no such call as {case:?}"),
+    #[cfg(feature = "cuda")]
+    if case.style(comm.rank()).memory == crate::Memory::Device {
+        return buffer.on_device(|buffer, range| {
+            let (stream, mut buffer) = (crate::stream(), buffer.slice_mut(range));
+            in_place!(comm, comm.on(&stream), case, &mut buffer)?.wait()
+        });
     }
+    in_place!(comm, comm, case, buffer.slice())
 }
 
 /// The `counts` of a `_v` form. Where only the root needs them, the others get none.

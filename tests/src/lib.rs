@@ -15,6 +15,8 @@
 mod buffer;
 mod case;
 mod check;
+#[cfg(feature = "cuda")]
+mod device;
 mod job;
 mod processes;
 mod reference;
@@ -22,6 +24,8 @@ mod scalar;
 
 pub use case::{Case, Counts, Memory, Style};
 pub use check::check;
+#[cfg(feature = "cuda")]
+pub use device::stream;
 pub use job::Job;
 pub use processes::{Ranks, as_rank, report};
 pub use scalar::{Scalar, ops_of};

@@ -38,8 +38,7 @@ impl Binding {
     /// all calls of one binding.
     #[inline]
     pub(crate) fn bind(&mut self, plan: &Plan, call: &Checked, job: (usize, usize), room: usize) {
-        let block_len =
-            if let Lengths::Even(len) = call.lengths { Some(len * call.scale) } else { None };
+        let block_len = call.even_len();
         if block_len.is_none() || block_len != self.block_len {
             self.block_len = block_len;
             self.measure(plan, call, job, room);

@@ -78,6 +78,9 @@ pub(crate) struct Prepared {
     /// The same plan for small calls, if it has the shape and its channels are open.
     pub(crate) hop: Option<Hop>,
     pub(crate) binding: Binding,
+    /// By action, the forms of its messages, once a call on a stream has needed them.
+    #[cfg(any(feature = "cuda", test))]
+    pub(crate) received_forms: Vec<Vec<rankwise_schedule::Form>>,
     segments: usize,
     last_call: u64,
 }
@@ -90,6 +93,8 @@ impl Prepared {
             ports: Vec::new(),
             hop: None,
             binding: Binding::default(),
+            #[cfg(any(feature = "cuda", test))]
+            received_forms: Vec::new(),
             segments,
             last_call: 0,
         }

@@ -11,12 +11,16 @@ use crate::{Error, Result, Signature};
 
 /// A call's memory. A buffer that only the root uses is ignored on the other ranks.
 #[derive(Debug)]
+#[non_exhaustive]
 pub enum Buffers<'a, T> {
     /// An input and an output.
     Apart(&'a [T], &'a mut [T]),
     /// One buffer for both. Where one of them is a single block, it is this rank's block of the
     /// other, or the whole buffer on a rank that has no other.
     InPlace(&'a mut [T]),
+    /// Either of those, on a GPU.
+    #[cfg(feature = "cuda")]
+    OnDevice(crate::DeviceLoan<'a, T>),
 }
 
 /// One collective call, not yet checked.
@@ -30,14 +34,15 @@ pub struct Call<'a> {
     output: Buffer,
     element_size: usize,
     in_place: bool,
+    pub(crate) on_device: bool,
     buffers: PhantomData<&'a mut [u8]>,
 }
 
 #[derive(Clone, Copy, Debug)]
-struct Buffer {
-    name: &'static str,
-    ptr: *mut u8,
-    len: usize,
+pub(crate) struct Buffer {
+    pub(crate) name: &'static str,
+    pub(crate) ptr: *mut u8,
+    pub(crate) len: usize,
 }
 
 /// The lengths of a call's blocks, in the caller's elements.
@@ -67,19 +72,39 @@ pub(crate) struct Checked<'a> {
     pub(crate) in_place: bool,
 }
 
+impl<'a> Checked<'a> {
+    /// The kernel's elements in each block, if all blocks have the same.
+    #[inline]
+    pub(crate) fn even_len(&self) -> Option<usize> {
+        if let Lengths::Even(len) = self.lengths { Some(len * self.scale) } else { None }
+    }
+
+    /// The counts of an uneven all-to-all, if its plan has ranks pass on one another's blocks.
+    #[inline]
+    pub(crate) fn counts_to_relay(&self, is_direct: bool) -> Option<[&'a [usize]; 2]> {
+        match self.lengths {
+            Lengths::Listed(counts) if !is_direct && self.collective == AllToAll => Some(counts),
+            _ => None,
+        }
+    }
+}
+
 impl<'a> Call<'a> {
     /// A call that takes no operator.
     #[inline]
     pub fn moving<T: Pod>(collective: Collective, buffers: Buffers<'a, T>) -> Self {
-        let in_place = matches!(buffers, Buffers::InPlace(_));
-        let [input, output] = match buffers {
-            Buffers::Apart(input, output) => [
-                Buffer { name: "input", len: input.len(), ptr: Span::of(input).ptr },
-                Buffer { name: "output", len: output.len(), ptr: Span::of_mut(output).ptr },
-            ],
-            Buffers::InPlace(both) => {
-                [Buffer { name: "buffer", len: both.len(), ptr: Span::of_mut(both).ptr }; 2]
+        let ([input, output], in_place, on_device) = match buffers {
+            Buffers::Apart(input, output) => {
+                let input = Buffer { name: "input", len: input.len(), ptr: Span::of(input).ptr };
+                let (len, ptr) = (output.len(), Span::of_mut(output).ptr);
+                ([input, Buffer { name: "output", len, ptr }], false, false)
             }
+            Buffers::InPlace(both) => {
+                let (len, ptr) = (both.len(), Span::of_mut(both).ptr);
+                ([Buffer { name: "buffer", len, ptr }; 2], true, false)
+            }
+            #[cfg(feature = "cuda")]
+            Buffers::OnDevice(loan) => (loan.both, loan.in_place, true),
         };
         Self {
             collective,
@@ -90,6 +115,7 @@ impl<'a> Call<'a> {
             output,
             element_size: size_of::<T>(),
             in_place,
+            on_device,
             buffers: PhantomData,
         }
     }
@@ -121,6 +147,14 @@ impl<'a> Call<'a> {
     /// The collective.
     pub fn collective(&self) -> Collective {
         self.collective
+    }
+
+    /// Its buffers, with their names.
+    #[cfg(feature = "cuda")]
+    pub(crate) fn spans(&self) -> impl Iterator<Item = (&'static str, Span)> {
+        let span = |it: Buffer| Span { ptr: it.ptr, len: it.len.saturating_mul(self.element_size) };
+        let buffers = [self.output, self.input].into_iter().take(2 - usize::from(self.in_place));
+        buffers.map(move |buffer| (buffer.name, span(buffer)))
     }
 
     #[inline(always)]

@@ -1,3 +1,5 @@
+use std::time::Duration;
+
 use rankwise_schedule::Flaw;
 
 use crate::Signature;
@@ -45,6 +47,16 @@ pub enum Error {
         /// The peer's call.
         theirs: Box<Signature>,
     },
+    /// A stream didn't get to work that was ready for it.
+    #[error("the stream made no progress in {after:?}; earlier work on it is stuck or has failed")]
+    Stalled {
+        /// The time limit.
+        after: Duration,
+    },
+    /// The GPU or its driver refused. A refused buffer leaves the executor as it was.
+    #[cfg(feature = "cuda")]
+    #[error(transparent)]
+    Gpu(Box<rankwise_gpu::Error>),
     /// The transport failed.
     #[error(transparent)]
     Transport(#[from] rankwise_transport::Error),
@@ -64,5 +76,19 @@ impl Error {
     #[cold]
     pub(crate) fn argument(name: &'static str, problem: impl ToString) -> Self {
         Self::Argument { name, problem: problem.to_string() }
+    }
+}
+
+#[cfg(feature = "cuda")]
+impl From<rankwise_gpu::Error> for Error {
+    fn from(error: rankwise_gpu::Error) -> Self {
+        Self::Gpu(error.into())
+    }
+}
+
+#[cfg(feature = "cuda")]
+impl From<rankwise_gpu::cudarc::driver::DriverError> for Error {
+    fn from(error: rankwise_gpu::cudarc::driver::DriverError) -> Self {
+        rankwise_gpu::Error::from(error).into()
     }
 }

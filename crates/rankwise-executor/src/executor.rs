@@ -1,25 +1,28 @@
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::Arc;
 
+use bytemuck::Pod;
 use rankwise_schedule::Collective;
 use rankwise_transport::Lane;
 
 use crate::cache::{Cache, Key, Prepared};
-use crate::call::{Checked, Lengths};
+use crate::call::Checked;
 use crate::engine::Engine;
 use crate::{Board, Buffers, Call, Error, Result, Selector};
 
 /// Runs one rank's collective calls, in order, over one lane.
 pub struct Executor {
-    rank: usize,
-    lane: Lane,
-    selector: Selector,
+    pub(crate) rank: usize,
+    pub(crate) lane: Lane,
+    pub(crate) selector: Selector,
     cache: Cache,
     engine: Engine,
-    calls: u64,
-    /// The table of [`relay`](Self::relay), kept between calls.
+    pub(crate) calls: u64,
+    /// The table of [`learn_lengths`](Self::learn_lengths), kept between calls.
     lengths: Vec<u64>,
-    board: Arc<Board>,
+    pub(crate) board: Arc<Board>,
+    #[cfg(feature = "cuda")]
+    pub(crate) devices: crate::cuda::Devices,
     failure: Option<Error>,
 }
 
@@ -37,7 +40,19 @@ impl Executor {
         }
         let engine = Engine::new(rank, size);
         let (cache, lengths, board) = Default::default();
-        Ok(Self { rank, lane, selector, cache, engine, calls: 0, lengths, board, failure: None })
+        Ok(Self {
+            rank,
+            lane,
+            selector,
+            cache,
+            engine,
+            calls: 0,
+            lengths,
+            board,
+            #[cfg(feature = "cuda")]
+            devices: Default::default(),
+            failure: None,
+        })
     }
 
     /// Where the calls are posted as they start.
@@ -50,8 +65,9 @@ impl Executor {
     /// Whatever it returns, nothing touches the buffers afterwards. After an error the output's
     /// contents are unspecified.
     pub fn run(&mut self, call: &mut Call) -> Result<()> {
-        if let Some(failure) = &self.failure {
-            return Err(failure.clone());
+        self.check_health()?;
+        if cfg!(feature = "cuda") && call.on_device {
+            return Err(Error::argument("buffers", "are on a GPU, so the call needs a stream"));
         }
         let mut call = call.check(self.rank, self.size())?;
         call.signature.number = self.calls + 1;
@@ -71,16 +87,27 @@ impl Executor {
             );
             return outcome.map_err(|error| self.fail(error));
         }
-        let is_direct = prepared.plan.outline().is_direct();
-        match call.lengths {
-            Lengths::Listed(counts) if !is_direct && call.collective == Collective::AllToAll => {
-                self.relay(call, counts)
-            }
-            _ => self.execute(&call),
-        }
+        let Some(counts) = call.counts_to_relay(prepared.plan.outline().is_direct()) else {
+            return self.execute(&call);
+        };
+        let table = self.learn_lengths(&call, counts)?;
+        self.prepare(&call)?;
+        let outcome = self.execute(&Checked { relayed: &table, ..call });
+        self.lengths = table;
+        outcome
     }
 
-    fn size(&self) -> usize {
+    /// Gives the cause of any earlier failure.
+    #[inline(always)]
+    pub(crate) fn check_health(&mut self) -> Result<()> {
+        #[cfg(feature = "cuda")]
+        if let Some(failure) = self.devices.failure() {
+            return Err(self.fail(failure.clone()));
+        }
+        self.failure.as_ref().map_or(Ok(()), |failure| Err(failure.clone()))
+    }
+
+    pub(crate) fn size(&self) -> usize {
         self.selector.model().topology.size()
     }
 
@@ -91,9 +118,22 @@ impl Executor {
         self.cache.get_or_make(key, call.signature.number, plan)
     }
 
-    /// An uneven all-to-all whose ranks pass on one another's blocks. They first learn all lengths.
+    /// An all-gather in place that is a part of call `number`.
+    pub(crate) fn gather_within<T: Pod>(&mut self, number: u64, all: &mut [T]) -> Result<()> {
+        let gather = Call::moving(Collective::AllGather, Buffers::InPlace(all));
+        let mut gather = gather.check(self.rank, self.size())?;
+        gather.signature.number = number;
+        self.prepare(&gather)?;
+        self.execute(&gather)
+    }
+
+    /// The bytes of each block of an uneven all-to-all, for ranks that pass on others' blocks.
     #[cold]
-    fn relay(&mut self, call: Checked, [sent, received]: [&[usize]; 2]) -> Result<()> {
+    pub(crate) fn learn_lengths(
+        &mut self,
+        call: &Checked,
+        [sent, received]: [&[usize]; 2],
+    ) -> Result<Vec<u64>> {
         let (rank, size) = (self.rank, self.size());
         let mut table = std::mem::take(&mut self.lengths);
         table.resize(size * size, 0);
@@ -101,12 +141,7 @@ impl Executor {
             .iter_mut()
             .zip(sent)
             .for_each(|(it, len)| *it = (len * call.scale) as u64);
-
-        let gather = Call::moving(Collective::AllGather, Buffers::InPlace(&mut table));
-        let mut gather = gather.check(rank, size)?;
-        gather.signature.number = call.signature.number;
-        self.prepare(&gather)?;
-        self.execute(&gather)?;
+        self.gather_within(call.signature.number, &mut table)?;
 
         for (peer, len) in received.iter().enumerate() {
             let (ours, theirs) = ((len * call.scale) as u64, table[peer * size + rank]);
@@ -116,10 +151,7 @@ impl Executor {
                 return Err(self.fail(Error::Mismatch { peer, ours, theirs }));
             }
         }
-        self.prepare(&call)?;
-        let outcome = self.execute(&Checked { relayed: &table, ..call });
-        self.lengths = table;
-        outcome
+        Ok(table)
     }
 
     /// Runs a call on the plan that was prepared last.
@@ -142,8 +174,10 @@ impl Executor {
     }
 
     #[cold]
-    fn fail(&mut self, error: Error) -> Error {
-        self.lane.cancel();
-        self.failure.insert(error).clone()
+    pub(crate) fn fail(&mut self, error: Error) -> Error {
+        if self.failure.is_none() {
+            self.lane.cancel();
+        }
+        self.failure.get_or_insert(error).clone()
     }
 }

@@ -1,4 +1,5 @@
 //! Runs collective calls: selects a template, caches its plan, and walks the plan over a lane.
+//! With the feature `cuda`, it also runs them on device memory in the order of a stream.
 //!
 //! It needs no control plane. Any [`Connector`](rankwise_transport::Connector) will do:
 //!
@@ -9,15 +10,24 @@
 mod binding;
 mod cache;
 mod call;
+#[cfg(feature = "cuda")]
+mod cuda;
 mod engine;
 mod error;
 mod executor;
 mod job;
 mod selector;
 mod signature;
+#[cfg(any(feature = "cuda", test))]
+#[cfg_attr(not(feature = "cuda"), expect(dead_code, unreachable_pub))]
+mod stream;
 
 pub use call::{Buffers, Call};
+#[cfg(feature = "cuda")]
+pub use cuda::{DeviceBuffers, DeviceLoan};
 pub use error::{Error, Result};
 pub use executor::Executor;
 pub use selector::{Candidate, Request, Selector};
 pub use signature::{Board, Signature};
+#[cfg(feature = "cuda")]
+pub use stream::Pending;

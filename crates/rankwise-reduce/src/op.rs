@@ -67,16 +67,21 @@ impl Op {
     /// It is zero for [`Avg`](Self::Avg) and [`ScaledSum`](Self::ScaledSum), and infinite for the
     /// minimum and maximum of a type that has infinities.
     pub fn identity<T: Element>(self) -> T {
-        let (least, one, greatest) = landmarks(T::TYPE);
-        let bits = match self {
+        let bits = self.identity_bits(T::TYPE);
+        let low_bytes = if cfg!(target_endian = "big") { 8 - size_of::<T>() } else { 0 };
+        bytemuck::pod_read_unaligned(&bits.to_ne_bytes()[low_bytes..][..size_of::<T>()])
+    }
+
+    /// A word whose low bits are the [`identity`](Self::identity) in `data_type`.
+    pub fn identity_bits(self, data_type: DataType) -> u64 {
+        let (least, one, greatest) = landmarks(data_type);
+        match self {
             Self::Sum | Self::Avg | Self::ScaledSum(_) | Self::Or | Self::Xor => 0,
             Self::Product => one,
             Self::Min => greatest,
             Self::Max => least,
             Self::And => u64::MAX,
-        };
-        let low_bytes = if cfg!(target_endian = "big") { 8 - size_of::<T>() } else { 0 };
-        bytemuck::pod_read_unaligned(&bits.to_ne_bytes()[low_bytes..][..size_of::<T>()])
+        }
     }
 }
 

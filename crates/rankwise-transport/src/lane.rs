@@ -165,6 +165,12 @@ impl Lane {
         }
     }
 
+    /// Whether a peer on this host has cancelled or dropped its lane. Whoever has read memory of
+    /// the peer's by other means asks this afterwards, to learn whether it may have changed.
+    pub fn is_withdrawn(&self, port: Port) -> bool {
+        matches!(&self.channels[port.0].1, Open::Shm(channel) if channel.is_withdrawn())
+    }
+
     /// Moves queued bytes along. Call it whenever work is stuck: the peer may be waiting for them.
     #[inline]
     pub fn push(&mut self) {

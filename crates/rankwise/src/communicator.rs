@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::task::{Poll, Waker};
 use std::{fmt, io};
 
-use parking_lot::Mutex;
+use parking_lot::{Mutex, MutexGuard};
 use rankwise_cluster::{Layout, Member};
 use rankwise_executor::{Board, Call, Executor};
 use rankwise_transport::{Abort, Connector, Endpoint, InProcess, OneSided, Route, Socket};
@@ -16,6 +16,8 @@ use crate::{
 
 const COLLECTIVE_LANE: u32 = 0;
 const WINDOW_LANES: [u32; 2] = [1, 2];
+#[cfg(feature = "cuda")]
+const DEVICE_LANE: u32 = 3;
 
 /// One rank's membership of a group, through which it makes collective calls.
 ///
@@ -103,6 +105,8 @@ impl Communicator {
         let lane = endpoint.lane(COLLECTIVE_LANE, abort.clone()).map_err(refused)?;
         let executor =
             Executor::new(rank, lane, selector).map_err(|why| Error::setting("RANK", why))?;
+        #[cfg(feature = "cuda")]
+        let executor = executor.allowing_devices(DEVICE_LANE, !config.transport.is_network());
         let (board, topology) = (executor.board().clone(), layout.topology.clone());
         let (executor, one_sided) = (Mutex::new(executor), Mutex::default());
         let network_channels = config.channels(layout, rank);
@@ -131,6 +135,12 @@ impl Communicator {
         self.board.latest()
     }
 
+    /// Ends this rank's calls that wait, and makes all later ones fail, with `reason`. Any thread may
+    /// call it, and it never blocks. Peers that wait for those calls find this rank lost.
+    pub fn abort(&self, reason: &str) {
+        self.abort.raise(reason);
+    }
+
     /// The port over which this rank reaches its peers by RDMA, if the job does.
     pub fn nic(&self) -> Option<&Nic> {
         self.endpoint.options().nic.as_ref()
@@ -141,6 +151,11 @@ impl Communicator {
     /// it, and may use ordinary buffers in the same calls.
     pub fn alloc<T: Pod>(&self, len: usize) -> Result<SharedBuffer<T>> {
         self.endpoint.alloc(len).map_err(|cause| Error::Resource { rank: self.rank, cause })
+    }
+
+    #[inline]
+    pub(crate) fn executor(&self) -> MutexGuard<'_, Executor> {
+        self.executor.lock()
     }
 
     pub(crate) fn endpoint(&self) -> &Endpoint {
@@ -167,7 +182,7 @@ impl Communicator {
 
     #[inline]
     pub(crate) fn run(&self, mut call: Call) -> Result<()> {
-        let outcome = self.executor.lock().run(&mut call);
+        let outcome = self.executor().run(&mut call);
         outcome.map_err(|cause| Error::Call {
             rank: self.rank,
             collective: call.collective(),

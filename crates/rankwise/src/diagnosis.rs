@@ -23,7 +23,7 @@ pub struct Finding {
 }
 
 impl Config {
-    /// Tries shared memory, cross-process reads and RDMA with these settings, and looks for CUDA.
+    /// Tries shared memory, cross-process reads, RDMA and CUDA with these settings.
     /// It connects to nothing.
     pub fn diagnose(&self) -> Vec<Finding> {
         let finding = |topic, verdict, details| Finding { topic, verdict, details };
@@ -100,9 +100,14 @@ fn devices() -> Vec<String> {
     lines
 }
 
+#[cfg(not(feature = "cuda"))]
 fn cuda() -> Result<String, String> {
-    let version = fs::read_to_string("/proc/driver/nvidia/version");
-    let version = version.map_err(|_| "no NVIDIA driver is loaded")?;
-    let driver = version.lines().next().unwrap_or_default();
-    Err(format!("this build has no GPU support; the driver is {driver}"))
+    Err("this build lacks the cargo feature `cuda`".into())
+}
+
+#[cfg(feature = "cuda")]
+fn cuda() -> Result<String, String> {
+    let found = rankwise_gpu::Gpu::open(0).and_then(|_| rankwise_gpu::devices());
+    let names = found.map_err(|why| why.to_string())?.into_iter().map(|gpu| gpu.to_string());
+    Ok(names.collect::<Vec<_>>().join(", "))
 }

@@ -12,12 +12,14 @@
 //! ```
 //!
 //! [`spawn`] runs ranks as threads instead. [`Config`] lists the settings. RDMA needs the cargo
-//! feature `rdma`.
+//! feature `rdma`, and GPU buffers the feature `cuda`.
 #![forbid(unsafe_code)]
 
 mod collectives;
 mod communicator;
 mod config;
+#[cfg(feature = "cuda")]
+mod device;
 mod diagnosis;
 mod error;
 mod network;
@@ -30,10 +32,14 @@ mod window;
 pub use bytemuck::Pod;
 pub use communicator::Communicator;
 pub use config::{Config, Transport};
+#[cfg(feature = "cuda")]
+pub use device::{OnStream, Pending};
 pub use diagnosis::Finding;
 pub use error::{Error, Result};
 pub use rankwise_cluster::{Address, Secret};
 pub use rankwise_executor::{Candidate, Error as CallError, Request, Selector, Signature};
+#[cfg(feature = "cuda")]
+pub use rankwise_gpu as gpu;
 pub use rankwise_reduce::{DataType, Element, F8E4M3, F8E5M2, Op, bf16, f16};
 pub use rankwise_schedule::{self as schedule, Collective};
 pub use rankwise_topology::{self as topology, Topology};

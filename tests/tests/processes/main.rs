@@ -5,6 +5,8 @@ mod collectives;
 mod deaths;
 mod footprint;
 mod forks;
+#[cfg(feature = "cuda")]
+mod gpu;
 #[cfg(feature = "rdma")]
 mod rdma;
 mod seccomp;

@@ -143,3 +143,20 @@ fn a_silent_peer_is_named_when_the_time_is_up() {
         });
     }
 }
+
+#[test]
+fn an_abort_from_another_thread_ends_the_call_and_tells_the_peer() {
+    let errors = Job::on(2).run(|comm| {
+        comm.barrier()?;
+        // Each waits for the other's broadcast.
+        let error = std::thread::scope(|scope| {
+            if comm.rank() == 0 {
+                scope.spawn(|| comm.abort("enough"));
+            }
+            comm.broadcast(&mut [0], 1 - comm.rank()).unwrap_err()
+        });
+        Ok(error.to_string())
+    });
+    assert_eq!(errors[0], "broadcast failed on rank 0: aborted: enough");
+    assert!(errors[1].starts_with("broadcast failed on rank 1: rank 0 lost"), "{errors:?}");
+}

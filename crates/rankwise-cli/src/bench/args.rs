@@ -128,6 +128,8 @@ pub(super) enum Buffers {
     Private,
     /// In memory from the communicator, which ranks on the host read in place
     Shared,
+    /// On a GPU, in a build with the feature cuda
+    Cuda,
 }
 
 #[derive(Clone, Copy, ValueEnum, Serialize)]

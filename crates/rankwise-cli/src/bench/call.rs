@@ -3,13 +3,75 @@
 use bytemuck::{cast_slice, cast_slice_mut};
 use rankwise::{Collective, Communicator, Element, Op, Result};
 
+use super::args::Buffers;
 use super::case::Case;
+use super::check::Trial;
+
+/// Where calls find their data.
+pub(super) enum Place {
+    Host,
+    #[cfg(feature = "cuda")]
+    Device(std::sync::Arc<rankwise::gpu::cudarc::driver::CudaStream>),
+}
+
+/// Makes a case's call on a trial's data.
+pub(super) trait Caller<'a> {
+    /// Returns once all the calls are over.
+    fn call(&mut self, times: u32) -> anyhow::Result<()>;
+
+    /// The trial, with what the calls have left in its buffers.
+    fn finish(self: Box<Self>) -> anyhow::Result<Trial<'a>>;
+}
+
+impl Place {
+    pub(super) fn of(comm: &Communicator, buffers: Buffers) -> anyhow::Result<Self> {
+        match (buffers, comm) {
+            (Buffers::Private | Buffers::Shared, _) => Ok(Self::Host),
+            #[cfg(feature = "cuda")]
+            (Buffers::Cuda, comm) => super::device::stream(comm).map(Self::Device),
+            #[cfg(not(feature = "cuda"))]
+            (Buffers::Cuda, _) => {
+                anyhow::bail!("--buffers cuda needs a build with `--features cuda`")
+            }
+        }
+    }
+
+    pub(super) fn caller<'a>(
+        &'a self,
+        comm: &'a Communicator,
+        case: &'a Case,
+        trial: Trial<'a>,
+    ) -> anyhow::Result<Box<dyn Caller<'a> + 'a>> {
+        match self {
+            Self::Host => Ok(Box::new(OnHost { comm, case, trial })),
+            #[cfg(feature = "cuda")]
+            Self::Device(stream) => super::device::upload(comm, stream, case, trial),
+        }
+    }
+}
+
+struct OnHost<'a> {
+    comm: &'a Communicator,
+    case: &'a Case,
+    trial: Trial<'a>,
+}
+
+impl<'a> Caller<'a> for OnHost<'a> {
+    fn call(&mut self, times: u32) -> anyhow::Result<()> {
+        let Self { comm, case, trial: Trial { input, buffer, .. } } = self;
+        Ok((0..times).try_for_each(|_| collective(comm, case, input.as_deref(), buffer))?)
+    }
+
+    fn finish(self: Box<Self>) -> anyhow::Result<Trial<'a>> {
+        Ok(self.trial)
+    }
+}
 
 /// An instance of [`reduce`].
 pub(super) type Reducer = fn(&Communicator, &Case, Op, Option<&[u8]>, &mut [u8]) -> Result<()>;
 
 /// Calls the case's collective from `input` into `buffer`, or in place if there is no input.
-pub(super) fn collective(
+fn collective(
     comm: &Communicator,
     case: &Case,
     input: Option<&[u8]>,

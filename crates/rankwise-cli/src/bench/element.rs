@@ -6,7 +6,7 @@ use rankwise::{DataType, Element, F8E4M3, F8E5M2, Op, bf16, f16};
 use super::call::{self, Reducer};
 
 pub(crate) struct ElementType {
-    data_type: DataType,
+    pub(super) data_type: DataType,
     /// Its other spellings, those of nccl-tests among them.
     aliases: &'static [&'static str],
     pub(super) number: Number,

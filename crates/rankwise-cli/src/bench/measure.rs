@@ -8,10 +8,11 @@ use bytemuck::{Pod, Zeroable, cast_slice_mut};
 use rankwise::Communicator;
 
 use super::args::{Average, Buffers, Method};
+use super::call::Place;
 use super::case::Case;
 use super::check::{self, Placement, Trial};
+use super::pattern;
 use super::report::{Measurement, Row};
-use super::{call, pattern};
 
 /// Memory in words, which suit the alignment of every element type.
 type Memory = Box<dyn DerefMut<Target = [u64]>>;
@@ -20,6 +21,7 @@ pub(super) struct Bench<'a> {
     comm: &'a Communicator,
     method: Method,
     memory: [Memory; 2],
+    place: Place,
 }
 
 /// What one rank found.
@@ -36,7 +38,8 @@ impl<'a> Bench<'a> {
             allocate(comm, method.buffers, bytes.div_ceil(size_of::<u64>()))
                 .with_context(|| format!("can't allocate {bytes} bytes; lower --maxbytes"))
         };
-        Ok(Self { comm, method, memory: [allocate()?, allocate()?] })
+        let place = Place::of(comm, method.buffers)?;
+        Ok(Self { comm, method, memory: [allocate()?, allocate()?], place })
     }
 
     /// Measures a case together with the other ranks, which all get the same row.
@@ -61,18 +64,16 @@ impl<'a> Bench<'a> {
     /// The seconds that a call takes on this rank.
     fn time(&mut self, case: &Case, placement: Placement) -> Result<f64> {
         let (comm, Method { iters, warmup_iters, .. }) = (self.comm, self.method);
-        let Trial { input, buffer, .. } = self.trial(case, placement, 0);
-        if let (None, Some(element)) = (&input, pattern::steady_element(case)) {
-            check::repeat(&element.repeat(case.count.clamp(1, pattern::PERIOD)), buffer);
+        let trial = trial(&mut self.memory, case, comm.rank(), placement, 0);
+        if let (None, Some(element)) = (&trial.input, pattern::steady_element(case)) {
+            check::repeat(&element.repeat(case.count.clamp(1, pattern::PERIOD)), trial.buffer);
         }
-        let mut call = |times| {
-            (0..times).try_for_each(|_| call::collective(comm, case, input.as_deref(), buffer))
-        };
+        let mut caller = self.place.caller(comm, case, trial)?;
 
-        call(warmup_iters)?;
+        caller.call(warmup_iters)?;
         comm.barrier()?;
         let start = Instant::now();
-        call(iters)?;
+        caller.call(iters)?;
         let elapsed = start.elapsed();
         // A rank that went on to fill its buffers would slow down those still being timed.
         comm.barrier()?;
@@ -84,23 +85,29 @@ impl<'a> Bench<'a> {
         let comm = self.comm;
         let mut wrong = 0;
         for round in 1..=self.method.checks {
-            let trial = self.trial(case, placement, round);
-            call::collective(comm, case, trial.input.as_deref(), trial.buffer)?;
-            wrong += trial.count_wrong();
+            let trial = trial(&mut self.memory, case, comm.rank(), placement, round);
+            let mut caller = self.place.caller(comm, case, trial)?;
+            caller.call(1)?;
+            wrong += caller.finish()?.count_wrong();
         }
         Ok(wrong)
     }
+}
 
-    fn trial(&mut self, case: &Case, placement: Placement, round: u32) -> Trial<'_> {
-        let buffers = self.memory.each_mut().map(|words| cast_slice_mut(words));
-        Trial::new(case, self.comm.rank(), placement, round, buffers)
-    }
+fn trial<'a>(
+    memory: &'a mut [Memory; 2],
+    case: &Case,
+    rank: usize,
+    placement: Placement,
+    round: u32,
+) -> Trial<'a> {
+    Trial::new(case, rank, placement, round, memory.each_mut().map(|words| cast_slice_mut(words)))
 }
 
 fn allocate(comm: &Communicator, buffers: Buffers, words: usize) -> Result<Memory> {
     match buffers {
         Buffers::Shared => Ok(Box::new(comm.alloc::<u64>(words)?)),
-        Buffers::Private => {
+        Buffers::Private | Buffers::Cuda => {
             let mut memory = Vec::new();
             memory.try_reserve_exact(words)?;
             memory.resize(words, 0);

@@ -7,6 +7,8 @@ mod args;
 mod call;
 mod case;
 mod check;
+#[cfg(feature = "cuda")]
+mod device;
 pub(crate) mod element;
 mod measure;
 mod pattern;
@@ -20,6 +22,7 @@ use rankwise::schedule::Volume;
 use rankwise::{Communicator, Config, Request, Topology, Transport};
 
 pub(crate) use self::args::Args;
+use self::call::Place;
 use self::measure::Bench;
 use self::report::Report;
 use crate::hosts;
@@ -52,7 +55,7 @@ impl Args {
     fn launch(self, config: &Config, ranks: usize) -> Result<ExitCode> {
         // Faults that every rank would find and report. A group of one tries the settings.
         self.sweep(ranks)?;
-        Communicator::new(config)?;
+        Place::of(&Communicator::new(config)?, self.method.buffers)?;
         if let (Transport::Shm, Some(hosts)) = (config.transport, &self.hosts) {
             let one_host = hosts.topology.hosts().len() == 1;
             ensure!(one_host, "the shm transport can't join --hosts {hosts}: use auto or tcp");

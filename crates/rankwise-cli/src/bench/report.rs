@@ -95,6 +95,7 @@ impl Display for Setup {
         let buffers = match self.method.buffers {
             Buffers::Private => "private",
             Buffers::Shared => "shared",
+            Buffers::Cuda => "cuda",
         };
         writeln!(f, "# rankwise {} {collective}", env!("CARGO_PKG_VERSION"))?;
         write!(f, "# ranks: {ranks}  hosts: {hosts}  transport: {transport}  ")?;

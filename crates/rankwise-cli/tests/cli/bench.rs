@@ -194,3 +194,11 @@ fn bad_arguments_are_refused_once() {
     }
     finish(rankwise("bench barrier").env("RANKWISE_LOG", "loud")).assert_refused("RANKWISE_LOG");
 }
+
+#[test]
+fn device_buffers_without_a_gpu_are_refused_with_the_cause() {
+    let mut bench = rankwise("bench all_reduce --buffers cuda");
+    let finished = finish(bench.env("CUDA_VISIBLE_DEVICES", "-1"));
+    // The driver, the GPU or the feature is missing.
+    finished.assert_refused(if cfg!(feature = "cuda") { "CUDA" } else { "--features cuda" });
+}

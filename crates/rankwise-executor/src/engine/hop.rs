@@ -7,7 +7,7 @@ use rankwise_reduce::{Destination, Form, Source};
 use rankwise_schedule::{self as schedule, Action, Operand, Plan};
 use rankwise_transport::{LEAST_LOAN, Lane, Port, Progress, Span};
 
-use crate::call::{Checked, Lengths};
+use crate::call::Checked;
 use crate::job::for_kernel;
 use crate::{Error, Result, Signature};
 
@@ -65,8 +65,7 @@ impl Hop {
     /// Readies `call` and gives its number of elements, if it is small enough for this loop.
     #[inline]
     pub(crate) fn start(&mut self, call: &Checked) -> Option<usize> {
-        let Lengths::Even(len) = call.lengths else { return None };
-        let count = len * call.scale;
+        let count = call.even_len()?;
         (self.sent, self.arrived) = (0, 0);
         (count * call.kernel.size(Form::Partial) < LEAST_LOAN && !call.kernel.scales_inputs())
             .then_some(count)

@@ -135,10 +135,33 @@ impl Selector {
 
     /// Selects a template, and lowers its steps for `rank`.
     pub fn plan(&self, request: &Request, rank: usize, in_place: bool) -> Result<Plan> {
+        Ok(self.plans(request, &[rank], in_place)?.remove(0))
+    }
+
+    pub(crate) fn plans(
+        &self,
+        request: &Request,
+        ranks: &[usize],
+        in_place: bool,
+    ) -> Result<Vec<Plan>> {
         let Candidate { template, label, time_ns } = self.select(request)?;
         tracing::debug!(?request, template = label, time_ns, "selected");
-        let steps = Steps::of(&*template, self.task(request), rank);
-        steps.and_then(|steps| Plan::lower(&steps, in_place)).map_err(flawed(&label))
+        let lower = |&rank: &usize| {
+            Plan::lower(&Steps::of(&*template, self.task(request), rank)?, in_place)
+        };
+        ranks.iter().map(lower).collect::<std::result::Result<_, _>>().map_err(flawed(&label))
+    }
+
+    /// The same for device memory, where a message between streams is slow and bytes are fast.
+    #[cfg(feature = "cuda")]
+    pub(crate) fn on_devices(&self, slot_size: usize) -> Self {
+        let mut selector = self.clone();
+        let Model { costs, crowding, slot_size: slots, .. } = &mut selector.model;
+        (*crowding, *slots) = (1.0, slot_size);
+        let host = &mut costs.host;
+        (host.latency_ns, host.overhead_ns) = (100_000.0, 5_000.0);
+        (host.copy_gb_per_s, host.reduce_gb_per_s, host.wire_gb_per_s) = (700.0, 3000.0, 3000.0);
+        selector
     }
 
     /// Prices each choice as it is, and then looks for better levels in the most promising.

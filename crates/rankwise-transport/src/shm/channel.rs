@@ -89,6 +89,10 @@ impl ShmChannel {
         Ok(true)
     }
 
+    pub(crate) fn is_withdrawn(&self) -> bool {
+        self.peer.ring.is_withdrawn()
+    }
+
     /// Answers "ask again", unless the peer can no longer change the answer.
     #[inline]
     fn not_yet<T: Default>(&mut self) -> Result<T> {
