@@ -45,7 +45,8 @@ pub struct Kernel {
     scalars: Scalars,
     /// Always one that the processor has.
     path: Path,
-    scales_inputs: bool,
+    data_type: DataType,
+    op_code: u8,
 }
 
 impl Kernel {
@@ -76,8 +77,7 @@ impl Kernel {
             }
             _ => Scalars::NONE,
         };
-        let scales_inputs = matches!(op, Op::ScaledSum(_));
-        Ok(Self { entry, scalars, path: Path::best(), scales_inputs })
+        Ok(Self { entry, scalars, path: Path::best(), data_type, op_code: op.code() })
     }
 
     /// The kernel for calls that don't reduce. Its elements are bytes, and it copies one source.
@@ -88,7 +88,8 @@ impl Kernel {
 
     #[inline]
     fn copier(path: Path) -> Self {
-        Self { entry: &COPY, scalars: Scalars::NONE, path, scales_inputs: false }
+        let (data_type, op_code) = (DataType::U8, Op::Or.code());
+        Self { entry: &COPY, scalars: Scalars::NONE, path, data_type, op_code }
     }
 
     /// The same kernel on another path.
@@ -98,6 +99,26 @@ impl Kernel {
     /// If the path is not among [`Path::available`].
     pub fn with_path(self, path: Path) -> Result<Self, Unsupported> {
         if path.is_available() { Ok(Self { path, ..self }) } else { Err(Unsupported::Path(path)) }
+    }
+
+    /// The type of the elements. For [`bytes`](Self::bytes) it is `u8`.
+    #[inline]
+    pub fn data_type(&self) -> DataType {
+        self.data_type
+    }
+
+    /// The operator, with its factor. For [`bytes`](Self::bytes) it is [`Op::Or`].
+    #[inline]
+    pub fn op(&self) -> Op {
+        use Op::*;
+        let scaled_sum = ScaledSum(self.scalars.factor);
+        [Sum, Product, Min, Max, Avg, scaled_sum, And, Or, Xor][usize::from(self.op_code)]
+    }
+
+    /// The divisor of an average, and 1 for the other operators.
+    #[inline]
+    pub fn contributions(&self) -> usize {
+        self.scalars.divisor as usize
     }
 
     /// The size in bytes of an element in this form.
@@ -113,7 +134,7 @@ impl Kernel {
     /// input may read it as one.
     #[inline]
     pub fn scales_inputs(&self) -> bool {
-        self.scales_inputs
+        self.op_code == Op::ScaledSum(0.0).code()
     }
 
     /// Whether moving a single source between these forms is a plain copy of its bytes.
