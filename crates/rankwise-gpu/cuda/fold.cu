@@ -1,0 +1,132 @@
+// Element-wise reduction of k sources into m destinations.
+#include "operators.cuh"
+#include "vector.cuh"
+
+using Op = OPERATOR<FORMAT, false>;
+using Element = Op::Element;
+using Partial = Op::Partial;
+
+template <int CAPACITY> struct List {
+  u8 *addresses[CAPACITY];
+  bool is_partial[CAPACITY];
+  u32 length;
+};
+
+template <int CAPACITY> struct Job {
+  u64 head, strips, edges;
+  double factor;
+  u64 divisor;
+  List<CAPACITY> sources, destinations;
+};
+
+// A *pack* is the elements of one vector of input. As partials they may fill several.
+constexpr int PACK = VECTOR / sizeof(Element);
+constexpr int STRIP = WARP * FOLD_VECTORS * PACK;
+
+// One element of an edge. A 128-bit partial is aligned to only 8 bytes.
+struct Single {
+  static constexpr int COUNT = 1;
+  template <class T> using Unit = Either<sizeof(T) <= 8, T, Array<u64, 2>>;
+  u64 index;
+
+  template <class T> INLINE Array<T, 1> load(const u8 *address) const {
+    return recast<Array<T, 1>>(((const Unit<T> *)address)[index]);
+  }
+  template <class T> INLINE void store(u8 *address, const Array<T, 1> &value) const {
+    ((Unit<T> *)address)[index] = recast<Unit<T>>(value);
+  }
+};
+
+// A lane's share of the strip that begins at element `first`: one pack in each of its rows.
+template <bool ALIGNED> struct Strip {
+  static constexpr int COUNT = FOLD_VECTORS * PACK;
+  template <class T> static constexpr int WIDTH = sizeof(T) / sizeof(Element);
+  template <class T> using Rows = Array<Array<Vector, WIDTH<T>>, FOLD_VECTORS>;
+  u64 first;
+
+  template <class T> INLINE Array<T, COUNT> load(const u8 *address) const {
+    const u8 *own = address + (first + lane() * PACK) * sizeof(T);
+    Rows<T> rows;
+    auto load_with = [&](auto load_vector) {
+      UNROLL for (int row = 0; row < FOLD_VECTORS; row++) {
+        UNROLL for (int i = 0; i < WIDTH<T>; i++) {
+          rows[row][i] = load_vector(own + row * ROW<WIDTH<T>> + i * VECTOR);
+        }
+      }
+    };
+    if (ALIGNED || misalignment(own) == 0) load_with([](auto at) { return load_aligned(at); });
+    else load_with([](auto at) { return load_misaligned(at); });
+    return recast<Array<T, COUNT>>(rows);
+  }
+
+  template <class T> INLINE void store(u8 *address, const Array<T, COUNT> &values) const {
+    u8 *start = address + first * sizeof(T);
+    Rows<T> rows = recast<Rows<T>>(values);
+    UNROLL for (int row = 0; row < FOLD_VECTORS; row++) {
+      u8 *at = start + row * ROW<WIDTH<T>>;
+      if (ALIGNED || misalignment(start) == 0) store_aligned_row(at, rows[row]);
+      else store_misaligned_row(at, rows[row]);
+    }
+  }
+};
+
+// Reads all of a share before it writes any, so working in place needs no care. SOURCES is their
+// number, or 0 if only the job knows it.
+template <int SOURCES, int CAPACITY, class Share>
+INLINE void fold_share(const Job<CAPACITY> &job, Share share) {
+  constexpr int N = Share::COUNT;
+  auto read = [&](int source) {
+    const u8 *address = job.sources.addresses[source];
+    if (Op::VERBATIM || job.sources.is_partial[source]) {
+      return share.template load<Partial>(address);
+    }
+    Array<Element, N> inputs = share.template load<Element>(address);
+    Array<Partial, N> started;
+    UNROLL for (int i = 0; i < N; i++) started[i] = Op::start(inputs[i], job.factor);
+    return started;
+  };
+
+  Array<Partial, N> partials = read(0);
+  int sources = SOURCES > 0 ? SOURCES : job.sources.length;
+#pragma unroll 1
+  for (int source = 1; source < sources; source++) {
+    Array<Partial, N> next = read(source);
+    UNROLL for (int i = 0; i < N; i++) partials[i] = Op::combine(partials[i], next[i]);
+  }
+  UNROLL for (int i = 0; i < N; i++) partials[i] = Op::canonical(partials[i]);
+
+#pragma unroll 1
+  for (int destination = 0; destination < job.destinations.length; destination++) {
+    u8 *address = job.destinations.addresses[destination];
+    if (Op::VERBATIM || job.destinations.is_partial[destination]) {
+      share.store(address, partials);
+    } else {
+      Array<Element, N> results;
+      UNROLL for (int i = 0; i < N; i++) results[i] = Op::finish(partials[i], job.divisor);
+      share.store(address, results);
+    }
+  }
+}
+
+template <int SOURCES, bool ALIGNED, int CAPACITY> INLINE void fold(const Job<CAPACITY> &job) {
+  u32 edge_blocks = (u32(job.edges) + FOLD_THREADS - 1) / FOLD_THREADS;
+  if (blockIdx.x < edge_blocks) {
+    u32 edge = blockIdx.x * FOLD_THREADS + threadIdx.x;
+    u64 index = edge < job.head ? edge : edge + job.strips * STRIP;
+    if (edge < job.edges) fold_share<SOURCES>(job, Single{index});
+  } else {
+    u64 strip = u64(blockIdx.x - edge_blocks) * (FOLD_THREADS / WARP) + warp_index();
+    if (strip < job.strips) fold_share<SOURCES>(job, Strip<ALIGNED>{job.head + strip * STRIP});
+  }
+}
+
+#define FOLD(name, SOURCES, ALIGNED, CAPACITY)                                                     \
+  extern "C" __global__ void __launch_bounds__(FOLD_THREADS)                                       \
+      name(const __grid_constant__ Job<CAPACITY> job) {                                            \
+    fold<SOURCES, ALIGNED>(job);                                                                   \
+  }
+
+FOLD(fold_one, 1, true, FOLD_FEW)
+FOLD(fold_two, 2, true, FOLD_FEW)
+FOLD(fold_few, 0, false, FOLD_FEW)
+FOLD(fold_many, 0, false, FOLD_MANY)

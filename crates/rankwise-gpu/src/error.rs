@@ -1,0 +1,117 @@
+//! What can go wrong.
+
+use cudarc::driver::DriverError;
+use cudarc::driver::sys::CUresult;
+use rankwise_reduce::Unsupported;
+
+/// The result of a call to this crate.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// Why a call failed.
+#[derive(Clone, Debug, PartialEq, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// NVIDIA's driver is missing or too old.
+    #[error("no usable NVIDIA driver: {reason}; install one for CUDA 12 or later")]
+    NoDriver {
+        /// What was found instead.
+        reason: String,
+    },
+    /// NVRTC, which compiles the kernels, is missing or doesn't suit the driver.
+    #[error(
+        "no usable NVRTC: {reason}; install the CUDA toolkit or the pip package \
+         nvidia-cuda-nvrtc, or set RANKWISE_NVRTC to the path of libnvrtc.so"
+    )]
+    NoNvrtc {
+        /// What was tried.
+        reason: String,
+    },
+    /// There is no GPU with this number.
+    #[error("there is no GPU {ordinal}: the driver shows {count}; check CUDA_VISIBLE_DEVICES")]
+    NoDevice {
+        /// The number asked for.
+        ordinal: usize,
+        /// How many GPUs there are.
+        count: usize,
+    },
+    /// An allocation failed.
+    #[error("the GPU is out of memory")]
+    OutOfMemory,
+    /// A pointer is not to device memory.
+    #[error("`{name}` at {ptr:#x} is not device memory; copy it to the GPU first")]
+    NotDeviceMemory {
+        /// The argument.
+        name: &'static str,
+        /// Its address.
+        ptr: u64,
+    },
+    /// A buffer is on another GPU.
+    #[error("`{name}` is on GPU {found}, but the call is on GPU {expected}")]
+    OtherDevice {
+        /// The argument.
+        name: &'static str,
+        /// The GPU that holds it.
+        found: usize,
+        /// The GPU of the call.
+        expected: usize,
+    },
+    /// A stream belongs to another context.
+    #[error("the stream belongs to another CUDA context; make it from `Gpu::context`")]
+    OtherContext,
+    /// A buffer runs past the end of its allocation.
+    #[error("`{name}` needs {bytes} bytes, but its allocation ends after {available}")]
+    PastAllocation {
+        /// The argument.
+        name: &'static str,
+        /// The bytes that the call would touch.
+        bytes: usize,
+        /// The bytes from the pointer to the end of the allocation.
+        available: usize,
+    },
+    /// A pointer is not aligned to its elements.
+    #[error("`{name}` at {ptr:#x} is not aligned to {alignment} bytes")]
+    Misaligned {
+        /// The argument.
+        name: &'static str,
+        /// Its address.
+        ptr: u64,
+        /// The alignment of its elements.
+        alignment: usize,
+    },
+    /// A slice has the wrong length.
+    #[error("`{name}` has {found} elements, but the call needs {expected}")]
+    Length {
+        /// The argument.
+        name: &'static str,
+        /// Its length.
+        found: usize,
+        /// The length that the other arguments imply.
+        expected: usize,
+    },
+    /// A scan's output overlaps its input without being the same.
+    #[error("the output overlaps the input; they must be apart or the same")]
+    Overlap,
+    /// The operator does not apply.
+    #[error(transparent)]
+    Unsupported(#[from] Unsupported),
+    /// NVRTC refused a kernel.
+    #[error("NVRTC cannot compile {file}: {log}")]
+    Compile {
+        /// The kernel's source file.
+        file: &'static str,
+        /// The compiler's messages.
+        log: String,
+    },
+    /// Any other failure of the driver, which may stem from earlier work in the context.
+    #[error("the CUDA driver reports {:?}", .0.0)]
+    Driver(DriverError),
+}
+
+impl From<DriverError> for Error {
+    fn from(error: DriverError) -> Self {
+        match error.0 {
+            CUresult::CUDA_ERROR_OUT_OF_MEMORY => Self::OutOfMemory,
+            _ => Self::Driver(error),
+        }
+    }
+}

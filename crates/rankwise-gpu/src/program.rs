@@ -1,0 +1,75 @@
+//! Which CUDA source serves which call, and how it is specialised.
+
+use std::ffi::CStr;
+
+use rankwise_reduce::{DataType, Op};
+
+use crate::compiler::{File, Unit};
+use crate::geometry;
+
+macro_rules! file {
+    ($name:literal) => {
+        File { name: $name, text: include_str!(concat!("../cuda/", $name)) }
+    };
+}
+
+const HEADERS: &[File] = &[
+    file!("base.cuh"),
+    file!("formats.cuh"),
+    file!("operators.cuh"),
+    file!("vector.cuh"),
+    file!("warp.cuh"),
+];
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Family {
+    Fold,
+}
+
+impl Family {
+    pub(crate) fn kernels(self) -> &'static [&'static CStr] {
+        match self {
+            Self::Fold => &[c"fold_one", c"fold_two", c"fold_few", c"fold_many"],
+        }
+    }
+
+    fn file(self) -> File {
+        match self {
+            Self::Fold => file!("fold.cu"),
+        }
+    }
+}
+
+/// A family of kernels for one type and operator.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Program {
+    pub(crate) family: Family,
+    data_type: DataType,
+    op_code: u8,
+}
+
+impl Program {
+    pub(crate) fn new(family: Family, data_type: DataType, op: Op) -> Self {
+        use DataType::*;
+        // Where the sign makes no difference to the bits, one program serves both types.
+        let data_type = match data_type {
+            _ if matches!(op, Op::Min | Op::Max | Op::Avg) => data_type,
+            I8 => U8,
+            I16 => U16,
+            I32 => U32,
+            I64 => U64,
+            _ => data_type,
+        };
+        Self { family, data_type, op_code: op.code() }
+    }
+
+    pub(crate) fn unit(self) -> Unit {
+        let operator = Op::name_of(self.op_code).expect("the code came from an operator");
+        let mut macros = vec![
+            format!("-DFORMAT=format::{}", self.data_type),
+            format!("-DOPERATOR=op_{operator}"),
+        ];
+        macros.extend(geometry::MACROS.iter().map(|(name, value)| format!("-D{name}={value}")));
+        Unit { main: self.family.file(), headers: HEADERS, macros }
+    }
+}
