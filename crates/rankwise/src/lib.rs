@@ -25,6 +25,7 @@ mod error;
 mod network;
 mod settings;
 mod setup;
+mod start;
 mod threads;
 mod uneven;
 mod window;
