@@ -28,6 +28,9 @@ INLINE void store_aligned(void *address, Vector v) {
                : : "l"(address), "r"(v.x), "r"(v.y), "r"(v.z), "r"(v.w) : "memory");
 }
 
+// For what won't be read soon: the caches give it up first.
+INLINE void store_streaming(void *address, Vector v) { __stcs((Vector *)address, v); }
+
 // Reads both aligned vectors that a misaligned one overlaps, so up to 15 bytes on either side.
 INLINE Vector load_misaligned(const u8 *address) {
   int offset = misalignment(address);

@@ -3,6 +3,8 @@
 mod cache;
 mod nvrtc;
 mod search;
+#[cfg(test)]
+mod tests;
 
 use self::cache::Cache;
 use self::nvrtc::{Nvrtc, Target};

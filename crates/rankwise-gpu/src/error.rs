@@ -58,6 +58,9 @@ pub enum Error {
     /// A stream belongs to another context.
     #[error("the stream belongs to another CUDA context; make it from `Gpu::context`")]
     OtherContext,
+    /// A [`Queue`](crate::Queue) was asked for on the per-thread default stream.
+    #[error("a queue needs one stream, but the per-thread default stream is one for each thread")]
+    PerThreadStream,
     /// A buffer runs past the end of its allocation.
     #[error("`{name}` needs {bytes} bytes, but its allocation ends after {available}")]
     PastAllocation {

@@ -159,8 +159,7 @@ impl Call<'_> {
             all.all(|it| self.advanced(it, head).address.is_multiple_of(VECTOR as u64))
         };
         let first = to.clone().next().expect("a launch has a destination");
-        let head_for = |to| elements_before(to, first.address, self.kernel.size(first.form));
-        let head = head_for(CACHE_LINE);
+        let head = elements_before(CACHE_LINE, first.address, self.kernel.size(first.form));
         let aligned = aligned_after(head);
         let cut = FoldCut::new(self.count, self.kernel.size(Form::Input), head, aligned);
 

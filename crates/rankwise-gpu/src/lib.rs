@@ -1,4 +1,42 @@
-//! Reduce and scan kernels for NVIDIA GPUs.
+//! Reduce and scan kernels for NVIDIA GPUs, whose float results are the same on every run.
+//!
+//! ```no_run
+//! use rankwise_gpu::{Gpu, Op, Scan};
+//!
+//! let gpu = Gpu::open(0)?;
+//! let stream = gpu.context().default_stream();
+//! let mut queue = gpu.queue(&stream)?;
+//!
+//! let a = stream.clone_htod(&[1.0f32, 2.0, 3.0])?;
+//! let b = stream.clone_htod(&[10.0f32, 20.0, 30.0])?;
+//! let mut sums = stream.alloc_zeros::<f32>(3)?;
+//! let mut greatest = stream.alloc_zeros::<f32>(1)?;
+//!
+//! queue.fold(Op::Sum, &[&a, &b], &mut sums)?;
+//! queue.reduce(Op::Max, &sums, &mut greatest)?;
+//! queue.scan_in_place(Scan::Inclusive, Op::Sum, &mut sums)?;
+//!
+//! assert_eq!(stream.clone_dtoh(&greatest)?, [33.0]);
+//! assert_eq!(stream.clone_dtoh(&sums)?, [11.0, 33.0, 66.0]);
+//! # Ok::<(), rankwise_gpu::Error>(())
+//! ```
+//!
+//! | What | On [`cudarc`] slices | On raw pointers |
+//! |---|---|---|
+//! | Many buffers into one, element by element | [`Queue::fold`] | [`Gpu::fold`] |
+//! | A buffer into one element | [`Queue::reduce`] | [`Queue::reduce_raw`] |
+//! | A buffer's running totals | [`Queue::scan`], [`Queue::scan_in_place`] | [`Queue::scan_raw`] |
+//!
+//! The types, operators and arithmetic are those of [`rankwise_reduce`]. Calls only enqueue work on
+//! a stream. Once warm they allocate nothing, and they can be captured in a CUDA graph.
+//!
+//! Building needs no CUDA toolkit. Running needs a driver for CUDA 12 or later, and NVRTC, which
+//! compiles each type and operator on first use.
+//!
+//! | Variable | Meaning | Default |
+//! |---|---|---|
+//! | `RANKWISE_NVRTC` | The path of `libnvrtc.so` | The library path, then toolkits and pip packages |
+//! | `RANKWISE_KERNEL_CACHE` | The folder for compiled kernels | `~/.cache/rankwise/kernels` |
 
 mod compiler;
 mod device;
@@ -8,11 +46,17 @@ mod geometry;
 mod gpu;
 mod module;
 mod pool;
+#[cfg(test)]
+mod probes;
 mod program;
+mod queue;
+mod slices;
 mod span;
 
 pub use cudarc;
+pub use rankwise_reduce::{DataType, Element, Op};
 
 pub use device::{DeviceInfo, devices};
 pub use error::{Error, Result};
 pub use gpu::Gpu;
+pub use queue::{Queue, Scan};

@@ -15,8 +15,12 @@ macro_rules! file {
 
 const HEADERS: &[File] = &[
     file!("base.cuh"),
+    file!("block.cuh"),
+    file!("board.cuh"),
     file!("formats.cuh"),
     file!("operators.cuh"),
+    file!("scratch.cuh"),
+    file!("stage.cuh"),
     file!("vector.cuh"),
     file!("warp.cuh"),
 ];
@@ -24,18 +28,31 @@ const HEADERS: &[File] = &[
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Family {
     Fold,
+    Reduce,
+    Scan,
+    /// Runs each primitive alone.
+    #[cfg(test)]
+    Probes,
 }
 
 impl Family {
     pub(crate) fn kernels(self) -> &'static [&'static CStr] {
         match self {
             Self::Fold => &[c"fold_one", c"fold_two", c"fold_few", c"fold_many"],
+            Self::Reduce => &[c"reduce"],
+            Self::Scan => &[c"scan_inclusive", c"scan_exclusive"],
+            #[cfg(test)]
+            Self::Probes => crate::probes::KERNELS,
         }
     }
 
     fn file(self) -> File {
         match self {
             Self::Fold => file!("fold.cu"),
+            Self::Reduce => file!("reduce.cu"),
+            Self::Scan => file!("scan.cu"),
+            #[cfg(test)]
+            Self::Probes => file!("probes.cu"),
         }
     }
 }

@@ -13,7 +13,7 @@ const FOLDER_VARIABLE: &str = "RANKWISE_KERNEL_CACHE";
 
 /// A folder of entries. Each is named by the hash of its inputs, and holds a checksum and an image.
 pub(super) struct Cache {
-    folder: PathBuf,
+    pub(super) folder: PathBuf,
 }
 
 impl Cache {
@@ -57,5 +57,81 @@ impl Cache {
         file.write_all(entry)?;
         file.persist(path)?;
         Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::thread;
+
+    use super::*;
+    use crate::Error;
+
+    /// The entry for `inputs`, which is `fresh` unless the cache has another.
+    fn get(folder: &Path, inputs: &[&str], fresh: &[u8]) -> Vec<u8> {
+        let cache = Cache { folder: folder.into() };
+        cache.get_or_make(inputs.iter().copied(), || Ok(fresh.to_vec())).unwrap()
+    }
+
+    fn entries(folder: &Path) -> Vec<PathBuf> {
+        folder.read_dir().unwrap().map(|entry| entry.unwrap().path()).collect()
+    }
+
+    #[test]
+    fn an_entry_serves_only_the_same_inputs() {
+        let parent = tempfile::tempdir().unwrap();
+        let folder = parent.path().join("not/made/yet");
+        assert_eq!(get(&folder, &["ab", "c"], b"first"), b"first");
+        assert_eq!(get(&folder, &["ab", "c"], b"second"), b"first");
+        assert_eq!(get(&folder, &["a", "bc"], b"third"), b"third");
+    }
+
+    #[test]
+    fn a_damaged_entry_is_replaced() {
+        let (folder, other) = (tempfile::tempdir().unwrap(), tempfile::tempdir().unwrap());
+        get(folder.path(), &["key"], b"image");
+        get(other.path(), &["another key"], b"image");
+        let path = &entries(folder.path())[0];
+        let whole = fs::read(path).unwrap();
+        let flipped = [&whole[..whole.len() - 1], b"?"].concat();
+        let misplaced = fs::read(&entries(other.path())[0]).unwrap();
+        for damaged in [&[], &whole[..10], &whole[..whole.len() - 1], &flipped, &misplaced] {
+            fs::write(path, damaged).unwrap();
+            assert_eq!(get(folder.path(), &["key"], b"remade"), b"remade");
+            assert_eq!(get(folder.path(), &["key"], b"unused"), b"remade");
+        }
+    }
+
+    #[test]
+    fn a_folder_that_cannot_be_made_only_costs_time() {
+        let file = NamedTempFile::new().unwrap();
+        assert_eq!(get(&file.path().join("below"), &["key"], b"first"), b"first");
+        assert_eq!(get(&file.path().join("below"), &["key"], b"second"), b"second");
+    }
+
+    #[test]
+    fn a_failure_is_not_kept() {
+        let folder = tempfile::tempdir().unwrap();
+        let cache = Cache { folder: folder.path().into() };
+        assert_eq!(cache.get_or_make(["key"], || Err(Error::OutOfMemory)), Err(Error::OutOfMemory));
+        assert!(entries(folder.path()).is_empty());
+    }
+
+    #[test]
+    fn racing_writers_leave_whole_entries_and_nothing_else() {
+        let folder = tempfile::tempdir().unwrap();
+        let folder = folder.path();
+        let keys = || (0..20).map(|key| key.to_string());
+        thread::scope(|scope| {
+            for writer in 1..=8 {
+                scope.spawn(move || {
+                    keys().for_each(|key| drop(get(folder, &[&key], &[writer; 9999])))
+                });
+            }
+        });
+        assert_eq!(entries(folder).len(), 20);
+        for image in keys().map(|key| get(folder, &[&key], b"missed")) {
+            assert_eq!(image, [image[0]; 9999]);
+        }
     }
 }

@@ -57,3 +57,33 @@ fn folders(variable: impl Fn(&str) -> Option<OsString>) -> Vec<PathBuf> {
     });
     patterns.filter_map(|pattern| glob::glob(&pattern).ok()).flatten().flatten().collect()
 }
+
+#[cfg(test)]
+mod tests {
+    use std::fs;
+
+    use super::*;
+
+    #[test]
+    fn toolkits_and_both_layouts_of_the_pip_package_are_found() {
+        let root = tempfile::tempdir().unwrap();
+        let root = root.path().join("odd [name]");
+        let expected = [
+            "toolkit/lib64",
+            "venv/lib/python3.12/site-packages/nvidia/cu13/lib",
+            "usr/lib/python3.9/dist-packages/nvidia/cuda_nvrtc/lib",
+            "home/.local/lib/python3.13/site-packages/nvidia/cu13/lib",
+        ];
+        expected.iter().for_each(|folder| fs::create_dir_all(root.join(folder)).unwrap());
+        let found = folders(|name| match name {
+            "CUDA_HOME" => Some(root.join("toolkit").into()),
+            "VIRTUAL_ENV" => Some(root.join("venv").into()),
+            "PATH" => Some(root.join("usr/bin").into()),
+            "HOME" => Some(root.join("home").into()),
+            _ => None,
+        });
+        for folder in expected {
+            assert!(found.contains(&root.join(folder)), "{folder} is not among {found:?}");
+        }
+    }
+}

@@ -1,0 +1,68 @@
+//! Reduce and scan give what the CPU gives one element after another.
+
+use fastrand::Rng;
+use rankwise_gpu::{DataType, Op, Scan};
+
+use crate::reference::{exact_input, running_totals};
+use crate::rig::{Rig, for_each_type, lengths, ops};
+
+/// Checks the reduce and both scans of each of these lengths, at random offsets.
+fn check(rig: &mut Rig, data_type: DataType, op: Op, counts: &[usize]) {
+    let mut random = Rng::with_seed(u64::from(data_type.code()) << 8 | u64::from(op.code()));
+    let size = data_type.size();
+    let all = exact_input(&mut random, data_type, op, *counts.iter().max().unwrap());
+    let totals = running_totals(data_type, op, &all);
+    for &count in counts {
+        let bytes = &all[..count * size];
+        let mut offset = || size * random.usize(..32).saturating_sub(15);
+        let (from, to, in_place) = (offset(), offset(), offset() > 0);
+        let case = format!("{op} of {count} {data_type} from +{from} to +{to}, {in_place}");
+
+        let (input, output) = (rig.input(from, bytes), rig.output(to, size));
+        // SAFETY: the buffers are this test's, and outlive the work.
+        unsafe { rig.queue.reduce_raw(data_type, op, input.address, output.address, count) }
+            .unwrap();
+        output.assert_holds(&totals[count * size..][..size], &format!("reduce: {case}"));
+
+        for (scan, first) in [(Scan::Exclusive, 0), (Scan::Inclusive, size)] {
+            let output =
+                if in_place { rig.in_place(to, bytes) } else { rig.output(to, bytes.len()) };
+            let from = if in_place { output.address } else { input.address };
+            // SAFETY: likewise.
+            unsafe { rig.queue.scan_raw(scan, data_type, op, from, output.address, count) }
+                .unwrap();
+            output.assert_holds(&totals[first..][..bytes.len()], &format!("{scan:?}: {case}"));
+        }
+    }
+}
+
+for_each_type!(match_the_cpu);
+fn match_the_cpu(data_type: DataType) {
+    let mut counts = lengths(data_type, 64 << 10);
+    counts.extend([4096 + 8, 32768 + 24, 3 * 32768 + 5000].map(|bytes| bytes / data_type.size()));
+    let mut rig = Rig::new();
+    ops(data_type, -3.0).for_each(|op| check(&mut rig, data_type, op, &counts));
+}
+
+/// 32 tiles make a node of the scan's tree, whatever the width of the partials that it holds.
+#[test]
+#[ignore = "needs a GPU: cargo xtask gpu"]
+fn partials_of_every_width_cross_the_nodes_of_the_tree() {
+    use DataType::*;
+    let mut rig = Rig::new();
+    for (data_type, op) in [(U8, Op::Sum), (Bf16, Op::Sum), (F64, Op::Product), (I64, Op::Avg)] {
+        let node = (1 << 20) / data_type.size();
+        check(&mut rig, data_type, op, &[node - 1, node, node + 1, 2 * node + 77]);
+    }
+}
+
+/// 1,024 tiles make a node of the next level, and give a reduce's blocks a second turn.
+#[test]
+#[ignore = "needs a GPU: cargo xtask gpu"]
+fn long_inputs_cross_the_top_of_the_tree() {
+    let mut rig = Rig::new();
+    for (data_type, op) in [(DataType::F32, Op::Sum), (DataType::I64, Op::Avg)] {
+        let node = (32 << 20) / data_type.size();
+        check(&mut rig, data_type, op, &[node - 1, node, node + 1, 2 * node + 77]);
+    }
+}
