@@ -2,6 +2,7 @@
 #![forbid(unsafe_code)]
 
 mod bench;
+mod gpu;
 mod process;
 mod rxe;
 mod setup;
@@ -30,6 +31,9 @@ enum Task {
     /// Runs the RDMA tests, or a command, on this host's RDMA device or else in a virtual machine
     /// with Soft-RoCE.
     Rxe(rxe::Options),
+    /// Builds target/gpu-bundle, whose script `run` tests and times the GPU code on a machine
+    /// without Rust.
+    Gpu,
     /// Installs the Debian packages that the feature `rdma` and its tests need.
     Setup,
 }
@@ -41,6 +45,7 @@ fn main() -> ExitCode {
         Task::Test(options) => test::run(&workspace, &options).map(succeeded),
         Task::Bench(options) => bench::run(&workspace, &options).map(succeeded),
         Task::Rxe(options) => rxe::run(&workspace, &options),
+        Task::Gpu => gpu::bundle(&workspace).map(succeeded),
         Task::Setup => setup::run(&workspace).map(succeeded),
     });
     match outcome {

@@ -1,0 +1,76 @@
+//! `cargo xtask gpu`: builds a bundle of tests and benchmarks for a machine with a GPU.
+//!
+//! A test that needs a GPU is `#[ignore]`d, and has `gpu` in its path. One that needs only NVRTC
+//! has `nvrtc_` there instead.
+
+use std::path::PathBuf;
+use std::process::{Command, Stdio};
+
+use anyhow::{Context, Result, ensure};
+use cargo_metadata::Message;
+use xshell::cmd;
+
+use crate::test;
+use crate::workspace::Workspace;
+
+/// Each program's path in the bundle, and what tells `cargo` to build it. The script runs the GPU
+/// tests of all that are under `tests/`.
+const PROGRAMS: &[(&str, &str)] = &[
+    ("tests/primitives", "test --no-run --package rankwise-gpu --lib"),
+    ("tests/kernels", "test --no-run --package rankwise-gpu --test kernels"),
+    ("bin/cub", "build --package rankwise-gpu --bench cub"),
+];
+
+/// Each other file's path in the bundle, and in the workspace.
+const FILES: &[(&str, &str)] =
+    &[("run", "xtask/src/gpu/run.sh"), ("cub_peer.cu", "xtask/peers/cub_peer.cu")];
+
+const NVRTC_PACKAGE: &str = "nvidia-cuda-nvrtc==13.0.88";
+const NVRTC_LIBRARY: &str = "nvidia/cu13/lib/libnvrtc.so.13";
+
+pub(crate) fn bundle(workspace: &Workspace) -> Result<()> {
+    let (shell, bundle) = (&workspace.shell, workspace.target.join("gpu-bundle"));
+    shell.remove_path(&bundle)?;
+    for (name, arguments) in PROGRAMS {
+        let (built, stripped) = (build(workspace, arguments)?, bundle.join(name));
+        shell.create_dir(stripped.parent().expect("it is in the bundle"))?;
+        cmd!(shell, "strip -o {stripped} {built}").quiet().run()?;
+    }
+    for (name, source) in FILES {
+        shell.copy_file(source, bundle.join(name))?;
+    }
+    eprintln!("Copy {} to a machine with a GPU, and start its `run`.", bundle.display());
+    Ok(())
+}
+
+fn build(workspace: &Workspace, arguments: &str) -> Result<PathBuf> {
+    let build =
+        workspace.cargo(arguments).args(["--release", "--message-format=json-render-diagnostics"]);
+    let output = Command::from(build).stderr(Stdio::inherit()).output()?;
+    ensure!(output.status.success(), "`cargo {arguments}` failed");
+    // A test's package may have programs too, which are built along with it.
+    let wants_test = arguments.starts_with("test ");
+    let mut programs =
+        Message::parse_stream(&output.stdout[..]).filter_map(|message| match message {
+            Ok(Message::CompilerArtifact(it)) if it.profile.test || !wants_test => it.executable,
+            _ => None,
+        });
+    Ok(programs.next().with_context(|| format!("`cargo {arguments}` built no program"))?.into())
+}
+
+/// Compiles the kernels with the NVRTC of NVIDIA's pip package, which needs no GPU.
+pub(crate) fn nvrtc_suite(workspace: &Workspace) -> Result<()> {
+    let (shell, folder) =
+        (&workspace.shell, workspace.target.join(NVRTC_PACKAGE.replace("==", "-")));
+    let library = folder.join(NVRTC_LIBRARY);
+    if !library.exists() {
+        cmd!(shell, "python3 -m pip install --quiet --no-deps --only-binary=:all: --upgrade")
+            .arg("--target")
+            .args([folder.as_os_str(), NVRTC_PACKAGE.as_ref()])
+            .run()
+            .context("cannot fetch NVRTC, which needs Python with pip")?;
+    }
+    // The whole workspace's features, so that the other suites' build is reused.
+    let tests = workspace.cargo("test --workspace --lib -- --ignored compiler::tests::nvrtc_");
+    test::run_tests(tests.env("RANKWISE_NVRTC", library))
+}

@@ -1,0 +1,111 @@
+#!/usr/bin/env bash
+# Runs the bundle's parts on this machine's GPU: those named, or else all of them.
+#
+# Usage: run [PART...]
+#
+# It needs NVIDIA's driver and the CUDA toolkit. A missing GPU or tool is a failure.
+set -uo pipefail
+cd "$(dirname "$0")" || exit
+
+# Each is a function `part_NAME` below.
+PARTS=(tests sanitizers conflicts bench)
+
+# The seconds after which a program counts as hung.
+LIMIT=${LIMIT:-600}
+
+PATH=$PATH:${CUDA_HOME:-/usr/local/cuda}/bin
+work=$(mktemp -d) || exit
+trap 'rm -rf "$work"' EXIT
+export RANKWISE_KERNEL_CACHE=${RANKWISE_KERNEL_CACHE:-$work/kernels}
+
+# Runs a command that runs tests. It fails unless some ran and all passed.
+passes() {
+    local log
+    log=$(mktemp -p "$work")
+    if timeout "$LIMIT" "$@" >"$log" 2>&1 && grep -q '^test result: ok. [1-9]' "$log"; then
+        echo "${*:1:4}: $(grep -E '^test result|SUMMARY' "$log" | tr '\n' ' ')"
+    else
+        echo "FAILED: $*"
+        grep -v '\.\.\. ok$' "$log" | cut -c1-400 | head -n 120
+        return 1
+    fi
+}
+
+part_tests() {
+    local program failed=0
+    for program in tests/*; do
+        passes "$program" --ignored gpu || failed=1
+    done
+    return $failed
+}
+
+part_sanitizers() {
+    # Elements of each size, and partials of each width.
+    local kernels=(cpu::u8 cpu::bf16 cpu::f32 cpu::i64 any_alignments of_every_width)
+    local tool job jobs=() failed=0
+    for tool in memcheck racecheck synccheck; do
+        local sanitizer=(compute-sanitizer --tool="$tool" --error-exitcode=1)
+        passes "${sanitizer[@]}" tests/primitives --ignored gpu_primitives --test-threads=1 &
+        jobs+=($!)
+        passes "${sanitizer[@]}" tests/kernels --ignored "${kernels[@]}" --test-threads=1 &
+        jobs+=($!)
+    done
+    for job in "${jobs[@]}"; do
+        wait "$job" || failed=1
+    done
+    return $failed
+}
+
+# Prints "KERNEL WAVEFRONTS IDEAL" for each launch that matches $1 in the command that follows:
+# the passes that its shared-memory accesses took, and would take without bank conflicts.
+wavefronts() {
+    local metric=memory_l1_wavefronts_shared
+    timeout "$LIMIT" ncu --clock-control=none --csv --page=raw --print-units=base \
+        --kernel-name="regex:$1" --launch-count=3 --metrics="$metric,${metric}_ideal" "${@:2}" |
+        awk -F'","' -v metric=$metric '
+            { sub(/"$/, "") }
+            /^"ID"/ { for (i = 1; i <= NF; i++) column[$i] = i }
+            /^"[0-9]/ {
+                taken = $column[metric]; ideal = $column[metric "_ideal"]
+                gsub(/,/, "", taken); gsub(/,/, "", ideal)
+                print $column["Kernel Name"], taken + 0, ideal + 0
+            }'
+}
+
+# The two mistaken layouts must show conflicts, or the measurement means nothing.
+part_conflicts() {
+    {
+        wavefronts '^stage_' tests/primitives --ignored no_bank_conflicts &&
+            wavefronts '^scan_' tests/kernels --ignored close_to_those &&
+            wavefronts '^reduce' tests/kernels --ignored close_to_those
+    } | awk '
+        { print $1 ": " $2 " wavefronts of shared memory, ideally " $3 }
+        $3 == 0 || ($2 > $3) != ($1 ~ /padded/) { wrong = 1 }
+        END { exit wrong || NR != 5 }'
+}
+
+part_bench() {
+    nvidia-smi --query-gpu=name,driver_version --format=csv,noheader &&
+        nvcc -O3 -arch=native -shared -Xcompiler -fPIC cub_peer.cu -o "$work/cub_peer.so" &&
+        timeout "$LIMIT" bin/cub "$work/cub_peer.so"
+}
+
+(($#)) || set -- "${PARTS[@]}"
+for part; do
+    if [[ " ${PARTS[*]} " != *" $part "* ]]; then
+        echo "there is no part \`$part\`; choose from: ${PARTS[*]}" >&2
+        exit 2
+    fi
+done
+failures=()
+for part; do
+    echo "== $part"
+    SECONDS=0
+    "part_$part" || failures+=("$part")
+    echo "== $part took $SECONDS s"
+done
+if ((${#failures[@]})); then
+    echo "FAILED: ${failures[*]}"
+    exit 1
+fi
+echo "passed: $*"
