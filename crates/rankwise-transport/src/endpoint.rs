@@ -7,6 +7,7 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use rankwise_platform::Socket;
 
+use crate::context::{self, Contexts, View};
 use crate::link::Link;
 use crate::memory::{Heap, Registry};
 use crate::nic::Registrar;
@@ -67,13 +68,17 @@ impl Options {
 /// Clones share the links, which close with the last clone and lane. A forked child may drop what
 /// it has inherited of this crate, which harms no one, and must not use it.
 #[derive(Clone)]
-pub struct Endpoint(Arc<Shared>);
+pub struct Endpoint {
+    shared: Arc<Shared>,
+    view: Option<Arc<View>>,
+}
 
 struct Shared {
     /// Taken by `drop`.
     connections: Mutex<Option<Connections>>,
     heap: Arc<Heap>,
     registry: Arc<Registry>,
+    contexts: Arc<Contexts>,
     options: Options,
 }
 
@@ -98,36 +103,67 @@ impl Endpoint {
         let registry = Registry::new(options.nic.clone().map(|nic| nic.0 as Arc<dyn Registrar>))?;
         let connections = Connections { links: HashMap::new(), connector: Box::new(connector) };
         let connections = Mutex::new(Some(connections));
-        Ok(Self(Arc::new(Shared { connections, heap, registry, options })))
+        let shared = Shared { connections, heap, registry, contexts: Contexts::new(), options };
+        Ok(Self { shared: Arc::new(shared), view: None })
     }
 
-    /// Opens the lane `id`, which meets the peers' lanes of that number. Use each number once.
+    /// Opens the lane `id`, which meets the peers' lanes of that number. Use each number once,
+    /// and below 2³¹.
     pub fn lane(&self, id: u32, abort: Abort) -> Result<Lane> {
+        let limit = if self.view.is_some() { context::LANES } else { context::FIRST_LANE };
+        if id >= limit {
+            return Err(Error::NoSuchLane { id, limit });
+        }
         Lane::new(self.clone(), id, abort)
     }
 
     /// The options in force.
     #[inline]
     pub fn options(&self) -> &Options {
-        &self.0.options
+        &self.shared.options
     }
 
     pub(crate) fn heap(&self) -> &Arc<Heap> {
-        &self.0.heap
+        &self.shared.heap
     }
 
     pub(crate) fn registry(&self) -> &Arc<Registry> {
-        &self.0.registry
+        &self.shared.registry
     }
 
     /// Whether this process is a forked child of the one that made the endpoint.
     pub(crate) fn is_inherited(&self) -> bool {
-        self.0.registry.is_inherited()
+        self.shared.registry.is_inherited()
     }
 
-    /// The link to `peer`, once it is connected.
+    pub(crate) fn contexts(&self) -> &Arc<Contexts> {
+        &self.shared.contexts
+    }
+
+    /// The same links, as a subgroup or as the connector sees them.
+    pub(crate) fn through(&self, view: Option<Arc<View>>) -> Self {
+        Self { shared: self.shared.clone(), view }
+    }
+
+    /// The rank by which the connector knows `peer`, and the first of our lanes to it.
+    pub(crate) fn seat(&self, peer: usize) -> Result<(usize, u32)> {
+        let Some(View { seats, .. }) = self.view.as_deref() else { return Ok((peer, 0)) };
+        seats.get(peer).copied().ok_or(Error::NoSuchRank { rank: peer, size: seats.len() })
+    }
+
+    /// The rank by which errors name `peer`: that for the connector.
+    pub fn name_of(&self, peer: usize) -> usize {
+        self.seat(peer).map_or(peer, |(linked, _)| linked)
+    }
+
+    /// As [`link`](Self::link), but it connects to no one.
+    pub(crate) fn open_link(&self, peer: usize) -> Option<Arc<dyn Link>> {
+        self.shared.connections.lock().as_ref()?.links.get(&peer)?.clone().ok()
+    }
+
+    /// The link to the connector's `peer`, once it is connected.
     pub(crate) fn link(&self, peer: usize, waker: &Waker) -> Result<Option<Arc<dyn Link>>> {
-        let mut connections = self.0.connections.lock();
+        let mut connections = self.shared.connections.lock();
         let Connections { links, connector } = connections.as_mut().expect("it isn't dropped");
         if let Some(known) = links.get(&peer) {
             return known.clone().map(Some);
@@ -142,13 +178,15 @@ impl Endpoint {
     fn link_over(&self, peer: usize, socket: Socket) -> io::Result<Arc<dyn Link>> {
         tracing::debug!(peer, ?socket, "link opened");
         let Options { slot_size, timeout, ref nic, .. } = *self.options();
+        let contexts = self.contexts().clone();
         Ok(match (socket, nic) {
-            (Socket::Local(socket), _) => Arc::new(shm::Link::new(peer, socket)?),
+            (Socket::Local(socket), _) => Arc::new(shm::Link::new(peer, socket, contexts)?),
             (Socket::Network(socket), None) => {
-                Arc::new(tcp::Link::new(peer, socket, slot_size, timeout)?)
+                Arc::new(tcp::Link::new(peer, socket, slot_size, timeout, contexts)?)
             }
             (Socket::Network(socket), Some(nic)) => {
-                nic.0.clone().link(Arc::new(tcp::Link::new(peer, socket, LEAST_SLOT, timeout)?))
+                let control = tcp::Link::new(peer, socket, LEAST_SLOT, timeout, contexts)?;
+                nic.0.clone().link(Arc::new(control))
             }
         })
     }

@@ -116,6 +116,14 @@ pub enum Error {
         /// The owner.
         peer: usize,
     },
+    /// A lane's number is out of range.
+    #[error("there is no lane {id}; this endpoint's are below {limit}")]
+    NoSuchLane {
+        /// The number.
+        id: u32,
+        /// The number of lanes.
+        limit: u32,
+    },
     /// A rank is out of range.
     #[error("there is no rank {rank} among {size}")]
     NoSuchRank {

@@ -94,11 +94,12 @@ impl Lane {
     }
 
     fn poll_pending(&mut self, peer: usize, id: u32) -> Result<Option<Open>> {
+        let (linked, first_lane) = self.endpoint.seat(peer)?;
         let pending = self.pending.entry(peer).or_default();
         if matches!(pending, Pending::Link)
-            && let Some(link) = self.endpoint.link(peer, &Waker::from(self.bell.clone()))?
+            && let Some(link) = self.endpoint.link(linked, &self.bell.clone().into())?
         {
-            *pending = Pending::Peer(link.open(id, &self.bell, &self.endpoint)?);
+            *pending = Pending::Peer(link.open(first_lane + id, &self.bell, &self.endpoint)?);
         }
         match pending {
             Pending::Link => Ok(None),
@@ -111,9 +112,9 @@ impl Lane {
         self.channels[port.0].1.reach()
     }
 
-    /// Ringing it ends a sleep of this lane.
-    pub(crate) fn bell(&self) -> &Arc<Bell> {
-        &self.bell
+    /// Ends a sleep of this lane, or its next one, from any thread.
+    pub fn waker(&self) -> Waker {
+        self.bell.clone().into()
     }
 
     /// The channel behind a port of this lane.
@@ -256,7 +257,8 @@ impl Lane {
     pub(crate) fn awaited(&self) -> Vec<usize> {
         let open = self.channels.iter().filter(|(_, channel)| channel.is_awaited());
         let pending = self.pending.iter().filter(|it| !matches!(it.1, Pending::Failed(_)));
-        let mut peers: Vec<_> = open.map(|it| it.0).chain(pending.map(|it| *it.0)).collect();
+        let peers = open.map(|it| it.0).chain(pending.map(|it| *it.0));
+        let mut peers: Vec<_> = peers.map(|peer| self.endpoint.name_of(peer)).collect();
         peers.sort_unstable();
         peers
     }

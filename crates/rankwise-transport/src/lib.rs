@@ -26,6 +26,7 @@
 mod abort;
 mod channel;
 mod connector;
+mod context;
 mod endpoint;
 mod error;
 mod lane;
@@ -42,6 +43,7 @@ mod wait;
 pub use abort::Abort;
 pub use channel::{Channel, Envelope, LEAST_LOAN, Message, Slot};
 pub use connector::{Connector, InProcess, Route};
+pub use context::Context;
 pub use endpoint::{Endpoint, Options};
 pub use error::{Error, Result};
 pub use lane::{Lane, Port};

@@ -1,6 +1,6 @@
 //! What each transport provides: links, on which lanes open channels.
 
-use std::ops::{Deref, DerefMut};
+use std::ops::{Deref, DerefMut, RangeInclusive};
 use std::sync::Arc;
 
 use rankwise_platform::{Bell, Sleeper};
@@ -18,6 +18,9 @@ pub(crate) trait Link: Send + Sync {
         bell: &Arc<Bell>,
         endpoint: &Endpoint,
     ) -> Result<Box<dyn Opening>>;
+
+    /// Drops what has come for `lanes`, none of which is open or will be.
+    fn forget(&self, lanes: RangeInclusive<u32>);
 }
 
 /// A channel that may be waiting for the peer's half.

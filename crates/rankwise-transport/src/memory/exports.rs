@@ -5,11 +5,11 @@ use std::ops::Deref;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Acquire, Release};
 use std::sync::{Arc, Weak};
+use std::task::Waker;
 use std::time::Duration;
 
 use bytemuck::{Pod, Zeroable};
 use parking_lot::{Condvar, Mutex};
-use rankwise_platform::Bell;
 
 use super::Claim;
 use super::backing::Backing;
@@ -52,7 +52,7 @@ struct Export {
 /// Tells an agent that a scope has ended while some peer still imports it.
 pub(crate) struct Eviction {
     happened: AtomicBool,
-    bell: Arc<Bell>,
+    waker: Waker,
 }
 
 impl Eviction {
@@ -137,9 +137,9 @@ impl Exports {
         importers.filter(|&&importer| importer == peer).count()
     }
 
-    /// Has `bell` rung at each eviction.
-    pub(crate) fn watch_evictions(&self, bell: &Arc<Bell>) -> Arc<Eviction> {
-        let eviction = Arc::new(Eviction { happened: AtomicBool::new(false), bell: bell.clone() });
+    /// Has `waker` woken at each eviction.
+    pub(crate) fn watch_evictions(&self, waker: Waker) -> Arc<Eviction> {
+        let eviction = Arc::new(Eviction { happened: AtomicBool::new(false), waker });
         let agents = &mut self.table.lock().agents;
         agents.retain(|agent| agent.strong_count() > 0);
         agents.push(Arc::downgrade(&eviction));
@@ -152,7 +152,7 @@ impl Exports {
         if !table.close(backing).is_empty() {
             for agent in table.agents.iter().filter_map(Weak::upgrade) {
                 agent.happened.store(true, Release);
-                agent.bell.ring();
+                agent.waker.wake_by_ref();
             }
         }
     }

@@ -4,10 +4,11 @@ use std::collections::HashMap;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
+use std::task::Waker;
 use std::thread::{self, JoinHandle};
 
 use bytemuck::Zeroable;
-use rankwise_platform::{Bell, Span};
+use rankwise_platform::Span;
 
 use super::wire::{self, Grant, Request, Verdict};
 use super::{News, abandon};
@@ -19,7 +20,7 @@ use crate::{Endpoint, Error, Lane, Port, Progress, Result, Rights};
 pub(super) struct Agent {
     thread: Option<JoinHandle<()>>,
     stop: Arc<AtomicBool>,
-    bell: Arc<Bell>,
+    waker: Waker,
     endpoint: Endpoint,
 }
 
@@ -32,14 +33,14 @@ impl Agent {
     ) -> Result<Self> {
         lane.wait_in_background();
         let guests = guests.map(|(peer, lane)| Guest::new(peer, lane)).collect();
-        let (bell, endpoint) = (lane.bell().clone(), lane.endpoint().clone());
+        let (waker, endpoint) = (lane.waker(), lane.endpoint().clone());
         let stop = Arc::<AtomicBool>::default();
         let stopped = stop.clone();
         let thread = thread::Builder::new()
             .name("rankwise agent".into())
             .spawn(move || serve(lane, guests, &news, &stopped))
             .map_err(Error::system("start a thread"))?;
-        Ok(Self { thread: Some(thread), stop, bell, endpoint })
+        Ok(Self { thread: Some(thread), stop, waker, endpoint })
     }
 }
 
@@ -51,13 +52,13 @@ impl Drop for Agent {
             return std::mem::forget(thread);
         }
         self.stop.store(true, Relaxed);
-        self.bell.ring();
+        self.waker.wake_by_ref();
         thread.map(JoinHandle::join);
     }
 }
 
 fn serve(mut lane: Lane, mut guests: Vec<Guest>, news: &News, stop: &AtomicBool) {
-    let eviction = lane.endpoint().registry().exports.watch_evictions(lane.bell());
+    let eviction = lane.endpoint().registry().exports.watch_evictions(lane.waker());
     let outcome = lane.drive(|lane| {
         lane.abort().check()?;
         let must_look = eviction.take();

@@ -71,6 +71,8 @@ impl OneSided {
         abort: Abort,
     ) -> Result<Self> {
         check_rank(rank, size)?;
+        // Only to check its number.
+        endpoint.lane(lanes[1], abort.clone())?;
         let news = Arc::<News>::default();
         let peers = (0..size).filter(|&peer| peer != rank);
         let guests = peers.map(|peer| (peer, lane_between(lanes, peer, rank)));

@@ -4,6 +4,7 @@
 //! before the other is, since packets to a queue pair that isn't connected use up retries.
 
 use std::net::Ipv6Addr;
+use std::ops::RangeInclusive;
 use std::sync::Arc;
 
 use bytemuck::{Pod, Zeroable};
@@ -93,6 +94,10 @@ impl Link for RdmaLink {
         let (parts, endpoint) =
             (Some(Parts { pair, boxes: [inbox, outbox], control }), endpoint.clone());
         Ok(Box::new(Handshake { peer, port, endpoint, parts, ours, theirs: None }))
+    }
+
+    fn forget(&self, lanes: RangeInclusive<u32>) {
+        self.control.forget(lanes);
     }
 }
 

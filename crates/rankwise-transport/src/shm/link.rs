@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 use std::io;
+use std::ops::RangeInclusive;
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::sync::{Arc, OnceLock};
@@ -12,6 +13,7 @@ use rankwise_platform::{Access, Bell, Interest, Process, SharedFile, Sleeper, Sp
 
 use super::channel::ShmChannel;
 use super::memory::{PeerMemory, RingMemory};
+use crate::context::Contexts;
 use crate::link::{self, Open, Opening};
 use crate::{Endpoint, Error, Result};
 
@@ -36,6 +38,7 @@ pub(crate) struct Link {
     /// The peer's, once a channel has opened.
     pub(super) heap: OnceLock<SharedFile>,
     post: Mutex<Post>,
+    contexts: Arc<Contexts>,
 }
 
 #[derive(Default)]
@@ -46,25 +49,37 @@ struct Post {
 }
 
 impl Link {
-    pub(crate) fn new(peer: usize, socket: UnixStream) -> io::Result<Self> {
+    pub(crate) fn new(
+        peer: usize,
+        socket: UnixStream,
+        contexts: Arc<Contexts>,
+    ) -> io::Result<Self> {
         let (heap, post) = Default::default();
-        Ok(Self { peer, process: Process::behind(&socket)?, socket, heap, post })
+        Ok(Self { peer, process: Process::behind(&socket)?, socket, heap, post, contexts })
     }
 
     fn collect(&self, lane: u32, bell: &Arc<Bell>) -> io::Result<Option<Half>> {
         let mut post = self.post.lock();
         post.waiting.remove(&lane);
         while !post.arrived.contains_key(&lane) {
-            let mut offer = Offer::zeroed();
-            let note = bytemuck::bytes_of_mut(&mut offer);
-            let Some(descriptors) = socket::receive_note(&self.socket, note)? else {
+            if !self.sort_one(&mut post)? {
                 post.waiting.insert(lane, bell.clone());
                 return Ok(None);
-            };
-            post.arrived.insert(offer.lane, (offer, descriptors));
-            post.waiting.remove(&offer.lane).inspect(|bell| bell.ring());
+            }
         }
         Ok(post.arrived.remove(&lane))
+    }
+
+    /// Takes an offer off the socket, for whichever lane. Returns whether there was one.
+    fn sort_one(&self, post: &mut Post) -> io::Result<bool> {
+        let mut offer = Offer::zeroed();
+        let note = bytemuck::bytes_of_mut(&mut offer);
+        let Some(descriptors) = socket::receive_note(&self.socket, note)? else { return Ok(false) };
+        if self.contexts.is_live(self.peer, offer.lane) {
+            post.arrived.insert(offer.lane, (offer, descriptors));
+        }
+        post.waiting.remove(&offer.lane).inspect(|bell| bell.ring());
+        Ok(true)
     }
 
     fn can_pull(&self, offer: &Offer) -> bool {
@@ -92,6 +107,14 @@ impl link::Link for Link {
         let ring = ring.map_err(|cause| Error::link(self.peer, cause))?;
         let (bell, endpoint) = (bell.clone(), endpoint.clone());
         Ok(Box::new(Swap { link: self, lane, ring, offered: false, bell, endpoint }))
+    }
+
+    fn forget(&self, lanes: RangeInclusive<u32>) {
+        let mut post = self.post.lock();
+        // Offers hold descriptors, even while they lie in the socket.
+        while self.sort_one(&mut post).unwrap_or(false) {}
+        post.arrived.retain(|lane, _| !lanes.contains(lane));
+        post.waiting.retain(|lane, _| !lanes.contains(lane));
     }
 }
 

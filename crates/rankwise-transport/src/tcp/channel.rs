@@ -40,7 +40,10 @@ impl Incoming {
 
 impl TcpChannel {
     pub(crate) fn new(link: Arc<Link>, lane: u32, bell: Arc<Bell>) -> Self {
-        link.state.lock().lane(lane).messages.reserve(WINDOW as usize);
+        let mut state = link.state.lock();
+        state.lane(lane).is_open = true;
+        state.lane(lane).messages.reserve(WINDOW as usize);
+        drop(state);
         Self {
             link,
             lane,

@@ -3,6 +3,7 @@
 use std::collections::VecDeque;
 use std::io::{self, Read};
 use std::net::TcpStream;
+use std::ops::RangeInclusive;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -15,6 +16,7 @@ use super::frame::{self, Body, Frame, WINDOW};
 use super::inbox::{Home, Inbox, Incoming};
 use super::outbox::Outbox;
 use super::pool::{Buffer, Pool};
+use crate::context::Contexts;
 use crate::link::{self, Open, Opening};
 use crate::{Endpoint, Error, Result};
 
@@ -24,6 +26,7 @@ pub(crate) struct Link {
     pub(super) state: Mutex<State>,
     pub(crate) peer: usize,
     linger: Duration,
+    contexts: Arc<Contexts>,
 }
 
 pub(super) struct State {
@@ -51,6 +54,8 @@ pub(super) struct LaneState {
     /// Some message of the lane never left.
     pub(super) dropped_output: bool,
     pub(super) peer_cancelled: bool,
+    /// Whether this end has a channel on it.
+    pub(super) is_open: bool,
 }
 
 impl LaneState {
@@ -75,6 +80,7 @@ impl Link {
         stream: TcpStream,
         slot_size: usize,
         linger: Duration,
+        contexts: Arc<Contexts>,
     ) -> io::Result<Self> {
         stream.set_nodelay(true)?;
         stream.set_nonblocking(true)?;
@@ -87,7 +93,7 @@ impl Link {
             write_failure: None,
             cancelled: false,
         });
-        Ok(Self { stream, slot_size, state, peer, linger })
+        Ok(Self { stream, slot_size, state, peer, linger, contexts })
     }
 
     /// Takes one header or one payload off the stream, for whichever lane. Returns whether it could.
@@ -107,9 +113,11 @@ impl Link {
         if state.inbox.incoming.is_some() {
             let payload = state.inbox.payload(&self.stream, &mut state.pool).map_err(failed)?;
             let Some(message) = payload else { return Ok(false) };
-            let lane = state.lanes.entry(message.lane).or_default();
+            let id = message.lane;
+            let lane = state.lanes.entry(id).or_default();
             lane.messages.push_back(message);
             lane.wake();
+            self.drop_if_dead(state, id);
             return Ok(true);
         }
         let Some(Frame { lane: id, credit, body }) =
@@ -136,7 +144,16 @@ impl Link {
             lane.credit = credit;
             lane.wake();
         }
+        self.drop_if_dead(state, id);
         Ok(true)
+    }
+
+    /// A peer may go on sending in a subgroup that this rank has dropped.
+    fn drop_if_dead(&self, state: &mut State, id: u32) {
+        let is_closed = state.lanes.get(&id).is_some_and(|lane| !lane.is_open);
+        if is_closed && !self.contexts.is_live(self.peer, id) {
+            state.lanes.remove(&id);
+        }
     }
 
     /// Sends `frame` with `copied` bytes that follow the header's room in `buffer`, then `lent`.
@@ -184,6 +201,10 @@ impl link::Link for Link {
         _: &Endpoint,
     ) -> Result<Box<dyn Opening>> {
         Ok(Box::new(Some(Open::Other(Box::new(TcpChannel::new(self, lane, bell.clone()))))))
+    }
+
+    fn forget(&self, lanes: RangeInclusive<u32>) {
+        self.state.lock().lanes.retain(|id, _| !lanes.contains(id));
     }
 }
 
