@@ -26,6 +26,8 @@ constexpr int LANE_OUTPUTS = 10;
 INLINE void try_lanes(const Probe &probe, Lanes lanes) {
   u64 value = probe.input[threadIdx.x], *output = probe.output + threadIdx.x * LANE_OUTPUTS;
   output[0] = lanes.mask();
+  // synccheck examines the mask of a barrier, but not that of a shuffle.
+  lanes.sync();
   output[1] = lanes.any(value % 16 == 0);
   output[2] = lanes.from(lanes.count - 1 - lane(), value);
   output[3] = lanes.reduce<Compose>(value);
@@ -46,7 +48,12 @@ PROBE(first_lanes) {
 }
 
 // The mistake: the mask leaves out a lane that calls.
-PROBE(wrong_mask) { probe.output[lane()] = Lanes{int(probe.argument)}.from(0, probe.input[lane()]); }
+PROBE(wrong_mask) {
+  __shared__ u64 values[WARP];
+  values[lane()] = probe.input[lane()];
+  Lanes{int(probe.argument)}.sync();
+  probe.output[lane()] = values[WARP - 1 - lane()];
+}
 
 template <int... THREADS> INLINE void try_block_scan(const Probe &probe) {
   BlockScan<u64> scan = {};

@@ -163,7 +163,7 @@ mod gpu_primitives {
     }
 }
 
-/// A wrong mask often gives the right answer, so only synccheck can tell that the others are right.
+/// A wrong mask often gives the right answer. This shows that a clean synccheck means something.
 mod gpu_mistakes {
     use std::env;
     use std::process::Command;

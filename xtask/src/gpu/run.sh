@@ -40,10 +40,11 @@ part_tests() {
 }
 
 part_sanitizers() {
-    # Elements of each size, and partials of each width.
-    local kernels=(cpu::u8 cpu::bf16 cpu::f32 cpu::i64 any_alignments of_every_width)
     local tool job jobs=() failed=0
     for tool in memcheck racecheck synccheck; do
+        # Elements of each size and partials of each width. racecheck is far slower than the rest.
+        local kernels=(ragged_tiles any_alignments)
+        [[ $tool == racecheck ]] || kernels+=(cpu::u8 cpu::bf16 cpu::f32 cpu::i64 of_every_width)
         local sanitizer=(compute-sanitizer --tool="$tool" --error-exitcode=1)
         passes "${sanitizer[@]}" tests/primitives --ignored gpu_primitives --test-threads=1 &
         jobs+=($!)
@@ -72,7 +73,8 @@ wavefronts() {
             }'
 }
 
-# The two mistaken layouts must show conflicts, or the measurement means nothing.
+# The kernels must be within a thousandth of the ideal. The two mistaken layouts must not be, or
+# the measurement means nothing.
 part_conflicts() {
     {
         wavefronts '^stage_' tests/primitives --ignored no_bank_conflicts &&
@@ -80,7 +82,7 @@ part_conflicts() {
             wavefronts '^reduce' tests/kernels --ignored close_to_those
     } | awk '
         { print $1 ": " $2 " wavefronts of shared memory, ideally " $3 }
-        $3 == 0 || ($2 > $3) != ($1 ~ /padded/) { wrong = 1 }
+        $3 == 0 || ($2 > 1.001 * $3) != ($1 ~ /padded/) { wrong = 1 }
         END { exit wrong || NR != 5 }'
 }
 

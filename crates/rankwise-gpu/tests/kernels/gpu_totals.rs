@@ -44,6 +44,18 @@ fn match_the_cpu(data_type: DataType) {
     ops(data_type, -3.0).for_each(|op| check(&mut rig, data_type, op, &counts));
 }
 
+/// Short enough for racecheck, which is very slow.
+#[test]
+#[ignore = "needs a GPU: cargo xtask gpu"]
+fn a_few_whole_and_ragged_tiles() {
+    use DataType::*;
+    let mut rig = Rig::new();
+    for (data_type, op) in [(U8, Op::Sum), (Bf16, Op::Max), (F32, Op::Sum), (I64, Op::Avg)] {
+        let counts = [8, 4096 + 8, 32768, 32768 + 5000, 2 * 32768 + 24];
+        check(&mut rig, data_type, op, &counts.map(|bytes| bytes / data_type.size()));
+    }
+}
+
 /// 32 tiles make a node of the scan's tree, whatever the width of the partials that it holds.
 #[test]
 #[ignore = "needs a GPU: cargo xtask gpu"]
