@@ -1,23 +1,22 @@
-use std::net::{TcpListener, TcpStream, ToSocketAddrs};
-use std::os::linux::net::SocketAddrExt;
-use std::os::unix::net::{self, UnixListener, UnixStream};
+use std::net::{IpAddr, Ipv4Addr, SocketAddr, TcpStream, ToSocketAddrs};
 use std::str::FromStr;
 use std::time::Duration;
 use std::{fmt, io};
 
 use rankwise_platform::Socket;
-use serde::{Deserialize, Serialize};
+use socket2::{Domain, SockAddr, Type};
 
-use crate::door::Listener;
+use crate::listener::Listener;
+use crate::wire;
 
 /// The longest name of an abstract socket.
 const LONGEST_NAME: usize = 107;
 
 /// Where a rank listens: `host:port`, or `@name` for a socket that only this host can reach.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Address(Kind);
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 enum Kind {
     /// An abstract name, which leaves no file behind.
     Local(String),
@@ -72,36 +71,73 @@ impl Address {
         matches!(self.0, Kind::Local(_))
     }
 
+    pub(crate) fn port(&self) -> Option<u16> {
+        if let Kind::Network(_, port) = self.0 { Some(port) } else { None }
+    }
+
     pub(crate) fn listen(&self) -> io::Result<Listener> {
         match &self.0 {
-            Kind::Local(name) => {
-                let name = net::SocketAddr::from_abstract_name(name)?;
-                Listener::local(UnixListener::bind_addr(&name)?)
+            Kind::Local(name) => Listener::local(name),
+            Kind::Network(host, port) if host.eq_ignore_ascii_case("localhost") => {
+                Listener::network(Some(Ipv4Addr::LOCALHOST.into()), *port)
             }
-            Kind::Network(host, port) => Listener::network(TcpListener::bind((&**host, *port))?),
+            // A name is not looked up: on its own host it often leads to loopback, or nowhere yet.
+            Kind::Network(host, port) => Listener::network(host.parse().ok(), *port),
         }
     }
 
-    pub(crate) fn connect(&self, limit: Duration) -> io::Result<Socket> {
+    /// Looks the host up.
+    pub(crate) fn targets(&self) -> io::Result<Vec<Target>> {
+        let target = |resolved| Target { address: self.clone(), resolved };
         match &self.0 {
-            Kind::Local(name) => {
-                let name = net::SocketAddr::from_abstract_name(name)?;
-                UnixStream::connect_addr(&name).map(Socket::Local)
-            }
+            Kind::Local(_) => Ok(vec![target(None)]),
             Kind::Network(host, port) => {
-                let mut outcome = Err(io::ErrorKind::AddrNotAvailable.into());
-                for address in (&**host, *port).to_socket_addrs()? {
-                    outcome = outcome.or_else(|_| TcpStream::connect_timeout(&address, limit));
-                }
-                let stream = outcome?;
-                // Dialling a closed port of this host often enough ends in a call from that very
-                // port, which TCP answers itself. It would keep the port from its rightful owner.
-                if stream.local_addr()? == stream.peer_addr()? {
-                    return Err(io::ErrorKind::ConnectionRefused.into());
-                }
-                stream.set_nodelay(true)?;
-                Ok(Socket::Network(stream))
+                Ok((&**host, *port).to_socket_addrs()?.map(Some).map(target).collect())
             }
+        }
+    }
+}
+
+/// One of the places that an [`Address`] leads to.
+#[derive(Clone, Debug)]
+pub(crate) struct Target {
+    address: Address,
+    resolved: Option<SocketAddr>,
+}
+
+impl Target {
+    pub(crate) fn ip(&self) -> Option<IpAddr> {
+        self.resolved.map(|it| it.ip())
+    }
+
+    pub(crate) fn connect(&self, limit: Duration) -> io::Result<Socket> {
+        let Some(resolved) = self.resolved else {
+            let socket = socket2::Socket::new(Domain::UNIX, Type::STREAM, None)?;
+            // This also limits the wait for room in the listener's queue.
+            socket.set_write_timeout(Some(limit))?;
+            let name = self.address.to_string().replacen('@', "\0", 1);
+            socket.connect(&SockAddr::unix(name)?).map_err(wire::plainly)?;
+            return Ok(Socket::Local(socket.into()));
+        };
+        let stream = TcpStream::connect_timeout(&resolved, limit)?;
+        // Dialling a closed port of this host often enough ends in a call from that very port,
+        // which TCP answers itself. It would keep the port from its rightful owner.
+        if stream.local_addr()? == stream.peer_addr()? {
+            socket2::SockRef::from(&stream).set_linger(Some(Duration::ZERO))?;
+            return Err(io::ErrorKind::ConnectionRefused.into());
+        }
+        stream.set_nodelay(true)?;
+        Ok(Socket::Network(stream))
+    }
+}
+
+impl fmt::Display for Target {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match (&self.address.0, self.ip()) {
+            (Kind::Network(host, _), Some(ip)) if host.parse() != Ok(ip) => {
+                write!(f, "{} ({ip})", self.address)
+            }
+            _ => self.address.fmt(f),
         }
     }
 }

@@ -1,82 +1,54 @@
 //! Accepts connections in the background, and passes on those that prove the secret.
+//!
+//! One thread serves all callers and waits for none of them, so a stranger costs a descriptor and
+//! delays no one.
 
 use std::io;
-use std::net::{SocketAddr, TcpListener};
-use std::os::fd::{AsFd, BorrowedFd};
-use std::os::unix::net::UnixListener;
 use std::sync::Arc;
 use std::thread::{self, JoinHandle};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use rankwise_platform::{Bell, Interest, Sleeper, Socket};
 
-use crate::{Secret, handshake, wire};
+use crate::handshake::{self, Answering, Credentials, Identity, Next};
+use crate::listener::Listener;
+use crate::{secret, wire};
 
-/// How long a caller may stay silent before it has proved the secret.
+/// How long a caller may take to prove the secret.
 pub(crate) const HANDSHAKE_LIMIT: Duration = Duration::from_secs(60);
+/// How many callers may wait, beyond one for each rank.
+const SPARE_PLACES: usize = 64;
+/// How many are accepted before those who wait are heard again.
+const BATCH: usize = 32;
 
-pub(crate) enum Listener {
-    Local(UnixListener),
-    Network(TcpListener),
+/// How a call ended.
+pub(crate) enum Visit {
+    Proven(Identity, Socket),
+    /// It claimed this rank, and had another secret.
+    Refused(usize),
 }
 
-impl Listener {
-    pub(crate) fn local(listener: UnixListener) -> io::Result<Self> {
-        listener.set_nonblocking(true).map(|()| Self::Local(listener))
-    }
-
-    pub(crate) fn network(listener: TcpListener) -> io::Result<Self> {
-        listener.set_nonblocking(true).map(|()| Self::Network(listener))
-    }
-
-    pub(crate) fn network_address(&self) -> Option<SocketAddr> {
-        if let Self::Network(listener) = self { listener.local_addr().ok() } else { None }
-    }
-
-    fn accept(&self) -> io::Result<Socket> {
-        Ok(match self {
-            Self::Local(listener) => Socket::Local(listener.accept()?.0),
-            Self::Network(listener) => Socket::Network(listener.accept()?.0),
-        })
-    }
-}
-
-impl AsFd for Listener {
-    fn as_fd(&self) -> BorrowedFd<'_> {
-        match self {
-            Self::Local(listener) => listener.as_fd(),
-            Self::Network(listener) => listener.as_fd(),
-        }
-    }
-}
-
-/// The thread that accepts. Dropping it closes the listeners.
+/// The thread that accepts. Dropping it lets go of the listeners.
 pub(crate) struct Door {
     closing: Arc<Bell>,
     thread: Option<JoinHandle<()>>,
 }
 
 impl Door {
-    /// Answers as `rank`. `admit` gets each proven caller's rank and socket, on a thread of that
-    /// caller's own, so that a silent stranger delays no one.
+    /// `report` runs on the door's thread, and must not block.
     pub(crate) fn open(
-        listeners: Vec<Listener>,
-        rank: usize,
-        secret: Secret,
-        admit: impl Fn(usize, Socket) + Clone + Send + 'static,
+        listeners: Arc<[Listener]>,
+        ours: Credentials,
+        report: impl Fn(Visit) + Send + 'static,
     ) -> io::Result<Self> {
-        let greet = move |mut socket: Socket| {
-            let limited = wire::set_limit(&socket, HANDSHAKE_LIMIT);
-            match limited.and_then(|()| handshake::answer(&mut socket, &secret, rank)) {
-                Ok(caller) => admit(caller, socket),
-                Err(cause) => tracing::warn!(?socket, %cause, "turned a caller away"),
-            }
-        };
         let closing = Arc::new(Bell::new()?);
         let bell = closing.clone();
+        let mut porch = Porch { ours, callers: Vec::new() };
         let thread = spawn(move || {
             while !Sleeper::is_ready(&*bell, Interest::Read) {
-                if let Err(cause) = serve(&listeners, &bell, &greet) {
+                let accepted = listeners.iter().try_for_each(|listener| porch.accept(listener));
+                porch.hear_all(&report);
+                if let Err(cause) = accepted.and_then(|()| porch.sleep(&listeners, &bell)) {
                     tracing::warn!(%cause, "could not accept a connection");
                     thread::sleep(Duration::from_millis(200));
                 }
@@ -86,25 +58,11 @@ impl Door {
     }
 }
 
-/// Waits for callers, and starts a thread for each.
-fn serve(
-    listeners: &[Listener],
-    closing: &Bell,
-    greet: &(impl Fn(Socket) + Clone + Send + 'static),
-) -> io::Result<()> {
-    let mut sleeper = Sleeper::default();
-    listeners.iter().for_each(|listener| _ = sleeper.watch(listener, Interest::Read));
-    sleeper.watch(closing, Interest::Read).sleep(Duration::MAX)?;
-    for listener in listeners {
-        match listener.accept() {
-            Err(cause) if cause.kind() == io::ErrorKind::WouldBlock => {}
-            accepted => {
-                let (socket, greet) = (accepted?, greet.clone());
-                spawn(move || greet(socket))?;
-            }
-        }
+impl Drop for Door {
+    fn drop(&mut self) {
+        self.closing.ring();
+        self.thread.take().map(JoinHandle::join);
     }
-    Ok(())
 }
 
 /// Starts one of the control plane's threads.
@@ -112,9 +70,92 @@ pub(crate) fn spawn(work: impl FnOnce() + Send + 'static) -> io::Result<JoinHand
     thread::Builder::new().name("rankwise-door".into()).stack_size(256 << 10).spawn(work)
 }
 
-impl Drop for Door {
-    fn drop(&mut self) {
-        self.closing.ring();
-        self.thread.take().map(JoinHandle::join);
+/// The callers that are not yet admitted, oldest first.
+struct Porch {
+    ours: Credentials,
+    callers: Vec<Caller>,
+}
+
+struct Caller {
+    socket: Socket,
+    answering: Answering,
+    came: Instant,
+}
+
+impl Porch {
+    fn accept(&mut self, listener: &Listener) -> io::Result<()> {
+        for _ in 0..BATCH {
+            let socket = match listener.accept() {
+                Ok(socket) => socket,
+                Err(cause) if cause.kind() == io::ErrorKind::WouldBlock => break,
+                Err(cause) if cause.kind() == io::ErrorKind::ConnectionAborted => continue,
+                // Linux reports a lack of descriptors even when no one calls.
+                Err(_) if !Sleeper::is_ready(listener, Interest::Read) => break,
+                Err(cause) => return if self.make_room() { Ok(()) } else { Err(cause) },
+            };
+            if let Err(cause) = handshake::check_user(&socket) {
+                tracing::debug!(%cause, "turned a caller away");
+                continue;
+            }
+            if self.callers.len() >= self.ours.identity.size + SPARE_PLACES {
+                self.make_room();
+            }
+            wire::options(&socket).set_nonblocking(true)?;
+            let answering = Answering::new(&self.ours, secret::nonce()?);
+            self.callers.push(Caller { socket, answering, came: Instant::now() });
+        }
+        Ok(())
+    }
+
+    /// Hangs up on the caller who is least likely to be a rank. If it is one, it calls again.
+    fn make_room(&mut self) -> bool {
+        let unproven = self.callers.iter().enumerate().filter(|(_, it)| !it.answering.is_proven());
+        let least = unproven.min_by_key(|(_, it)| it.answering.has_greeted()).map(|(at, _)| at);
+        least.map(|at| self.callers.remove(at)).is_some()
+    }
+
+    fn hear_all(&mut self, report: &impl Fn(Visit)) {
+        for mut caller in std::mem::take(&mut self.callers) {
+            match caller.hear(&self.ours) {
+                Ok(Next::Admit(identity)) => report(Visit::Proven(identity, caller.socket)),
+                Ok(Next::Refuse(_, rank)) => {
+                    tracing::debug!(socket = ?caller.socket, rank, "a caller has another secret");
+                    report(Visit::Refused(rank));
+                }
+                Ok(Next::Say(_)) if caller.came.elapsed() < HANDSHAKE_LIMIT => {
+                    self.callers.push(caller);
+                }
+                _ => tracing::debug!(socket = ?caller.socket, "a caller left or was turned away"),
+            }
+        }
+    }
+
+    fn sleep(&self, listeners: &[Listener], closing: &Bell) -> io::Result<()> {
+        let mut sleeper = Sleeper::default();
+        listeners.iter().for_each(|listener| _ = sleeper.watch(listener, Interest::Read));
+        self.callers.iter().for_each(|caller| _ = sleeper.watch(&caller.socket, Interest::Read));
+        let oldest = self.callers.first().map(|caller| caller.came.elapsed());
+        let limit = oldest.map_or(Duration::MAX, |age| HANDSHAKE_LIMIT.saturating_sub(age));
+        sleeper.watch(closing, Interest::Read).sleep(limit)
+    }
+}
+
+impl Caller {
+    /// Reads what has come, and answers it.
+    fn hear(&mut self, ours: &Credentials) -> io::Result<Next> {
+        let (stream, mut bytes) = (wire::stream(&mut self.socket), [0; Answering::MOST_WANTED]);
+        let next = match stream.read(&mut bytes[..self.answering.wanted()]) {
+            Ok(0) => return Err(wire::closed()),
+            Ok(count) => self.answering.hear(&bytes[..count], ours),
+            Err(cause) if cause.kind() == io::ErrorKind::WouldBlock => Next::Say(Vec::new()),
+            Err(cause) => return Err(cause),
+        };
+        match &next {
+            // A new socket has room for these few bytes.
+            Next::Say(answer) | Next::Refuse(answer, _) => stream.write_all(answer)?,
+            Next::Admit(_) => wire::options(&self.socket).set_nonblocking(false)?,
+            Next::Ignore => {}
+        }
+        Ok(next)
     }
 }

@@ -18,12 +18,39 @@ pub enum Error {
         cause: Arc<io::Error>,
     },
     /// Some ranks never came.
-    #[error("ranks {ranks:?} did not arrive within {after:?}; check that they were started")]
+    #[error("ranks {} did not arrive within {after:?}; {}", list(ranks), advice(turned_away))]
+    #[non_exhaustive]
     Absent {
-        /// The first of them.
+        /// All of them.
         ranks: Vec<usize>,
+        /// Those of them in whose name someone called with another secret.
+        turned_away: Vec<usize>,
         /// How long rank 0 waited.
         after: Duration,
+    },
+    /// Rank 0 was not found. The text has each address that was tried, and what happened there.
+    #[error("could not reach rank 0 {0}")]
+    Unreachable(String),
+    /// The process may not open as many files as the job can take.
+    #[error(
+        "the job needs up to {need} open files, and the limit is {limit}; \
+         raise it with `ulimit -n {need}`"
+    )]
+    #[non_exhaustive]
+    Descriptors {
+        /// A limit that is enough.
+        need: u64,
+        /// The limit in force.
+        limit: u64,
+    },
+    /// The launcher's variables are malformed, or give no way to meet.
+    #[error("under {name}, {problem}")]
+    #[non_exhaustive]
+    Launcher {
+        /// The launcher.
+        name: &'static str,
+        /// What is wrong.
+        problem: String,
     },
     /// The ranks don't make up one job.
     #[error("{0}")]
@@ -31,10 +58,50 @@ pub enum Error {
     /// Rank 0 gave up, for this reason.
     #[error("rank 0 reports: {0}")]
     Refused(String),
+    /// Another rank gave up.
+    #[error("rank {rank} gave up: {reason}")]
+    #[non_exhaustive]
+    GaveUp {
+        /// That rank.
+        rank: usize,
+        /// The text of its error.
+        reason: String,
+    },
 }
 
 impl Error {
     pub(crate) fn system(action: impl ToString) -> impl FnOnce(io::Error) -> Self {
         move |cause| Self::System { action: action.to_string(), cause: Arc::new(cause) }
+    }
+}
+
+/// Rising ranks, as in `[1, 2, 5-9]`.
+fn list(ranks: &[usize]) -> String {
+    const MOST_RUNS: usize = 64;
+    let mut runs = ranks.chunk_by(|a, b| a + 1 == *b).map(|run| match run {
+        [first, _, .., last] => format!("{first}-{last}"),
+        _ => run.iter().map(usize::to_string).collect::<Vec<_>>().join(", "),
+    });
+    let mut shown: Vec<_> = runs.by_ref().take(MOST_RUNS).collect();
+    shown.extend(runs.next().map(|_| format!("… {} in all", ranks.len())));
+    format!("[{}]", shown.join(", "))
+}
+
+fn advice(turned_away: &[usize]) -> String {
+    match turned_away {
+        [] => "check that they were started".into(),
+        ranks => format!("{} called with another secret, so check RANKWISE_SECRET", list(ranks)),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_long_list_of_ranks_stays_short() {
+        assert_eq!(list(&[1, 2, 4, 6, 7, 8, 9]), "[1, 2, 4, 6-9]");
+        let odd: Vec<_> = (1..1000).step_by(2).collect();
+        assert!(list(&odd).ends_with(" 125, 127, … 500 in all]"), "{}", list(&odd));
     }
 }

@@ -1,88 +1,165 @@
 //! Both ends of a connection prove the job's secret before anything else is read.
 //!
-//! The caller sends a greeting with its rank and a nonce. The host answers with a nonce and its
-//! proof, and the caller ends with its own. A proof is an HMAC of all that, of the prover's side,
-//! and of the rank that was called, so it can't be replayed, reflected or taken to another rank.
+//! ```text
+//! caller → host   greeting:  MAGIC, wire version, rank, size, nonce
+//! host → caller   challenge: MAGIC, wire version, nonce
+//! caller → host   its proof
+//! host → caller   its proof, or zeros for a refusal
+//! caller → host   one byte: of the addresses that it tried, it keeps this one
+//! ```
+//!
+//! A proof is an HMAC of the greeting, the challenge, the prover's side and the rank that was
+//! called, so it can't be replayed, reflected or taken to another rank. The caller goes first, so a
+//! stranger gets nothing to try guesses on. This exchange must never change: by it, builds with
+//! different wire versions name each other.
 
-use std::{fmt, io};
+use std::io;
+use std::time::{Duration, Instant};
 
 use hmac::{Hmac, Mac};
 use rankwise_platform::{Process, Socket};
 use sha2::Sha256;
 
-use crate::wire;
+use crate::secret::{self, Nonce};
+use crate::{Secret, wire};
 
-/// Changes whenever ranks of two builds could not work together.
-const PROTOCOL: [u8; 12] = *b"rankwise/1\r\n";
+/// Rises whenever ranks of two builds could not work together.
+pub(crate) const WIRE_VERSION: u64 = 2;
 
-type Nonce = [u8; 16];
-type Proof = [u8; 32];
+const MAGIC: &[u8; 8] = b"rankwise";
+const GREETING: usize = 48;
+const CHALLENGE: usize = 32;
+const PROOF: usize = 32;
+const PROVEN: usize = GREETING + PROOF;
 
-/// What a job's ranks know and strangers don't. It never shows in `Debug` output.
-#[derive(Clone, Default, PartialEq, Eq)]
-pub struct Secret(Vec<u8>);
+const FOREIGN: &str = "it doesn't speak rankwise's protocol";
+const OTHER_SECRET: &str = "it has another secret, so another job";
 
-impl Secret {
-    /// Any text or bytes will do. An empty secret keeps no one out.
-    pub fn new(secret: impl Into<Vec<u8>>) -> Self {
-        Self(secret.into())
+/// Who a process says it is.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Identity {
+    pub(crate) version: u64,
+    pub(crate) rank: usize,
+    pub(crate) size: usize,
+}
+
+/// An identity, and the means to prove it.
+#[derive(Clone, Debug)]
+pub(crate) struct Credentials {
+    pub(crate) identity: Identity,
+    pub(crate) secret: Secret,
+}
+
+impl Credentials {
+    fn greeting(&self, nonce: Nonce) -> Vec<u8> {
+        let Identity { version, rank, size } = self.identity;
+        let words = [version, rank as u64, size as u64].map(u64::to_le_bytes);
+        [MAGIC, words.as_flattened(), &nonce].concat()
     }
 
-    pub(crate) fn is_empty(&self) -> bool {
-        self.0.is_empty()
-    }
-
-    fn mac(&self, side: &[u8], ranks: [u64; 2], nonces: [Nonce; 2]) -> Hmac<Sha256> {
-        let mac = Hmac::<Sha256>::new_from_slice(&self.0).expect("HMAC takes a key of any length");
-        let ranks = ranks.map(u64::to_le_bytes);
-        mac.chain_update(side)
-            .chain_update(ranks.as_flattened())
-            .chain_update(nonces.as_flattened())
+    fn mac(&self, side: &[u8; 4], host: usize, greeting: &[u8], challenge: &[u8]) -> Hmac<Sha256> {
+        let mac = self.secret.mac(side).chain_update((host as u64).to_le_bytes());
+        mac.chain_update(greeting).chain_update(challenge)
     }
 }
 
-impl fmt::Debug for Secret {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("Secret(..)")
-    }
-}
-
-pub(crate) fn nonce() -> io::Result<Nonce> {
-    let mut nonce = Nonce::default();
-    getrandom::fill(&mut nonce).map_err(|cause| io::Error::other(cause.to_string()))?;
-    Ok(nonce)
-}
-
-/// Introduces `rank` to `host`, whom it has dialled.
+/// Introduces us to the rank `host`, and gives its wire version. It admits us once we [`stay`].
 pub(crate) fn call(
     socket: &mut Socket,
-    secret: &Secret,
-    rank: usize,
+    ours: &Credentials,
     host: usize,
-) -> io::Result<()> {
+    limit: Duration,
+) -> io::Result<u64> {
     check_user(socket)?;
-    let (ranks, ours) = ([rank as u64, host as u64], nonce()?);
-    wire::stream(socket).write_all(&[&PROTOCOL[..], &ranks[0].to_le_bytes(), &ours].concat())?;
-    let nonces = [ours, read(socket)?];
-    verify(secret.mac(b"host", ranks, nonces), read(socket)?)?;
-    wire::stream(socket).write_all(&secret.mac(b"call", ranks, nonces).finalize().into_bytes())
-}
-
-/// Answers a caller as `rank`, and gives the caller's rank.
-pub(crate) fn answer(socket: &mut Socket, secret: &Secret, rank: usize) -> io::Result<usize> {
-    check_user(socket)?;
-    if read(socket)? != PROTOCOL {
-        return Err(refusal("it doesn't speak this version of the protocol"));
+    let start = Instant::now();
+    let left = || limit.saturating_sub(start.elapsed());
+    let greeting = ours.greeting(secret::nonce()?);
+    wire::stream(socket).write_all(&greeting)?;
+    let challenge: [u8; CHALLENGE] = wire::read_within(socket, left())?;
+    if !challenge.starts_with(MAGIC) {
+        return Err(refusal(FOREIGN));
     }
-    let ranks = [u64::from_le_bytes(read(socket)?), rank as u64];
-    let nonces = [read(socket)?, nonce()?];
-    let proof = secret.mac(b"host", ranks, nonces).finalize().into_bytes();
-    wire::stream(socket).write_all(&[&nonces[1][..], &proof].concat())?;
-    verify(secret.mac(b"call", ranks, nonces), read(socket)?)?;
-    Ok(ranks[0] as usize)
+    let mac = |side| ours.mac(side, host, &greeting, &challenge);
+    wire::stream(socket).write_all(&mac(b"call").finalize().into_bytes())?;
+    let proof: [u8; PROOF] = wire::read_within(socket, left())?;
+    mac(b"host").verify_slice(&proof).map_err(|_| refusal(OTHER_SECRET))?;
+    Ok(word(&challenge, 1))
 }
 
-fn check_user(socket: &Socket) -> io::Result<()> {
+/// Ends a [`call`].
+pub(crate) fn stay(socket: &mut Socket) -> io::Result<()> {
+    wire::stream(socket).write_all(&[1])
+}
+
+/// The host's side. It does no I/O.
+pub(crate) struct Answering {
+    challenge: Vec<u8>,
+    heard: Vec<u8>,
+}
+
+/// What the host is to do next.
+#[derive(Debug, PartialEq, Eq)]
+pub(crate) enum Next {
+    /// Send these bytes, if any, and go on listening.
+    Say(Vec<u8>),
+    Admit(Identity),
+    /// Send these bytes and hang up: the caller, who claims this rank, lacks the secret.
+    Refuse(Vec<u8>, usize),
+    /// Hang up: it speaks some other protocol.
+    Ignore,
+}
+
+impl Answering {
+    /// The most that [`wanted`](Self::wanted) gives.
+    pub(crate) const MOST_WANTED: usize = GREETING;
+
+    pub(crate) fn new(ours: &Credentials, nonce: Nonce) -> Self {
+        let challenge = [&MAGIC[..], &ours.identity.version.to_le_bytes(), &nonce].concat();
+        Self { challenge, heard: Vec::new() }
+    }
+
+    /// How many bytes may be read now. Those beyond are not the handshake's.
+    pub(crate) fn wanted(&self) -> usize {
+        match self.heard.len() {
+            heard @ ..GREETING => GREETING - heard,
+            heard @ ..PROVEN => PROVEN - heard,
+            _ => 1,
+        }
+    }
+
+    pub(crate) fn has_greeted(&self) -> bool {
+        self.heard.len() >= GREETING
+    }
+
+    pub(crate) fn is_proven(&self) -> bool {
+        self.heard.len() >= PROVEN
+    }
+
+    /// Takes from one to [`wanted`](Self::wanted) bytes.
+    pub(crate) fn hear(&mut self, bytes: &[u8], ours: &Credentials) -> Next {
+        self.heard.extend(bytes);
+        let heard = &self.heard[..];
+        if heard.iter().zip(MAGIC).any(|(heard, expected)| heard != expected) {
+            return Next::Ignore;
+        }
+        let mac = |side| ours.mac(side, ours.identity.rank, &heard[..GREETING], &self.challenge);
+        match heard.len() {
+            GREETING => Next::Say(self.challenge.clone()),
+            ..PROVEN => Next::Say(Vec::new()),
+            PROVEN => match mac(b"call").verify_slice(&heard[GREETING..]) {
+                Ok(()) => Next::Say(mac(b"host").finalize().into_bytes().to_vec()),
+                Err(_) => Next::Refuse(vec![0; PROOF], word(heard, 2) as usize),
+            },
+            _ => {
+                let [version, rank, size] = [1, 2, 3].map(|index| word(heard, index));
+                Next::Admit(Identity { version, rank: rank as usize, size: size as usize })
+            }
+        }
+    }
+}
+
+/// Only the same user may be at the other end of a local socket.
+pub(crate) fn check_user(socket: &Socket) -> io::Result<()> {
     match socket {
         Socket::Local(local) if !Process::behind(local)?.is_same_user() => {
             Err(refusal("it belongs to another user"))
@@ -91,16 +168,89 @@ fn check_user(socket: &Socket) -> io::Result<()> {
     }
 }
 
-fn verify(expected: Hmac<Sha256>, proof: Proof) -> io::Result<()> {
-    expected.verify_slice(&proof).map_err(|_| refusal("it has another secret, so another job"))
-}
-
-fn read<const N: usize>(socket: &mut Socket) -> io::Result<[u8; N]> {
-    let mut bytes = [0; N];
-    wire::stream(socket).read_exact(&mut bytes).map_err(wire::plainly)?;
-    Ok(bytes)
+fn word(bytes: &[u8], index: usize) -> u64 {
+    u64::from_le_bytes(bytes.as_chunks().0[index])
 }
 
 fn refusal(why: &str) -> io::Error {
     io::Error::new(io::ErrorKind::PermissionDenied, why)
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::collection::vec;
+    use proptest::prelude::*;
+
+    use super::*;
+
+    fn credentials(rank: usize, secret: &str) -> Credentials {
+        let identity = Identity { version: WIRE_VERSION, rank, size: 4 };
+        Credentials { identity, secret: Secret::new(secret) }
+    }
+
+    /// All that `caller` sends to the rank `host`, which has drawn `nonce`.
+    fn speech(caller: &Credentials, host: usize, nonce: Nonce) -> Vec<u8> {
+        let (greeting, challenge) =
+            (caller.greeting([9; 16]), Answering::new(caller, nonce).challenge);
+        let proof = caller.mac(b"call", host, &greeting, &challenge).finalize().into_bytes();
+        [&greeting[..], &proof, &[1]].concat()
+    }
+
+    /// Whom rank 0 admits on hearing `speech`, at most `piece` bytes at a time.
+    fn admitted(mut speech: &[u8], piece: usize) -> Option<Identity> {
+        let host = credentials(0, "sesame");
+        let mut answering = Answering::new(&host, [7; 16]);
+        while !speech.is_empty() {
+            let bytes = speech.split_off(..answering.wanted().min(piece).min(speech.len()))?;
+            match answering.hear(bytes, &host) {
+                Next::Say(_) => {}
+                Next::Admit(caller) => return Some(caller),
+                Next::Refuse(..) | Next::Ignore => return None,
+            }
+        }
+        None
+    }
+
+    #[test]
+    fn a_proof_is_good_for_one_secret_one_host_and_one_challenge() {
+        let caller = credentials(3, "sesame");
+        for piece in 1..=GREETING {
+            assert_eq!(admitted(&speech(&caller, 0, [7; 16]), piece), Some(caller.identity));
+        }
+        assert_eq!(admitted(&speech(&credentials(3, "barley"), 0, [7; 16]), 48), None);
+        assert_eq!(admitted(&speech(&caller, 1, [7; 16]), 48), None);
+        assert_eq!(admitted(&speech(&caller, 0, [8; 16]), 48), None);
+    }
+
+    #[test]
+    fn every_bit_of_the_greeting_and_the_proof_counts() {
+        for bit in 0..8 * PROVEN {
+            let mut speech = speech(&credentials(3, "sesame"), 0, [7; 16]);
+            speech[bit / 8] ^= 1 << (bit % 8);
+            assert_eq!(admitted(&speech, 48), None, "bit {bit}");
+        }
+    }
+
+    proptest! {
+        #![proptest_config(crate::fuzzing::seeded())]
+
+        #[test]
+        fn noise_admits_no_one(
+            honest in 0..GREETING,
+            noise in vec(any::<u8>(), 0..200),
+            piece in 1..50usize,
+        ) {
+            let speech = speech(&credentials(3, "sesame"), 0, [7; 16]);
+            prop_assert_eq!(admitted(&[&speech[..honest], &noise].concat(), piece), None);
+        }
+
+        #[test]
+        fn noise_is_not_taken_for_a_host(
+            magic in 0..=MAGIC.len(),
+            noise in vec(any::<u8>(), 0..100),
+        ) {
+            let (mut socket, _host) = crate::fuzzing::hearing(&[&MAGIC[..magic], &noise].concat());
+            prop_assert!(call(&mut socket, &credentials(3, ""), 0, Duration::MAX).is_err());
+        }
+    }
 }

@@ -48,6 +48,8 @@ pub(crate) struct Seating {
     places: Vec<(usize, usize)>,
     crowding: f64,
     one_machine: bool,
+    /// Whether all ranks also have one network namespace, so that loopback joins them.
+    pub(crate) one_loopback: bool,
     turns: Vec<usize>,
 }
 
@@ -88,20 +90,29 @@ impl Seating {
                 .collect(),
             crowding: crowding.fold(0.0, f64::max),
             one_machine: machines.len() == 1,
+            one_loopback: machines.len() == 1
+                && cards.iter().all(|card| card.sharing_domain.0 == cards[0].sharing_domain.0),
         })
     }
 
-    pub(crate) fn layout(&self) -> Layout {
+    /// `None` unless it seats `size` ranks.
+    pub(crate) fn layout(&self, size: usize) -> Option<Layout> {
+        if self.places.len() != size || self.turns.len() != size {
+            return None;
+        }
         let hosts = Topology::from_places(self.places.iter().map(|place| place.0));
         let topology = hosts.with_pods(|rank| self.places[rank].1);
         let Self { crowding, one_machine, .. } = *self;
-        Layout { topology, crowding, one_machine, turns: self.turns.clone() }
+        Some(Layout { topology, crowding, one_machine, turns: self.turns.clone() })
     }
 }
 
 #[cfg(test)]
 mod tests {
+    use proptest::prelude::*;
+
     use super::*;
+    use crate::fuzzing::{damaged, seeded};
 
     fn card(kernel: &str, namespace: u64, cores: &[usize]) -> Card {
         let (kernel, cores) = (kernel.into(), cores.into());
@@ -112,7 +123,7 @@ mod tests {
     fn a_host_is_a_kernel_and_a_namespace_but_cores_are_shared_across_namespaces() {
         let cards =
             [card("a", 1, &[0]), card("b", 1, &[0]), card("a", 1, &[1]), card("a", 2, &[1])];
-        let layout = Seating::of(&cards).unwrap().layout();
+        let layout = Seating::of(&cards).unwrap().layout(4).unwrap();
         assert_eq!(layout.topology.hosts(), [vec![0, 2], vec![1], vec![3]]);
         assert_eq!((layout.crowding, layout.one_machine), (1.5, false));
     }
@@ -122,7 +133,7 @@ mod tests {
         let places = [("a", 0), ("a", 1), ("b", 0), ("a", 0), ("a", 1), ("a", 0)];
         let cards =
             places.map(|(kernel, node)| Card { numa_node: Some(node), ..card(kernel, 1, &[]) });
-        assert_eq!(Seating::of(&cards).unwrap().layout().turns, [0, 3, 0, 1, 4, 2]);
+        assert_eq!(Seating::of(&cards).unwrap().layout(6).unwrap().turns, [0, 3, 0, 1, 4, 2]);
     }
 
     #[test]
@@ -134,5 +145,34 @@ mod tests {
             conflict.starts_with(r#"rank 0 has TEMPLATE = "" but rank 2 has "ring""#),
             "{conflict}"
         );
+    }
+
+    fn three_cards() -> Vec<Card> {
+        vec![card("a", 1, &[0, 1]), card("b", 1, &[0]), card("a", 2, &[1])]
+    }
+
+    proptest! {
+        #![proptest_config(seeded())]
+
+        #[test]
+        fn damaged_cards_are_refused_or_seat_each_rank(
+            bytes in damaged(postcard::to_stdvec(&three_cards()).unwrap()),
+        ) {
+            let cards = postcard::from_bytes::<Vec<Card>>(&bytes).ok().filter(|it| it.len() == 3);
+            if let Some(Ok(seating)) = cards.map(|cards| Seating::of(&cards)) {
+                prop_assert_eq!(seating.layout(3).map(|it| it.topology.size()), Some(3));
+            }
+        }
+
+        #[test]
+        fn a_damaged_seating_is_refused_or_places_each_rank(
+            bytes in damaged(postcard::to_stdvec(&Seating::of(&three_cards()).unwrap()).unwrap()),
+        ) {
+            let seating = postcard::from_bytes::<Seating>(&bytes).ok();
+            if let Some(Layout { topology, turns, .. }) = seating.and_then(|it| it.layout(3)) {
+                prop_assert_eq!((topology.hosts().concat().len(), turns.len()), (3, 3));
+                prop_assert!((0..3).all(|rank| topology.pod_of(rank) < topology.pods().len()));
+            }
+        }
     }
 }

@@ -1,14 +1,14 @@
 //! The control plane: how the ranks of a job find one another, prove that they belong, and connect.
 //!
-//! Each rank [joins](Member::join) through rank 0, and learns where all ranks sit and listen. Links
-//! between ranks are then dialled in the background, on first use.
+//! Each rank finds rank 0 by its [`Root`], [joins](Member::join) through it, and learns where all
+//! ranks sit and listen. Links between ranks are then dialled in the background, on first use.
 //!
 //! ```
-//! use rankwise_cluster::{Member, Ticket};
+//! use rankwise_cluster::{Member, Root, Ticket};
 //!
 //! let root = format!("@rankwise-example-{}", std::process::id());
 //! let threads = [0, 1].map(|rank| {
-//!     let ticket = Ticket::new(rank, 2, root.parse().unwrap());
+//!     let ticket = Ticket::new(rank, 2, Root::Address(root.parse().unwrap()));
 //!     std::thread::spawn(move || Member::join(&ticket))
 //! });
 //! for thread in threads {
@@ -20,18 +20,33 @@
 #![forbid(unsafe_code)]
 
 mod address;
+mod descriptors;
+mod dial;
 mod door;
 mod error;
+#[cfg(test)]
+mod fuzzing;
 mod handshake;
+mod id;
+mod launcher;
 mod layout;
+mod listener;
 mod member;
+mod network;
 mod rendezvous;
+mod root;
+mod secret;
 mod ticket;
+mod venue;
 mod wire;
 
 pub use address::{Address, AddressError};
 pub use error::{Error, Result};
-pub use handshake::Secret;
+pub use id::{JobId, JobIdError};
+pub use launcher::Launcher;
 pub use layout::Layout;
 pub use member::Member;
+pub use network::Network;
+pub use root::{Root, Store};
+pub use secret::Secret;
 pub use ticket::Ticket;

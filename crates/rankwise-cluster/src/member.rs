@@ -2,32 +2,32 @@
 
 use std::collections::HashMap;
 use std::io;
-use std::net::{IpAddr, Ipv4Addr};
 use std::sync::Arc;
 use std::task::{Poll, Waker};
+use std::time::Duration;
 
 use parking_lot::Mutex;
 use rankwise_platform::{Socket, host};
+use serde::Serialize;
 use serde::de::DeserializeOwned;
-use serde::{Deserialize, Serialize};
 
-use crate::door::{self, Door, HANDSHAKE_LIMIT, Listener};
+use crate::door::{self, Door, HANDSHAKE_LIMIT, Visit};
+use crate::handshake::{Credentials, Identity};
 use crate::layout::{Card, Seating};
+use crate::network::{Contact, Reach};
 use crate::rendezvous::Meeting;
-use crate::{Address, Error, Layout, Result, Ticket, handshake, wire};
+use crate::{Error, Layout, Result, Ticket, descriptors, dial, secret};
 
-/// Where a rank listens for its peers. It opens no network port unless some peer needs one.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
-struct Contact {
-    local: Option<Address>,
-    network: Option<Address>,
-}
+/// How often a peer is called if it hangs up, as it does when strangers crowd its door.
+const MOST_CALLS: usize = 8;
 
 /// One rank's place in a running job.
 pub struct Member {
-    ticket: Ticket,
+    ours: Credentials,
     layout: Layout,
     contacts: Vec<Contact>,
+    one_loopback: bool,
+    dial_limit: Duration,
     links: Arc<Links>,
     _door: Door,
 }
@@ -73,32 +73,52 @@ impl Member {
         if rank >= size || size > rankwise_topology::MAX_RANKS {
             return Err(Error::Conflict(format!("there can be no rank {rank} of {size}")));
         }
+        let allowance = descriptors::Allowance::for_meeting(size)?;
         let card = card(ticket).map_err(Error::system("learn where this rank is"))?;
-        let mut meeting = Meeting::convene(ticket)?;
-        let layout = meeting.decide(card, |cards| Seating::of(&cards))?.layout();
-        let other_size = || Error::Conflict("rank 0 described a job of another size".into());
-        if layout.topology.size() != size || layout.turns.len() != size {
-            return Err(other_size());
-        }
-
-        let (contact, listeners) = listen(ticket, &layout, meeting.own_ip())?;
-        let links = Arc::<Links>::default();
-        let admitted = links.clone();
-        let admit = move |peer, socket| {
-            if rank < peer && peer < size {
-                admitted.deliver(peer, Ok(socket));
-            }
-        };
-        let door = Door::open(listeners, rank, ticket.secret.clone(), admit);
-        let door = door.map_err(Error::system("start accepting peers"))?;
-        let (contacts, decision) = meeting.decide((contact, report(&layout)), |reports| {
-            let (contacts, reports): (Vec<_>, _) = reports.into_iter().unzip();
-            Ok((contacts, decide(reports)))
+        let (mut meeting, secret) = Meeting::convene(ticket)?;
+        let (seating, attempt) = meeting.decide(Ok(card), |cards| {
+            Ok((Seating::of(&cards)?, secret::nonce().map_err(Error::system("draw a nonce"))?))
         })?;
+        let other_size = || Error::Conflict("rank 0 described a job of another size".into());
+        let layout = seating.layout(size).ok_or_else(other_size)?;
+
+        // A rank of an earlier attempt has the job's secret, but not this one.
+        let ours = ticket.credentials(secret.and(&attempt));
+        let links = Arc::<Links>::default();
+        let open_door = || {
+            let topology = &layout.topology;
+            let neighbours = topology.hosts()[topology.host_of(rank)].len() - 1;
+            allowance.check_links(if ticket.network_only { 0 } else { neighbours })?;
+            let reach = match ticket.network_only || topology.hosts().len() > 1 {
+                false => Reach::Nowhere,
+                true if seating.one_loopback => Reach::Loopback,
+                true => Reach::Hosts { proven: meeting.own_ip() },
+            };
+            let (contact, listeners) =
+                ticket.network.listen(!ticket.network_only, reach, ticket.root.port())?;
+            let links = links.clone();
+            let door = Door::open(listeners, ours.clone(), move |visit| match visit {
+                Visit::Proven(peer, socket) if rank < peer.rank && peer.rank < size => {
+                    links.deliver(peer.rank, Ok(socket));
+                }
+                _ => {}
+            });
+            Ok((contact, door.map_err(Error::system("start accepting peers"))?))
+        };
+        let opened: Result<_> = open_door();
+        let contact = opened.as_ref().map(|(contact, _)| contact.clone()).map_err(Error::clone);
+        let (contacts, decision) =
+            meeting.decide(contact.map(|it| (it, report(&layout))), |reports| {
+                let (contacts, reports): (Vec<_>, _) = reports.into_iter().unzip();
+                Ok((contacts, decide(reports)))
+            })?;
         if contacts.len() != size {
             return Err(other_size());
         }
-        Ok((Self { ticket: ticket.clone(), layout, contacts, links, _door: door }, decision))
+        // Short of the caller's timeout, so that the caller hears which addresses failed.
+        let dial_limit = (ticket.timeout / 2).clamp(Duration::from_secs(2), HANDSHAKE_LIMIT);
+        let (one_loopback, (_, _door)) = (seating.one_loopback, opened?);
+        Ok((Self { ours, layout, contacts, one_loopback, dial_limit, links, _door }, decision))
     }
 
     /// Where the job's ranks are.
@@ -109,8 +129,9 @@ impl Member {
     /// Starts or continues connecting to `peer`, without blocking. Both ends call this; the higher
     /// rank dials. After `Pending`, `waker` is woken when the socket is there.
     pub fn poll_connect(&self, peer: usize, waker: &Waker) -> Poll<io::Result<Socket>> {
-        if peer == self.ticket.rank || peer >= self.ticket.size {
-            let cause = format!("rank {peer} is no peer of rank {}", self.ticket.rank);
+        let Identity { rank, size, .. } = self.ours.identity;
+        if peer == rank || peer >= size {
+            let cause = format!("rank {peer} is no peer of rank {rank}");
             return Poll::Ready(Err(io::Error::new(io::ErrorKind::InvalidInput, cause)));
         }
         let mut links = self.links.0.lock();
@@ -121,24 +142,37 @@ impl Member {
         if !pending.wakers.iter().any(|known| known.will_wake(waker)) {
             pending.wakers.push(waker.clone());
         }
-        if peer < self.ticket.rank && !std::mem::replace(&mut pending.dialled, true) {
+        if peer < rank && !std::mem::replace(&mut pending.dialled, true) {
             self.dial(peer)?;
         }
         Poll::Pending
     }
 
     fn dial(&self, peer: usize) -> io::Result<()> {
-        let (rank, topology) = (self.ticket.rank, &self.layout.topology);
-        let Contact { local, network } = &self.contacts[peer];
-        let near = local.as_ref().filter(|_| topology.host_of(peer) == topology.host_of(rank));
-        let address = near.or(network.as_ref()).ok_or(io::ErrorKind::AddrNotAvailable)?.clone();
-        let (secret, links) = (self.ticket.secret.clone(), self.links.clone());
-        let connect = move || {
-            let mut socket = address.connect(HANDSHAKE_LIMIT)?;
-            wire::set_limit(&socket, HANDSHAKE_LIMIT)?;
-            handshake::call(&mut socket, &secret, rank, peer).map(|()| socket)
+        let (contact, topology) = (&self.contacts[peer], &self.layout.topology);
+        let is_near = topology.host_of(peer) == topology.host_of(self.ours.identity.rank);
+        let addresses = match contact.local().filter(|_| is_near) {
+            Some(local) => vec![local],
+            None => contact.network(),
         };
-        door::spawn(move || links.deliver(peer, connect())).map(drop)
+        // Between hosts, a refusal may as well come from a firewall or from a wrong address.
+        let refusal_means_gone = is_near || self.one_loopback;
+        let (ours, limit, links) = (self.ours.clone(), self.dial_limit, self.links.clone());
+        door::spawn(move || {
+            let call = || dial::call(&addresses, &ours, peer, limit);
+            let outcome = (1..MOST_CALLS).fold(call(), |outcome, _| match outcome {
+                Err(failures) if failures.was_cut_off() => call(),
+                outcome => outcome,
+            });
+            let socket = outcome.map(|(socket, _)| socket).map_err(|failures| {
+                let refused = io::ErrorKind::ConnectionRefused;
+                let is_gone = refusal_means_gone && failures.include(refused);
+                let kind = if is_gone { refused } else { io::ErrorKind::Other };
+                io::Error::new(kind, format!("could not reach it {failures}"))
+            });
+            links.deliver(peer, socket);
+        })
+        .map(drop)
     }
 }
 
@@ -151,48 +185,5 @@ fn card(ticket: &Ticket) -> io::Result<Card> {
         host: ticket.host.clone(),
         pod: ticket.pod.clone(),
         terms: ticket.terms.clone(),
-    })
-}
-
-fn listen(
-    ticket: &Ticket,
-    layout: &Layout,
-    own_ip: Option<IpAddr>,
-) -> Result<(Contact, Vec<Listener>)> {
-    let (mut contact, mut listeners) = (Contact::default(), Vec::new());
-    if !ticket.network_only {
-        let name = handshake::nonce().map_err(Error::system("name a local socket"))?;
-        let address = Address::local(format!("rankwise-{:032x}", u128::from_le_bytes(name)));
-        listeners.push(address.listen().map_err(Error::system(format!("listen at {address}")))?);
-        contact.local = Some(address);
-    }
-    if ticket.network_only || layout.topology.hosts().len() > 1 {
-        let ip = match &ticket.interface {
-            Some(name) => {
-                address_of(name).map_err(Error::system(format!("use the interface {name:?}")))?
-            }
-            None => ticket.address.or(own_ip).unwrap_or(Ipv4Addr::LOCALHOST.into()),
-        };
-        let listener =
-            Address::network(ip, 0).listen().map_err(Error::system(format!("listen on {ip}")))?;
-        contact.network =
-            listener.network_address().map(|bound| Address::network(ip, bound.port()));
-        listeners.push(listener);
-    }
-    if ticket.rank == 0 && ticket.secret.is_empty() && !ticket.root.is_local() {
-        tracing::warn!("the job has no secret, so it is open to its network");
-    }
-    Ok((contact, listeners))
-}
-
-/// An address of the interface `name`, IPv4 if it has one.
-fn address_of(name: &str) -> io::Result<IpAddr> {
-    let all = host::addresses()?;
-    let own = all.iter().filter(|(interface, _)| interface == name).map(|&(_, ip)| ip);
-    let routable = own.filter(|ip| !matches!(ip, IpAddr::V6(v6) if v6.is_unicast_link_local()));
-    routable.min_by_key(IpAddr::is_ipv6).ok_or_else(|| {
-        let known: Vec<_> =
-            all.iter().map(|(interface, ip)| format!("{interface} ({ip})")).collect();
-        io::Error::other(format!("it has no address; this host has {}", known.join(", ")))
     })
 }

@@ -1,19 +1,25 @@
 //! The star through which ranks meet: each connects to rank 0, which hears all and answers all.
 
+use std::collections::BTreeSet;
+use std::io::ErrorKind;
 use std::net::IpAddr;
-use std::sync::mpsc;
+use std::sync::mpsc::{self, Receiver};
 use std::time::{Duration, Instant};
-use std::{io, thread};
 
-use rankwise_platform::Socket;
+use rankwise_platform::{Interest, Sleeper, Socket};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use crate::door::{Door, HANDSHAKE_LIMIT};
-use crate::{Error, Result, Ticket, handshake, wire};
+use crate::door::{Door, Visit};
+use crate::handshake::Identity;
+use crate::venue::{Arrival, Venue};
+use crate::{Error, Result, Secret, Ticket, dial, wire};
 
-/// The most absent ranks that an error lists.
-const MOST_LISTED: usize = 32;
+/// How long rank 0 stays after a conflict, to tell the ranks that are still on their way.
+const LINGER: Duration = Duration::from_secs(1);
+
+/// A value, or the text of the error that its sender had instead.
+type Note<T> = std::result::Result<T, String>;
 
 pub(crate) enum Meeting {
     /// The other ranks' connections, in rank order.
@@ -22,12 +28,10 @@ pub(crate) enum Meeting {
 }
 
 impl Meeting {
-    pub(crate) fn convene(ticket: &Ticket) -> Result<Self> {
-        if ticket.rank == 0 {
-            chair(ticket).map(Self::Chair)
-        } else {
-            attend(ticket).map(Self::Guest)
-        }
+    /// Also gives the job's secret.
+    pub(crate) fn convene(ticket: &Ticket) -> Result<(Self, Secret)> {
+        let venue = Venue::of(ticket)?;
+        if ticket.rank == 0 { chair(ticket, &venue) } else { attend(ticket, &venue) }
     }
 
     /// This rank's address on the network that the meeting is on, if it is on one.
@@ -41,10 +45,10 @@ impl Meeting {
         }
     }
 
-    /// Rank 0 hears each rank's `report`, and all get its decision or its error.
+    /// Rank 0 hears each rank's `report`, and all get its decision or the first error.
     pub(crate) fn decide<R, D>(
         &mut self,
-        report: R,
+        report: Result<R>,
         decide: impl FnOnce(Vec<R>) -> Result<D>,
     ) -> Result<D>
     where
@@ -54,19 +58,21 @@ impl Meeting {
         match self {
             Self::Guest(chair) => {
                 // If rank 0 has given up, sending fails, and its reason is still there to read.
-                let _ = wire::send(chair, &report);
-                let answer: std::result::Result<D, String> =
+                let _ = wire::send(chair, &report.as_ref().map_err(Error::to_string));
+                report?;
+                let answer: Note<D> =
                     wire::receive(chair).map_err(Error::system("hear from rank 0 at start-up"))?;
                 answer.map_err(Error::Refused)
             }
             Self::Chair(guests) => {
                 let heard = guests.iter_mut().zip(1..).map(|(guest, rank)| {
-                    wire::receive(guest)
-                        .map_err(Error::system(format!("hear from rank {rank} at start-up")))
+                    let note: Note<R> = wire::receive(guest)
+                        .map_err(Error::system(format!("hear from rank {rank} at start-up")))?;
+                    note.map_err(|reason| Error::GaveUp { rank, reason })
                 });
-                let reports = [Ok(report)].into_iter().chain(heard).collect::<Result<_>>();
+                let reports = [report].into_iter().chain(heard).collect::<Result<_>>();
                 let decision = reports.and_then(decide);
-                announce(guests, &decision);
+                announce(guests, decision.as_ref());
                 decision
             }
         }
@@ -75,75 +81,179 @@ impl Meeting {
 
 fn announce<'a, D: Serialize>(
     guests: impl IntoIterator<Item = &'a mut Socket>,
-    decision: &Result<D>,
+    decision: std::result::Result<&D, &Error>,
 ) {
-    if let Ok(note) = wire::encode(&decision.as_ref().map_err(Error::to_string)) {
+    if let Ok(note) = wire::encode(&decision.map_err(Error::to_string)) {
         // A guest that has gone shows when it is next needed.
         guests.into_iter().for_each(|guest| _ = wire::stream(guest).write_all(&note));
     }
 }
 
-fn chair(ticket: &Ticket) -> Result<Vec<Socket>> {
-    let listening = || Error::system(format!("listen at {}", ticket.root));
+fn chair(ticket: &Ticket, venue: &Venue) -> Result<(Meeting, Secret)> {
+    let (listeners, secret) =
+        venue.open(ticket).map_err(|error| rival(ticket, venue, &error).unwrap_or(error))?;
     let (arrive, arrivals) = mpsc::channel();
-    let admit = move |rank, mut socket| {
-        if let Ok(size) = wire::receive::<usize>(&mut socket) {
-            let _ = arrive.send((rank, size, socket));
-        }
-    };
-    let listener = ticket.root.listen().map_err(listening())?;
-    let _door = Door::open(vec![listener], 0, ticket.secret.clone(), admit).map_err(listening())?;
+    let ours = ticket.credentials(secret.clone());
+    let _door = Door::open(listeners, ours, move |visit| _ = arrive.send(visit))
+        .map_err(Error::system("start accepting ranks"))?;
 
-    let start = Instant::now();
-    let mut seats: Vec<Option<Socket>> = (0..ticket.size).map(|_| None).collect();
-    let mut intruder = None;
-    let seated = (1..ticket.size).try_for_each(|_| {
-        let left = ticket.timeout.saturating_sub(start.elapsed());
-        let Ok((rank, size, socket)) = arrivals.recv_timeout(left) else {
-            let absent = (1..ticket.size).filter(|&rank| seats[rank].is_none());
-            return Err(Error::Absent {
-                ranks: absent.take(MOST_LISTED).collect(),
-                after: ticket.timeout,
-            });
-        };
-        let conflict = match seats.get_mut(rank) {
-            _ if size != ticket.size => {
-                format!("rank 0 has size {} but rank {rank} has size {size}", ticket.size)
+    let mut seats: Vec<_> = (0..ticket.size).map(|_| None).collect();
+    let Err(error) = fill(&mut seats, ticket, &arrivals) else {
+        return Ok((Meeting::Chair(seats.into_iter().flatten().collect()), secret));
+    };
+    announce::<()>(seats.iter_mut().flatten(), Err(&error));
+    if matches!(error, Error::Conflict(_)) {
+        let start = Instant::now();
+        let left = || LINGER.checked_sub(start.elapsed());
+        while let Some(visit) = left().and_then(|left| arrivals.recv_timeout(left).ok()) {
+            if let Visit::Proven(_, mut socket) = visit {
+                announce::<()>([&mut socket], Err(&error));
             }
-            Some(seat @ None) if rank > 0 => {
-                let limited = wire::set_limit(seat.insert(socket), ticket.timeout);
-                return limited.map_err(listening());
-            }
-            _ => format!("two processes say that they are rank {rank}"),
-        };
-        intruder = Some(socket);
-        Err(Error::Conflict(conflict))
-    });
-    if seated.is_err() {
-        announce(seats.iter_mut().flatten().chain(&mut intruder), &seated);
+        }
     }
-    seated.map(|()| seats.into_iter().flatten().collect())
+    Err(error)
 }
 
-fn attend(ticket: &Ticket) -> Result<Socket> {
-    let start = Instant::now();
-    let mut pause = Duration::from_micros(500);
-    let reaching = || Error::system(format!("reach rank 0 at {}", ticket.root));
-    let mut socket = loop {
-        // Rank 0 may not have started, nor even its host's name exist.
-        match ticket.root.connect(HANDSHAKE_LIMIT.min(ticket.timeout)) {
-            Ok(socket) => break socket,
-            Err(cause) if start.elapsed() >= ticket.timeout => return Err(reaching()(cause)),
-            Err(_) => thread::sleep(pause),
+/// Gives each rank but 0 its seat.
+fn fill(seats: &mut [Option<Socket>], ticket: &Ticket, arrivals: &Receiver<Visit>) -> Result<()> {
+    let has_left = |socket: &mut Socket| Sleeper::is_ready(socket, Interest::Close);
+    let (start, mut vacant, mut refused) = (Instant::now(), ticket.size - 1, BTreeSet::new());
+    while vacant > 0 {
+        let left = ticket.timeout.checked_sub(start.elapsed());
+        match left.and_then(|left| arrivals.recv_timeout(left).ok()) {
+            Some(Visit::Proven(guest, mut socket)) => {
+                // A rank that came and died may be started again.
+                let seat = seats.get_mut(guest.rank);
+                vacant += usize::from(seat.and_then(|seat| seat.take_if(has_left)).is_some());
+                if let Some(conflict) = conflict(ticket, guest, &socket, seats) {
+                    let error = Error::Conflict(conflict);
+                    announce::<()>([&mut socket], Err(&error));
+                    return Err(error);
+                }
+                wire::set_limit(&socket, ticket.timeout).map_err(Error::system("seat a rank"))?;
+                seats[guest.rank] = Some(socket);
+                vacant -= 1;
+            }
+            Some(Visit::Refused(rank)) => refused.extend((rank < ticket.size).then_some(rank)),
+            None => {
+                let ranks: Vec<_> = (1..ticket.size).filter(|&it| seats[it].is_none()).collect();
+                let turned_away = ranks.iter().copied().filter(|it| refused.contains(it)).collect();
+                return Err(Error::Absent { ranks, turned_away, after: ticket.timeout });
+            }
         }
-        pause = (pause + pause / 4).min(Duration::from_millis(250));
-    };
-    let mut introduce = || -> io::Result<()> {
-        // Longer than rank 0 waits, so that its list of the absent gets here first.
-        wire::set_limit(&socket, ticket.timeout.saturating_add(Duration::from_secs(5)))?;
-        handshake::call(&mut socket, &ticket.secret, ticket.rank, 0)?;
-        wire::send(&mut socket, &ticket.size)
-    };
-    introduce().map_err(reaching())?;
-    Ok(socket)
+        if vacant == 0 {
+            vacant = seats.iter_mut().filter_map(|seat| seat.take_if(has_left)).count();
+        }
+    }
+    Ok(())
+}
+
+/// Why `guest` can't have a seat, if it can't.
+fn conflict(
+    ticket: &Ticket,
+    Identity { version, rank, size }: Identity,
+    socket: &Socket,
+    seats: &[Option<Socket>],
+) -> Option<String> {
+    let twins = format!("two processes say that they are rank {rank}");
+    match seats.get(rank) {
+        _ if version != ticket.wire_version => Some(versions(ticket.wire_version, rank, version)),
+        _ if size != ticket.size => {
+            Some(format!("rank 0 has size {} but rank {rank} has size {size}", ticket.size))
+        }
+        None => Some(format!("there can be no rank {rank} of {size}")),
+        Some(None) => (rank == 0).then_some(twins),
+        Some(Some(first)) => Some(match (wire::far_ip(first), wire::far_ip(socket)) {
+            (Some(first), Some(second)) => format!("{twins}, at {first} and at {second}"),
+            _ => twins,
+        }),
+    }
+}
+
+fn versions(of_rank_0: u64, rank: usize, of_rank: u64) -> String {
+    format!(
+        "rank 0 has wire version {of_rank_0} but rank {rank} has wire version {of_rank}; \
+         build all ranks with the same rankwise"
+    )
+}
+
+/// If the root is taken by another rank 0 of this job, calls it, so that both name the conflict.
+fn rival(ticket: &Ticket, venue: &Venue, error: &Error) -> Option<Error> {
+    let (Venue::At(address), Error::System { cause, .. }) = (venue, error) else { return None };
+    // Without a secret, a port's holder may be anyone's job, which this call would end.
+    if cause.kind() != ErrorKind::AddrInUse || (ticket.secret.is_empty() && !address.is_local()) {
+        return None;
+    }
+    let ours = ticket.credentials(ticket.secret.clone());
+    let (mut socket, _) = dial::call(std::slice::from_ref(address), &ours, 0, LINGER).ok()?;
+    wire::receive::<Note<()>>(&mut socket).ok()?.err().map(Error::Conflict)
+}
+
+fn attend(ticket: &Ticket, venue: &Venue) -> Result<(Meeting, Secret)> {
+    let Arrival { socket, wire_version, secret } = venue.find(ticket)?;
+    if wire_version != ticket.wire_version {
+        return Err(Error::Conflict(versions(wire_version, ticket.rank, ticket.wire_version)));
+    }
+    // Longer than rank 0 waits, so that its list of the absent gets here first.
+    let limit = ticket.timeout.saturating_add(Duration::from_secs(5));
+    wire::set_limit(&socket, limit).map_err(Error::system("wait for rank 0"))?;
+    Ok((Meeting::Guest(socket), secret))
+}
+
+#[cfg(test)]
+mod tests {
+    use std::{process, thread};
+
+    use super::*;
+    use crate::{Address, Root};
+
+    #[test]
+    fn a_rank_that_came_and_died_may_come_again() {
+        let root = Root::Address(Address::local(format!("rankwise-again-{}", process::id())));
+        // Its seat is wanted either by its successor, or for the meeting to begin.
+        for order in [[1, 2], [2, 1]] {
+            let ticket = |rank| Ticket::new(rank, 3, root.clone());
+            thread::scope(|scope| {
+                let chair = scope.spawn(|| Meeting::convene(&ticket(0))?.0.decide(Ok(0usize), Ok));
+                drop(Meeting::convene(&ticket(1)).unwrap());
+                let guests = order.map(|rank| (rank, Meeting::convene(&ticket(rank)).unwrap().0));
+                for (rank, mut meeting) in guests {
+                    scope.spawn(move || meeting.decide(Ok(rank), Ok).unwrap());
+                }
+                assert_eq!(chair.join().unwrap().unwrap(), [0, 1, 2]);
+            });
+        }
+    }
+
+    #[test]
+    fn jobs_that_derive_the_same_addresses_keep_apart() {
+        let addresses = [0, 1].map(|it| Address::local(format!("rankwise-{it}-{}", process::id())));
+        let venue =
+            |name: &str| Venue::FirstFree { addresses: addresses.to_vec(), name: name.into() };
+        let ticket = |rank| Ticket::new(rank, 2, Root::Address(addresses[0].clone()));
+        let (listeners, secret) = venue("first").open(&ticket(0)).unwrap();
+        let (arrive, arrivals) = mpsc::channel();
+        let _first =
+            Door::open(listeners, ticket(0).credentials(secret), move |it| _ = arrive.send(it));
+        thread::scope(|scope| {
+            let second = scope.spawn(|| chair(&ticket(0), &venue("second")).unwrap());
+            let _seat = attend(&ticket(1), &venue("second")).unwrap();
+            assert!(matches!(arrivals.recv(), Ok(Visit::Refused(1))));
+            second.join().unwrap();
+        });
+    }
+
+    #[test]
+    fn wire_versions_that_differ_are_named_at_both_ends() {
+        let root = Root::Address(Address::local(format!("rankwise-versions-{}", process::id())));
+        let ranks = [(0, 7), (1, 8)].map(|(rank, version)| {
+            let mut ticket = Ticket::new(rank, 2, root.clone());
+            ticket.wire_version = version;
+            thread::spawn(move || Meeting::convene(&ticket).err().unwrap().to_string())
+        });
+        for failure in ranks.map(|rank| rank.join().unwrap()) {
+            let expected = "rank 0 has wire version 7 but rank 1 has wire version 8";
+            assert!(failure.starts_with(expected), "{failure}");
+        }
+    }
 }

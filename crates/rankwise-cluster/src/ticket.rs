@@ -1,8 +1,8 @@
 use std::collections::BTreeMap;
-use std::net::IpAddr;
 use std::time::Duration;
 
-use crate::{Address, Secret};
+use crate::handshake::{Credentials, Identity, WIRE_VERSION};
+use crate::{Network, Root, Secret};
 
 /// What a rank needs in order to join a job.
 #[derive(Clone, Debug)]
@@ -12,9 +12,9 @@ pub struct Ticket {
     pub rank: usize,
     /// The number of ranks.
     pub size: usize,
-    /// Where rank 0 listens.
-    pub root: Address,
-    /// What each connection must prove that it knows.
+    /// How the others find rank 0.
+    pub root: Root,
+    /// What each connection must prove that it knows, beside any secret that `root` brings.
     pub secret: Secret,
     /// Ranks with different names here are treated as on different hosts, wherever they are.
     pub host: String,
@@ -22,20 +22,18 @@ pub struct Ticket {
     pub pod: String,
     /// Whether ranks on one host connect over the network too.
     pub network_only: bool,
-    /// The network interface to listen on.
-    pub interface: Option<String>,
-    /// The address to listen on, if no interface is named. Otherwise it is the one that leads to
-    /// the root.
-    pub address: Option<IpAddr>,
+    /// Where this rank listens for other hosts.
+    pub network: Network,
     /// How long to wait for the other ranks.
     pub timeout: Duration,
     /// Settings that must be the same on all ranks, by name.
     pub terms: BTreeMap<String, String>,
+    pub(crate) wire_version: u64,
 }
 
 impl Ticket {
     /// A ticket with no secret, that waits for five minutes.
-    pub fn new(rank: usize, size: usize, root: Address) -> Self {
+    pub fn new(rank: usize, size: usize, root: Root) -> Self {
         Self {
             rank,
             size,
@@ -44,10 +42,15 @@ impl Ticket {
             host: String::new(),
             pod: String::new(),
             network_only: false,
-            interface: None,
-            address: None,
+            network: Network::default(),
             timeout: Duration::from_secs(300),
             terms: BTreeMap::new(),
+            wire_version: WIRE_VERSION,
         }
+    }
+
+    pub(crate) fn credentials(&self, secret: Secret) -> Credentials {
+        let identity = Identity { version: self.wire_version, rank: self.rank, size: self.size };
+        Credentials { identity, secret }
     }
 }

@@ -5,6 +5,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
 use std::{fs, io};
 
+use nix::net::if_::InterfaceFlags;
 use nix::sched::{CpuSet, sched_getaffinity};
 use nix::sys::resource::{RLIM_INFINITY, Resource, getrlimit, setrlimit};
 use nix::unistd::Pid;
@@ -56,10 +57,26 @@ pub fn raise_descriptor_limit() -> io::Result<()> {
     Ok(setrlimit(Resource::RLIMIT_NOFILE, hard, hard)?)
 }
 
-/// The addresses of the network interfaces, each with its interface's name.
+/// How many descriptors this process may have open (`ulimit -n`).
+pub fn descriptor_limit() -> io::Result<u64> {
+    Ok(getrlimit(Resource::RLIMIT_NOFILE)?.0)
+}
+
+/// How many descriptors this process has open.
+pub fn open_descriptors() -> io::Result<u64> {
+    match fs::read_dir("/proc/self/fd") {
+        // One of them is the listing's own.
+        Ok(listing) => Ok((listing.count() as u64).saturating_sub(1)),
+        Err(cause) if cause.raw_os_error() == Some(libc::EMFILE) => descriptor_limit(),
+        Err(cause) => Err(cause),
+    }
+}
+
+/// The addresses of the network interfaces that are up, each with its interface's name.
 pub fn addresses() -> io::Result<Vec<(String, IpAddr)>> {
     let named = nix::ifaddrs::getifaddrs()?.filter_map(|interface| {
-        let address = interface.address?;
+        let address =
+            interface.address.filter(|_| interface.flags.contains(InterfaceFlags::IFF_UP))?;
         let v4 = address.as_sockaddr_in().map(|v4| v4.ip().into());
         let ip = v4.or_else(|| address.as_sockaddr_in6().map(|v6| v6.ip().into()))?;
         Some((interface.interface_name, ip))

@@ -4,7 +4,7 @@
 
 use std::io::{self, IoSlice, IoSliceMut};
 use std::net::TcpStream;
-use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
 use std::os::unix::net::UnixStream;
 
 use nix::sys::socket::{ControlMessage, ControlMessageOwned, MsgFlags, recvmsg, sendmsg};
@@ -18,6 +18,26 @@ pub enum Socket {
     Local(UnixStream),
     /// To a rank anywhere.
     Network(TcpStream),
+}
+
+impl AsFd for Socket {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        match self {
+            Self::Local(stream) => stream.as_fd(),
+            Self::Network(stream) => stream.as_fd(),
+        }
+    }
+}
+
+/// A copy of the local socket that the parent process left open as number `descriptor`. The
+/// original stays open, since other code may know its number too.
+pub fn inherited(descriptor: RawFd) -> io::Result<UnixStream> {
+    // SAFETY: the call touches no memory, and fails if the number is not that of an open file.
+    let copy = nix::Error::result(unsafe { libc::fcntl(descriptor, libc::F_DUPFD_CLOEXEC, 0) })?;
+    // SAFETY: the kernel has just opened this descriptor for us.
+    let socket = unsafe { UnixStream::from_raw_fd(copy) };
+    // A process in between may have closed it, and the number gone to some other file.
+    socket.peer_addr().map(|_| socket)
 }
 
 const QUIETLY: MsgFlags = MsgFlags::MSG_DONTWAIT.union(MsgFlags::MSG_NOSIGNAL);
@@ -124,8 +144,6 @@ fn unless_busy<T>(outcome: nix::Result<T>) -> io::Result<Option<T>> {
 
 #[cfg(test)]
 mod tests {
-    use std::os::fd::AsFd;
-
     use super::*;
     use crate::{Bell, Interest, Sleeper};
 

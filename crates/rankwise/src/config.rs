@@ -1,7 +1,10 @@
+use std::net::IpAddr;
+use std::ops::RangeInclusive;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
+use rankwise_cluster::Launcher;
 use rankwise_schedule::Template;
 use rankwise_transport::RdmaOptions;
 
@@ -40,7 +43,7 @@ pub struct Config {
     pub rank: usize,
     /// The number of ranks.
     pub size: usize,
-    /// Where rank 0 listens. A job of several ranks needs it.
+    /// Where rank 0 listens. Without it, ranks meet by their launcher's means or by `rank_table`.
     pub root: Option<Address>,
     /// What each connection must prove that it knows.
     pub secret: Secret,
@@ -48,8 +51,12 @@ pub struct Config {
     pub host: String,
     /// Hosts with the same name here form a pod.
     pub pod: String,
-    /// The network interface for TCP. Otherwise it is the one that leads to the root.
+    /// The network interface for TCP. Otherwise each peer finds one that works.
     pub ifname: Option<String>,
+    /// The one address at which peers are told to call this rank.
+    pub address: Option<IpAddr>,
+    /// The TCP ports that this rank may listen on.
+    pub ports: Option<RangeInclusive<u16>>,
     /// How ranks exchange bytes.
     pub transport: Transport,
     /// Whether peers on this host may read large messages straight out of ordinary buffers.
@@ -81,9 +88,16 @@ pub struct Config {
     /// How much the front ends log. The library itself only emits `tracing` events.
     pub log: tracing::Level,
     templates: Vec<Arc<dyn Template>>,
+    pub(crate) launcher: Option<Launcher>,
 }
 
 impl Config {
+    /// The launcher from which [`from_env`](Self::from_env) took the rank and the size: `torchrun`,
+    /// `Open MPI`, `PMI` or `Slurm`.
+    pub fn launcher(&self) -> Option<&'static str> {
+        self.launcher.as_ref().map(Launcher::name)
+    }
+
     /// Adds a template, which is then priced like the others and can be forced by its name. It
     /// replaces one of the same name. All ranks must register the same, in the same order.
     ///
@@ -111,6 +125,8 @@ impl Default for Config {
             host: String::new(),
             pod: String::new(),
             ifname: None,
+            address: None,
+            ports: None,
             transport: Transport::Auto,
             single_copy: None,
             rdma_device: rdma.devices,
@@ -126,6 +142,7 @@ impl Default for Config {
             timeout: Duration::from_secs(1800),
             log: tracing::Level::WARN,
             templates: rankwise_templates::built_in(),
+            launcher: None,
         }
     }
 }

@@ -2,9 +2,12 @@
 
 use std::ffi::OsString;
 use std::fmt::Display;
+use std::net::IpAddr;
+use std::ops::RangeInclusive;
 use std::str::FromStr;
 use std::time::Duration;
 
+use rankwise_cluster::Launcher;
 use rankwise_topology::MAX_RANKS;
 
 use crate::{Config, Error, Result, Secret, Transport};
@@ -30,27 +33,28 @@ impl Setting {
     pub const ALL: &[Self] = &[
         Self {
             name: "RANK",
-            default: "0",
+            default: "the launcher's, or 0",
             meaning: "This process's rank, from 0.",
             apply: |config, text| number(text, 0, MAX_RANKS - 1).map(|it| config.rank = it),
         },
         Self {
             name: "SIZE",
-            default: "1",
+            default: "the launcher's, the rank table's, or 1",
             meaning: "The number of ranks, up to 1,048,576.",
             apply: |config, text| number(text, 1, MAX_RANKS).map(|it| config.size = it),
         },
         Self {
             name: "ROOT",
-            default: "none",
+            default: "the launcher's or the rank table's",
             meaning: "Where rank 0 listens: `host:port`, or `@name` for a job on one host.",
             apply: |config, text| parse(text).map(|it| config.root = Some(it)),
         },
         Self {
             name: "SECRET",
             default: "none",
-            meaning: "What each connection must prove that it knows. Without it, a job with a \
-                      `host:port` root is open to its network. Traffic is not encrypted.",
+            meaning: "What each connection must prove that it knows. Without it or a secret from \
+                      the launcher, a job is open to its network while it starts. Traffic is not \
+                      encrypted.",
             apply: |config, text| {
                 config.secret = Secret::new(text);
                 Ok(())
@@ -70,9 +74,23 @@ impl Setting {
         },
         Self {
             name: "IFNAME",
-            default: "the way to the root",
+            default: "one that works",
             meaning: "The network interface for TCP, over which RDMA is set up too.",
             apply: |config, text| parse(text).map(|it| config.ifname = Some(it)),
+        },
+        Self {
+            name: "ADDRESS",
+            default: "all of the host's",
+            meaning: "The IP address at which peers are told to call this rank. Behind NAT it \
+                      needn't be the host's own.",
+            apply: |config, text| ip(text).map(|it| config.address = Some(it)),
+        },
+        Self {
+            name: "PORTS",
+            default: "any free port",
+            meaning: "The TCP ports that ranks may listen on, as in `40000-40100`. Each rank of a \
+                      host takes one.",
+            apply: |config, text| ports(text).map(|it| config.ports = Some(it)),
         },
         Self {
             name: "TRANSPORT",
@@ -159,7 +177,8 @@ impl Setting {
         Self {
             name: "RANK_TABLE",
             default: "none",
-            meaning: "A rank table, which gives each rank's `HOST`, `POD` and network address.",
+            meaning: "A rank table, which gives each rank's `HOST`, `POD` and `ADDRESS`, and the \
+                      job's `SIZE` and `ROOT`.",
             apply: |config, text| parse(text).map(|it| config.rank_table = Some(it)),
         },
         Self {
@@ -178,12 +197,16 @@ impl Setting {
 }
 
 impl Config {
-    /// The defaults, changed by the `RANKWISE_*` variables that are set.
+    /// The defaults, changed by the `RANKWISE_*` variables that are set. Unless those give the
+    /// rank or the size, both come from the [launcher](Self::launcher), if there is one.
     pub fn from_env() -> Result<Self> {
-        Self::from_variables(|name| std::env::var_os(format!("{PREFIX}{name}")))
+        Self::from_variables(|name| std::env::var_os(format!("{PREFIX}{name}")), Launcher::detect)
     }
 
-    fn from_variables(variable: impl Fn(&str) -> Option<OsString>) -> Result<Self> {
+    fn from_variables(
+        variable: impl Fn(&str) -> Option<OsString>,
+        launcher: impl FnOnce() -> rankwise_cluster::Result<Option<Launcher>>,
+    ) -> Result<Self> {
         let mut config = Self::default();
         let mut given = Vec::new();
         for &Setting { name, apply, .. } in Setting::ALL {
@@ -197,14 +220,22 @@ impl Config {
                 given.push(name);
             }
         }
-        // Or each rank would quietly be a job of its own, or all would be rank 0.
         match ["RANK", "SIZE"].map(|name| given.contains(&name)) {
-            [true, false] => Err(Error::setting("SIZE", "it is not set, though RANKWISE_RANK is")),
-            [false, true] if config.size > 1 => {
-                Err(Error::setting("RANK", "it is not set, though RANKWISE_SIZE is"))
+            [false, false] => config.launcher = launcher().map_err(Error::Launcher)?,
+            // Or each rank would quietly be a job of its own, or all would be rank 0.
+            [true, false] => {
+                let unset = || Error::setting("SIZE", "it is not set, though RANKWISE_RANK is");
+                config.size = config.read_rank_table()?.ok_or_else(unset)?.ranks().len();
             }
-            _ => Ok(config),
+            [false, true] if config.size > 1 => {
+                return Err(Error::setting("RANK", "it is not set, though RANKWISE_SIZE is"));
+            }
+            _ => {}
         }
+        if let Some(launcher) = &config.launcher {
+            (config.rank, config.size) = (launcher.rank(), launcher.size());
+        }
+        Ok(config)
     }
 }
 
@@ -215,6 +246,22 @@ fn parse<T: FromStr<Err: ToString>>(text: &str) -> Parsed<T> {
 fn number<T: FromStr + PartialOrd + Display>(text: &str, least: T, most: T) -> Parsed<T> {
     let number = text.parse().ok().filter(|number| least <= *number && *number <= most);
     number.ok_or_else(|| format!("write a whole number from {least} to {most}"))
+}
+
+fn ip(text: &str) -> Parsed<IpAddr> {
+    let ip = text.trim_matches(['[', ']']).parse().ok();
+    ip.filter(|ip: &IpAddr| !ip.is_unspecified()).ok_or_else(|| {
+        "write an IP address that peers can call, without a port, as in 10.0.0.7 or fd00::7".into()
+    })
+}
+
+fn ports(text: &str) -> Parsed<RangeInclusive<u16>> {
+    let ends = ["-", ":", "..", " "].iter().find_map(|between| text.split_once(between));
+    let (first, last) = ends.unwrap_or((text, text));
+    match [first, last].map(|end| end.trim().parse()) {
+        [Ok(first @ 1..), Ok(last)] if first <= last => Ok(first..=last),
+        _ => Err("write the first and last port, from 1 to 65535, as in 40000-40100".into()),
+    }
 }
 
 fn seconds(text: &str) -> Parsed<Duration> {
@@ -243,9 +290,17 @@ mod tests {
     use super::*;
 
     fn read(variables: &[(&str, &str)]) -> Result<Config> {
-        Config::from_variables(|name| {
-            variables.iter().find(|it| it.0 == name).map(|it| it.1.into())
-        })
+        let variable = |name: &str| variables.iter().find(|it| it.0 == name).map(|it| it.1.into());
+        Config::from_variables(variable, || Ok(None))
+    }
+
+    #[test]
+    fn ports_and_addresses_read_as_other_programs_write_them() {
+        for text in ["400-410", "400 - 410", "400:410", "400..410", "400 410"] {
+            assert_eq!(read(&[("PORTS", text)]).unwrap().ports, Some(400..=410), "{text}");
+        }
+        assert_eq!(read(&[("PORTS", "400")]).unwrap().ports, Some(400..=400));
+        assert_eq!(read(&[("ADDRESS", "[fd00::7]")]).unwrap().address, "fd00::7".parse().ok());
     }
 
     #[test]
@@ -271,6 +326,11 @@ mod tests {
             ("SIZE", "0"),
             ("SIZE", "99999999"),
             ("ROOT", "node1"),
+            ("ADDRESS", "0.0.0.0"),
+            ("ADDRESS", "10.0.0.7:80"),
+            ("PORTS", "410-400"),
+            ("PORTS", "0-10"),
+            ("PORTS", "400,410"),
             ("TRANSPORT", "udp"),
             ("SINGLE_COPY", "maybe"),
             ("TIMEOUT", "0"),

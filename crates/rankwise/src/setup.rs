@@ -1,14 +1,17 @@
 //! Turns a [`Config`] into what each layer below needs.
 
-use std::path::Path;
+use std::net::SocketAddr;
 
-use rankwise_cluster::{Layout, Ticket};
+use rankwise_cluster::{Layout, Network, Root, Ticket};
 use rankwise_executor::Selector;
 use rankwise_schedule::Model;
-use rankwise_topology::{Costs, RankTable};
+use rankwise_topology::{Costs, RankEntry, RankTable};
 use rankwise_transport::Options;
 
 use crate::{Config, Error, Nic, Result, Topology, Transport};
+
+/// Where rank 0 listens if its rank table gives it an address and no port.
+const TABLE_PORT: u16 = 29512;
 
 impl Config {
     /// The selector that a job with these settings would have on a cluster of real hosts, with a
@@ -63,22 +66,24 @@ impl Config {
         options
     }
 
-    /// `None` for a group of one, which meets no one.
-    pub(crate) fn ticket(&self) -> Result<Option<Ticket>> {
-        let table = self.rank_table.as_ref().map(|path| self.read_rank_table(path)).transpose()?;
-        if self.size == 1 {
+    /// `None` for a group of one, which meets no one. `root` overrides the settings.
+    pub(crate) fn ticket(&self, root: Option<Root>) -> Result<Option<Ticket>> {
+        let table = self.fitting_rank_table()?;
+        // An id has listeners, which the meeting closes.
+        if self.size == 1 && !matches!(root, Some(Root::Id(_))) {
             return Ok(None);
         }
         let missing = || Error::setting("ROOT", "it is not set, and several ranks need it to meet");
-        let mut ticket = Ticket::new(self.rank, self.size, self.root.clone().ok_or_else(missing)?);
+        let root = root.or_else(|| self.root_by(table.as_ref())).ok_or_else(missing)?;
+        let mut ticket = Ticket::new(self.rank, self.size, root);
         ticket.secret = self.secret.clone();
         (ticket.host, ticket.pod) = (self.host.clone(), self.pod.clone());
-        if let Some(entry) = table.as_ref().map(|table| &table.ranks()[self.rank]) {
+        let entry = table.as_ref().map(|table| &table.ranks()[self.rank]);
+        if let Some(entry) = entry {
             (ticket.host, ticket.pod) = (entry.host.clone(), entry.pod.clone().unwrap_or_default());
-            ticket.address = entry.address;
         }
         ticket.network_only = self.transport.is_network();
-        ticket.interface = self.ifname.clone();
+        ticket.network = self.network(entry);
         ticket.timeout = self.timeout;
 
         // All that the choice of a template depends on.
@@ -106,18 +111,42 @@ impl Config {
             .map_err(|why| Error::setting("TUNING", why))
     }
 
-    fn read_rank_table(&self, path: &Path) -> Result<RankTable> {
-        let table = RankTable::read(path).map_err(|why| Error::setting("RANK_TABLE", why))?;
-        match table.ranks().len() {
-            listed if listed == self.size => Ok(table),
-            listed => {
-                let problem = format!(
-                    "{} lists {listed} ranks, but the size is {}",
-                    path.display(),
-                    self.size
-                );
+    /// The first way to meet that there is. A launcher that has none comes last, and says why.
+    fn root_by(&self, table: Option<&RankTable>) -> Option<Root> {
+        let listed = || {
+            let first = &table?.ranks()[0];
+            let address = SocketAddr::new(first.address?, first.host_port.unwrap_or(TABLE_PORT));
+            address.to_string().parse().ok().map(Root::Address)
+        };
+        match (&self.root, &self.launcher) {
+            (Some(address), _) => Some(Root::Address(address.clone())),
+            (None, Some(launcher)) if launcher.can_meet() => Some(Root::Launcher(launcher.clone())),
+            (None, launcher) => listed().or_else(|| launcher.clone().map(Root::Launcher)),
+        }
+    }
+
+    /// Where this rank listens, if the rank table has this `entry` for it.
+    pub(crate) fn network(&self, entry: Option<&RankEntry>) -> Network {
+        let listed = entry.and_then(|entry| entry.address).filter(|_| self.ifname.is_none());
+        let mut network = Network::default();
+        (network.interface, network.ports) = (self.ifname.clone(), self.ports.clone());
+        network.address = self.address.or(listed);
+        network
+    }
+
+    pub(crate) fn read_rank_table(&self) -> Result<Option<RankTable>> {
+        let table = self.rank_table.as_ref().map(RankTable::read).transpose();
+        table.map_err(|why| Error::setting("RANK_TABLE", why))
+    }
+
+    fn fitting_rank_table(&self) -> Result<Option<RankTable>> {
+        match (self.read_rank_table()?, &self.rank_table) {
+            (Some(table), Some(path)) if table.ranks().len() != self.size => {
+                let (path, listed, size) = (path.display(), table.ranks().len(), self.size);
+                let problem = format!("{path} lists {listed} ranks, but the size is {size}");
                 Err(Error::setting("RANK_TABLE", problem))
             }
+            (table, _) => Ok(table),
         }
     }
 }

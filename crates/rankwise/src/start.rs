@@ -1,12 +1,13 @@
 //! Joining a job.
 
 use std::io;
+use std::sync::Arc;
 use std::task::{Poll, Waker};
 
-use rankwise_cluster::{Layout, Member};
+use rankwise_cluster::{Layout, Member, Root};
 use rankwise_transport::{Connector, InProcess, Route, Socket};
 
-use crate::{Communicator, Config, Error, Result, Topology, network};
+use crate::{Communicator, Config, Error, JobId, Result, Store, Topology, network};
 
 /// Lets the transport reach peers through the control plane.
 struct Dialler(Member);
@@ -17,8 +18,19 @@ impl Connector for Dialler {
     }
 }
 
+impl Config {
+    /// Starts listening as rank 0 of a job to come, and gives the id by which all its ranks
+    /// [join](Communicator::from_id). Rank 0 must join from this process.
+    pub fn new_job_id(&self) -> Result<JobId> {
+        let table = self.read_rank_table()?;
+        let network = self.network(table.as_ref().and_then(|table| table.ranks().get(self.rank)));
+        JobId::new(&network).map_err(|cause| Error::Start { rank: self.rank, cause })
+    }
+}
+
 impl Communicator {
-    /// Joins the job that the `RANKWISE_*` variables describe. Without them it is a group of one.
+    /// Joins the job that the `RANKWISE_*` variables describe, or else the one that torchrun,
+    /// `mpiexec`, `mpirun` or `srun` has started. Without any, it is a group of one.
     pub fn from_env() -> Result<Self> {
         Self::new(&Config::from_env()?)
     }
@@ -27,6 +39,37 @@ impl Communicator {
     ///
     /// In a job of several ranks this raises the process's soft limit on open files to the hard one.
     pub fn new(config: &Config) -> Result<Self> {
+        Self::join(config, None)
+    }
+
+    /// As [`new`](Self::new), but the ranks meet by an id that the program has passed round.
+    ///
+    /// ```
+    /// use rankwise::{Communicator, Config};
+    ///
+    /// let mut config = Config::default();
+    /// # config.ifname = Some("lo".into());
+    /// config.size = 2;
+    /// let text = config.new_job_id()?.to_text();
+    /// let ranks = [0, 1].map(|rank| {
+    ///     let (mut config, id) = (config.clone(), text.parse().unwrap());
+    ///     config.rank = rank;
+    ///     std::thread::spawn(move || Communicator::from_id(&config, &id)?.barrier())
+    /// });
+    /// ranks.into_iter().try_for_each(|rank| rank.join().unwrap())?;
+    /// # Ok::<(), rankwise::Error>(())
+    /// ```
+    pub fn from_id(config: &Config, id: &JobId) -> Result<Self> {
+        Self::join(config, Some(Root::Id(id.clone())))
+    }
+
+    /// As [`new`](Self::new), but the ranks meet through the program's own key-value store, which
+    /// is dropped before this returns.
+    pub fn from_store(config: &Config, store: impl Store + 'static) -> Result<Self> {
+        Self::join(config, Some(Root::Store(Arc::new(store))))
+    }
+
+    fn join(config: &Config, root: Option<Root>) -> Result<Self> {
         let &Config { rank, size, .. } = config;
         if rank >= size {
             return Err(Error::setting("RANK", format!("it is {rank}, but the size is {size}")));
@@ -34,11 +77,11 @@ impl Communicator {
         // Wrong settings are refused before the other ranks are waited for.
         let alone = Layout::on_one_machine(Topology::one_host(1), 1.0);
         config.selector_without_rdma(&alone)?;
-        let Some(ticket) = config.ticket()? else {
+        let Some(ticket) = config.ticket(root)? else {
             let connector = InProcess::connectors(1, |_, _| Route::SharedMemory).remove(0);
             return Self::assemble(config, rank, connector, &alone, None);
         };
-        // Each peer takes a few descriptors. If the limit stays low, the link that meets it says so.
+        // Each peer takes a few descriptors. If the limit stays too low, joining says so.
         let _ = rankwise_platform::host::raise_descriptor_limit();
         let mut attempt = Err(String::new());
         let report = |layout: &Layout| {

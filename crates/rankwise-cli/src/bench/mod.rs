@@ -19,7 +19,7 @@ use std::process::ExitCode;
 
 use anyhow::{Context, Result, ensure};
 use rankwise::schedule::Volume;
-use rankwise::{Communicator, Config, Request, Topology, Transport};
+use rankwise::{Communicator, Config, Query, Topology, Transport};
 
 pub(crate) use self::args::Args;
 use self::call::Place;
@@ -34,7 +34,7 @@ impl Args {
     pub(crate) fn execute(self) -> Result<ExitCode> {
         let ranks = hosts::agreed_ranks(self.ranks, self.hosts.as_ref())?;
         let config = self.config()?;
-        if launch::is_rank() {
+        if launch::is_rank(&config, ranks.unwrap_or(1)) {
             self.join(&config, ranks)
         } else {
             self.launch(&config, ranks.unwrap_or(DEFAULT_RANKS))
@@ -62,7 +62,7 @@ impl Args {
         }
         let hosts = self.hosts.as_ref().map(|hosts| hosts.topology.clone());
         let selector = config.selector(hosts.unwrap_or_else(|| Topology::one_host(ranks)))?;
-        selector.select(&Request::new(self.collective, Volume::new(1, 1)))?;
+        selector.select(&Query::new(self.collective, Volume::new(1, 1)))?;
 
         Job::of_this_command(ranks, self.hosts)?.run()
     }

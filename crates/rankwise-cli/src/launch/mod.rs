@@ -27,6 +27,7 @@ use anyhow::{Context, Result};
 use nix::sys::prctl;
 use nix::sys::signal::kill;
 use nix::unistd::{Pid, getpgid, getpgrp};
+use rankwise::Config;
 
 use self::signals::Signals;
 pub(crate) use self::supervisor::Supervise;
@@ -56,9 +57,15 @@ pub(crate) struct Job {
     pub(crate) command: Vec<OsString>,
 }
 
-/// Whether this process was started as a rank of some job.
-pub(crate) fn is_rank() -> bool {
-    env::var_os("RANKWISE_RANK").is_some_and(|rank| !rank.is_empty())
+/// Whether this process was started as a rank of some job, which it is then to join.
+///
+/// Another launcher's job of one, such as the shell of `srun --pty`, is no reason to go without
+/// the peers that a command `needs`.
+pub(crate) fn is_rank(config: &Config, needs: usize) -> bool {
+    match config.launcher() {
+        Some(_) => config.size > 1 || needs <= 1,
+        None => env::var_os("RANKWISE_RANK").is_some_and(|rank| !rank.is_empty()),
+    }
 }
 
 impl Job {

@@ -47,7 +47,7 @@ impl Args {
         if config.transport == Transport::Shm {
             config.transport = Transport::Auto;
         }
-        if launch::is_rank() {
+        if launch::is_rank(&config, 2) {
             return self.join(&config);
         }
         let hosts = self.hosts.map_or_else(|| DEFAULT_HOSTS.parse(), Ok)?;

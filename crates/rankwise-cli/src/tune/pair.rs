@@ -1,10 +1,9 @@
 //! Two ranks of a job that meet in a communicator of their own, so that no third has a part in
 //! what they measure.
 
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, ToSocketAddrs, UdpSocket};
 use std::{fmt, fs};
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use nix::sched::{CpuSet, sched_getaffinity, sched_setaffinity};
 use nix::unistd::Pid;
 use rankwise::topology::{Level, RankTable};
@@ -67,13 +66,16 @@ impl<'a> Pair<'a> {
         measure: fn(&Communicator) -> Result<T>,
     ) -> Result<T> {
         let (job, leader) = (self.job, self.ranks[0]);
-        let root = if job.rank() == leader { self.free_address()? } else { String::new() };
+        let root = if job.rank() == leader { self.invitation()? } else { String::new() };
         let root = text_of(job, leader, &root)?;
 
         let mut found = T::zeroed();
         if let Some(rank) = self.ranks.iter().position(|&rank| rank == job.rank()) {
             let mut config = self.config.clone();
-            (config.rank, config.size, config.root) = (rank, 2, Some(root.parse()?));
+            (config.rank, config.size, config.root) = (rank, 2, root.parse().ok());
+            let table = config.rank_table.as_ref().map(RankTable::read).transpose()?;
+            let listed = table.and_then(|table| table.ranks()[job.rank()].address);
+            config.address = config.address.or(listed.filter(|_| config.ifname.is_none()));
             (config.host, config.rank_table) =
                 (job.topology().host_of(job.rank()).to_string(), None);
             let is_tcp = self.level != Level::Host && job.nic().is_none();
@@ -84,29 +86,22 @@ impl<'a> Pair<'a> {
                 Seating::Together => self.cores[0],
             };
             // They are seated before they meet, which is when they learn whether they are crowded.
-            found = on_core(core, || measure(&Communicator::new(&config)?))??;
+            found = on_core(core, || match root.parse() {
+                Ok(id) => measure(&Communicator::from_id(&config, &id)?),
+                Err(_) => measure(&Communicator::new(&config)?),
+            })??;
         }
         value_of(job, leader, found)
     }
 
-    /// Where this rank can listen for the other, on the network that the job uses.
-    fn free_address(&self) -> Result<String> {
-        let job_root = self.config.root.as_ref().context("the job has no root")?.to_string();
-        if self.level == Level::Host || job_root.starts_with('@') {
+    /// Where this rank will wait for the other: a local address if that will do, or else an id.
+    fn invitation(&self) -> Result<String> {
+        let is_local_job =
+            self.config.root.as_ref().is_some_and(|it| it.to_string().starts_with('@'));
+        if self.level == Level::Host || is_local_job {
             return Ok(format!("@rankwise-tune-{:016x}", getrandom::u64()?));
         }
-        let table = self.config.rank_table.as_ref().map(RankTable::read).transpose()?;
-        let listed = table.and_then(|table| table.ranks()[self.job.rank()].address);
-        let ip = listed.map_or_else(|| address_towards(&job_root), Ok)?;
-        let free = TcpListener::bind((ip, 0)).with_context(|| format!("can't listen at {ip}"))?;
-        let address = free.local_addr()?;
-        Ok(match job_root.rsplit_once(':') {
-            // A host's own name often leads to loopback there, and to the network elsewhere.
-            Some((name, _)) if self.job.rank() == 0 && listed.is_none() => {
-                format!("{name}:{}", address.port())
-            }
-            _ => address.to_string(),
-        })
+        Ok(self.config.new_job_id()?.to_text())
     }
 }
 
@@ -132,16 +127,6 @@ fn ranks_at(level: Level, topology: &Topology) -> Option<[usize; 2]> {
         Level::Pod => Some(first_two(pods)?.map(|host| hosts[host][0])),
         Level::Cluster => Some(pods.first_chunk()?.each_ref().map(|pod| hosts[pod[0]][0])),
     }
-}
-
-/// This host's address on the way to `root`. Connecting a UDP socket sends nothing.
-fn address_towards(root: &str) -> Result<IpAddr> {
-    let root = root.to_socket_addrs()?.next().with_context(|| format!("{root} has no address"))?;
-    let any =
-        if root.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() };
-    let socket = UdpSocket::bind(SocketAddr::new(any, 0))?;
-    socket.connect(root)?;
-    Ok(socket.local_addr()?.ip())
 }
 
 /// Binds this process to `core` for the time of `work`.

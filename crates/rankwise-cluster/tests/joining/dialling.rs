@@ -11,7 +11,7 @@ use rankwise_platform::{Bell, Interest, Sleeper, Socket};
 use crate::job::{PATIENCE, at_each_root, join_all};
 
 /// Asks again only when woken, as a lane does.
-fn connect(member: &Member, peer: usize) -> io::Result<Socket> {
+pub(crate) fn connect(member: &Member, peer: usize) -> io::Result<Socket> {
     let bell = Arc::new(Bell::new()?);
     let start = Instant::now();
     loop {
@@ -64,7 +64,7 @@ fn ranks_on_one_host_get_a_local_socket_and_others_tcp() {
 fn tcp_can_be_asked_for_on_one_host_and_on_a_named_interface() {
     for mut tickets in at_each_root::<3>() {
         tickets.iter_mut().for_each(|ticket| ticket.network_only = true);
-        tickets[1].interface = Some("lo".into());
+        tickets[1].network.interface = Some("lo".into());
         let members = join_all(tickets);
         assert!(pairs(3).all(|(low, high)| !is_linked_locally(&members, low, high)));
     }

@@ -3,7 +3,7 @@
 use std::thread;
 use std::time::Duration;
 
-use crate::job::{Joining, at_each_root, fail_all, join_all, local_root, start, tickets};
+use crate::job::{Joining, address, at_each_root, fail_all, join_all, local_root, start, tickets};
 
 /// Rank 0 gave up for `reason`, and told the others.
 #[track_caller]
@@ -63,7 +63,7 @@ fn the_ranks_that_never_came_are_listed() {
 fn a_root_that_never_came_is_named() {
     for [_, mut guest] in at_each_root() {
         guest.timeout = Duration::from_millis(100);
-        let expected = format!("could not reach rank 0 at {}: ", guest.root);
+        let expected = format!("could not reach rank 0 at {}: ", address(&guest));
         let failure = start(guest).failure();
         assert!(failure.starts_with(&expected), "{failure}");
     }
@@ -75,6 +75,25 @@ fn two_processes_with_one_rank_are_both_told() {
         let failures = fail_all([root, twin.clone(), twin]);
         assert_all_told(&failures, "two processes say that they are rank 1");
     }
+}
+
+#[test]
+fn two_processes_with_rank_0_are_both_told() {
+    for [root, _] in at_each_root() {
+        let failures = fail_all([root.clone(), root]);
+        assert_eq!(failures, ["two processes say that they are rank 0"; 2]);
+    }
+}
+
+#[test]
+fn a_range_with_too_few_ports_is_named_on_all_ranks() {
+    let mut tickets = tickets::<2>(local_root());
+    let taken = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+    let port = taken.local_addr().unwrap().port();
+    tickets.iter_mut().for_each(|ticket| ticket.network_only = true);
+    tickets[0].network.ports = Some(port..=port);
+    let reason = format!("could not listen on 127.0.0.1 at a port in {port}-{port}: all are taken");
+    assert_all_told(&fail_all(tickets), &reason);
 }
 
 #[test]
@@ -107,9 +126,9 @@ fn a_rank_beyond_the_size_is_refused_at_once() {
 fn an_unknown_interface_is_named_beside_the_known_ones() {
     let mut tickets = tickets::<3>(local_root());
     tickets.iter_mut().for_each(|ticket| ticket.network_only = true);
-    tickets[1].interface = Some("nonesuch0".into());
+    tickets[1].network.interface = Some("nonesuch0".into());
     let [root, culprit, bystander] = fail_all(tickets);
     assert!(culprit.starts_with(r#"could not use the interface "nonesuch0""#), "{culprit}");
     assert!(culprit.contains("lo (127.0.0.1)"), "{culprit}");
-    assert_all_told(&[root, bystander], "could not hear from rank 1");
+    assert_all_told(&[root, bystander], &format!("rank 1 gave up: {culprit}"));
 }

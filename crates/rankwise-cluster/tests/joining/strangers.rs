@@ -1,24 +1,57 @@
 //! Callers that don't belong to the job neither get in nor hold it up.
 
-use std::io::{Read, Write};
-use std::net::TcpStream;
-use std::thread;
-use std::time::{Duration, Instant};
+use std::io::{ErrorKind, Read, Write};
+use std::net::{TcpListener, TcpStream};
+use std::time::Duration;
 
-use rankwise_cluster::{Address, Secret};
+use rankwise_cluster::{Root, Secret, Ticket};
 
-use crate::job::{PATIENCE, at_each_root, start, tcp_root, tickets};
+use crate::dialling::connect;
+use crate::job::{
+    Joining, PATIENCE, address, at_each_root, join_all, local_root, start, tcp_root, tickets,
+    wait_until,
+};
 
-/// Connects to a root as soon as it listens, and says `bytes`.
-fn call(root: &Address, bytes: &[u8]) -> TcpStream {
-    let start = Instant::now();
-    loop {
-        match TcpStream::connect(root.to_string()) {
-            Ok(mut stream) => return stream.write_all(bytes).map(|()| stream).unwrap(),
-            Err(cause) => assert!(start.elapsed() < PATIENCE, "{cause}"),
-        }
-        thread::sleep(Duration::from_millis(5));
-    }
+/// Connects as soon as someone listens, and says `bytes`.
+fn call(address: &impl ToString, bytes: &[u8]) -> TcpStream {
+    let mut stream = None;
+    wait_until(|| {
+        stream = TcpStream::connect(address.to_string()).ok();
+        stream.is_some()
+    });
+    let mut stream = stream.unwrap();
+    stream.set_read_timeout(Some(PATIENCE)).and_then(|()| stream.write_all(bytes)).unwrap();
+    stream
+}
+
+/// How rank 1 of 2 begins.
+fn greeting() -> Vec<u8> {
+    [&b"rankwise"[..], [2, 1, 2].map(u64::to_le_bytes).as_flattened(), &[7; 16]].concat()
+}
+
+/// Strangers of each kind, and more than a door lets wait. A rank would give up on the job before
+/// it gave up on one of them.
+fn crowd(address: &impl ToString) -> Vec<TcpStream> {
+    let greeting = greeting();
+    let speeches: [&[u8]; 5] = [b"", b"ran", b"GET / HTTP/1.1\r\n\r\n", &[0xff; 4096], &greeting];
+    drop(call(address, b""));
+    speeches.iter().cycle().take(200).map(|speech| call(address, speech)).collect()
+}
+
+/// Has `ticket` listen for peers at a known address, and gives that.
+fn pin(ticket: &mut Ticket) -> String {
+    let [place] = tickets(tcp_root());
+    let place: std::net::SocketAddr = address(&place).to_string().parse().unwrap();
+    ticket.network.address = Some(place.ip());
+    ticket.network.ports = Some(place.port()..=place.port());
+    place.to_string()
+}
+
+fn over_tcp() -> [Ticket; 2] {
+    tickets(local_root()).map(|mut ticket| {
+        ticket.network_only = true;
+        ticket
+    })
 }
 
 #[test]
@@ -31,37 +64,72 @@ fn a_rank_with_another_secret_is_told_so_and_takes_no_seat() {
             let failure = start(impostor).failure();
             assert!(failure.ends_with("it has another secret, so another job"), "{failure}");
         }
-        start(guest).member();
-        root.member();
+        _ = [start(guest), root].map(Joining::member);
     }
 }
 
 #[test]
-fn silent_and_babbling_strangers_delay_no_one() {
-    let [root, guest] = tickets(tcp_root());
-    let root = start(root);
-    // Rank 0 would give up on the job before it gave up on one of these.
-    let speeches: [&[u8]; 4] = [b"", b"GET / HTTP/1.1\r\n\r\n", &[0xff; 4096], b"rankwise/1\r\n"];
-    let _strangers = speeches.map(|speech| call(&guest.root, speech));
-    drop(call(&guest.root, b""));
-    start(guest).member();
-    root.member();
+fn rank_0_tells_which_of_the_absent_had_another_secret() {
+    let [mut root, _, mut impostor] = tickets(tcp_root());
+    (root.timeout, impostor.secret) = (Duration::from_secs(3), Secret::new("open barley"));
+    let [failure, _] = [root, impostor].map(start).map(Joining::failure);
+    let expected = "ranks [1, 2] did not arrive within 3s; [2] called with another secret";
+    assert!(failure.starts_with(expected), "{failure}");
 }
 
 #[test]
-fn the_roots_own_proof_does_not_admit_a_caller() {
+fn a_crowd_at_the_root_delays_no_one_and_is_kept_small() {
     let [root, guest] = tickets(tcp_root());
     let root = start(root);
-    let greeting = [&b"rankwise/1\r\n"[..], &1u64.to_le_bytes(), &[7; 16]].concat();
-    let mut mirror = call(&guest.root, &greeting);
-    mirror.set_read_timeout(Some(PATIENCE)).unwrap();
-    let mut nonce_and_proof = [0; 48];
-    mirror.read_exact(&mut nonce_and_proof).unwrap();
-    mirror.write_all(&nonce_and_proof[16..]).unwrap();
-    assert_eq!(mirror.read(&mut [0]).unwrap(), 0, "it is shown the door");
+    let mut strangers = crowd(address(&guest));
+    assert_eq!(strangers[0].read(&mut [0]).unwrap(), 0, "the oldest silent one makes room");
+    _ = [start(guest), root].map(Joining::member);
+}
 
-    start(guest).member();
-    root.member();
+#[test]
+fn a_crowd_at_a_peer_delays_no_link() {
+    let mut tickets = over_tcp();
+    let place = pin(&mut tickets[0]);
+    let [low, high] = join_all(tickets);
+    let _strangers = crowd(&place);
+    connect(&high, 0).and(connect(&low, 1)).unwrap();
+}
+
+#[test]
+fn a_rank_of_an_earlier_attempt_gets_no_link() {
+    let mut tickets = over_tcp();
+    pin(&mut tickets[0]);
+    let [gone, straggler] = join_all(tickets.clone());
+    drop(gone);
+    let [low, high] = join_all(tickets);
+    let failure = connect(&straggler, 0).unwrap_err().to_string();
+    assert!(failure.ends_with("it has another secret, so another job"), "{failure}");
+    connect(&high, 0).and(connect(&low, 1)).unwrap();
+}
+
+#[test]
+fn a_caller_without_the_secret_gets_no_proof_to_try_guesses_on() {
+    let [root, guest] = tickets(tcp_root());
+    let root = start(root);
+    let mut stranger = call(address(&guest), &[greeting(), vec![1; 32]].concat());
+    let mut heard = Vec::new();
+    stranger.read_to_end(&mut heard).unwrap();
+    assert_eq!(heard[32..], [0; 32], "after the challenge comes a refusal");
+    _ = [start(guest), root].map(Joining::member);
+}
+
+#[test]
+fn a_callers_own_proof_does_not_pass_for_the_roots() {
+    let mirror = TcpListener::bind("127.0.0.1:0").unwrap();
+    let root = Root::Address(mirror.local_addr().unwrap().to_string().parse().unwrap());
+    let [_, guest] = tickets(root);
+    let guest = start(guest);
+    let (mut stream, mut heard) = (mirror.accept().unwrap().0, [0; 48 + 32]);
+    stream.write_all(&greeting()[..32]).and_then(|()| stream.read_exact(&mut heard)).unwrap();
+    stream.write_all(&heard[48..]).unwrap();
+    assert!(guest.failure().ends_with("it has another secret, so another job"));
+    assert_eq!(stream.read_exact(&mut [0]).unwrap_err().kind(), ErrorKind::UnexpectedEof);
+    assert!(!heard.windows(11).any(|bytes| bytes == b"open sesame"));
 }
 
 #[test]

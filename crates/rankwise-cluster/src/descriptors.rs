@@ -1,0 +1,37 @@
+//! Whether the limit on open files is enough. A job that would meet it halfway doesn't start.
+
+use rankwise_platform::host;
+
+use crate::{Error, Result};
+
+/// Listeners, bells, the shared heap, and calls that are under way.
+const BASE: u64 = 32;
+/// What a peer on this host takes beyond its socket, to share memory and to be woken.
+const PER_NEIGHBOUR: u64 = 2;
+
+pub(crate) struct Allowance {
+    limit: u64,
+    /// The need with a socket to each peer, as rank 0 has at the meeting.
+    least: u64,
+}
+
+impl Allowance {
+    /// Checks what can be known before the ranks have met.
+    pub(crate) fn for_meeting(size: usize) -> Result<Self> {
+        let unknown = || Error::system("count this process's open files");
+        let limit = host::descriptor_limit().map_err(unknown())?;
+        let open = host::open_descriptors().map_err(unknown())?;
+        let allowance = Self { limit, least: open + BASE + size as u64 };
+        if allowance.least > limit {
+            // Asks for enough wherever the ranks turn out to be, so that one change will do.
+            allowance.check_links(size - 1)?;
+        }
+        Ok(allowance)
+    }
+
+    /// Checks that there is room for a link to each peer, when so many of them share memory.
+    pub(crate) fn check_links(&self, neighbours: usize) -> Result<()> {
+        let (need, limit) = (self.least + PER_NEIGHBOUR * neighbours as u64, self.limit);
+        if need > limit { Err(Error::Descriptors { need, limit }) } else { Ok(()) }
+    }
+}

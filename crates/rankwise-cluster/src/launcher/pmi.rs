@@ -1,0 +1,184 @@
+//! MPICH's Hydra and its kin, and a client of the PMI-1 text protocol on the socket `PMI_FD`.
+
+use std::collections::HashMap;
+use std::io::{self, BufRead, BufReader, Read};
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+use rankwise_platform::{Socket, socket};
+
+use super::{Launcher, Variables, Way, local_address, slurm};
+use crate::venue::{Pauses, Venue};
+use crate::{Error, JobId, Result, Ticket, wire};
+
+const KEY: &str = "rankwise-id";
+const LONGEST_LINE: u64 = 4096;
+/// The kind of error for a sound reply that says no.
+const DECLINED: io::ErrorKind = io::ErrorKind::NotFound;
+
+/// PMI serves a process once, so its later communicators meet where the first did.
+static VENUE: Mutex<Option<Result<Venue>>> = Mutex::new(None);
+
+pub(super) fn detect(variables: &Variables) -> Result<Option<Launcher>> {
+    let descriptor = variables.text("PMI_FD");
+    // Some of Slurm's plug-ins set the rank and offer no socket.
+    if descriptor.is_none() && slurm::is_in_step(variables) {
+        return Ok(None);
+    }
+    variables.launcher(["PMI_RANK", "PMI_SIZE"], |size| {
+        let one_host = match variables.number::<usize>("MPI_LOCALNRANKS")? {
+            Some(ranks_here) => ranks_here == size,
+            None => variables.text("SLURM_STEP_NUM_NODES").is_some_and(|nodes| nodes == "1"),
+        };
+        Ok(match variables.number("PMI_FD")? {
+            Some(descriptor) => Way::Pmi { descriptor, one_host },
+            None => Way::Missing("PMI_FD is not set, so the ranks need RANKWISE_ROOT".into()),
+        })
+    })
+}
+
+pub(super) fn venue(descriptor: i32, one_host: bool, ticket: &Ticket) -> Result<Venue> {
+    VENUE.lock().get_or_insert_with(|| agree(descriptor, one_host, ticket)).clone()
+}
+
+fn agree(descriptor: i32, one_host: bool, ticket: &Ticket) -> Result<Venue> {
+    let talking = || Error::system(format!("talk to the launcher on PMI_FD {descriptor}"));
+    let mut client = Client(Socket::Local(socket::inherited(descriptor).map_err(talking())?));
+    wire::set_limit(&client.0, ticket.timeout).map_err(talking())?;
+    let (job, has_names) = client.begin().map_err(talking())?;
+    let venue = if one_host {
+        Venue::At(local_address(&format!("PMI {job}")))
+    } else {
+        let made = (ticket.rank == 0).then(|| JobId::listen(&ticket.network, false)).transpose()?;
+        let (id, listeners) = made.unzip();
+        let shared = match has_names {
+            true => client.share_by_name(&job, id, ticket.timeout),
+            false => client.share_at_barrier(&job, id),
+        };
+        Venue::Id {
+            id: shared.map_err(Error::system("learn where rank 0 is through PMI"))?,
+            listeners,
+        }
+    };
+    // A launcher takes a process that ends without this for a crash.
+    client.ask("cmd=finalize", "finalize_ack").map_err(talking())?;
+    Ok(venue)
+}
+
+struct Client(Socket);
+
+/// A line's words of the form `name=value`.
+struct Reply(HashMap<String, String>);
+
+impl Reply {
+    fn take(mut self, name: &str) -> io::Result<String> {
+        self.0.remove(name).ok_or_else(|| wire::garbled(format!("its reply has no {name}")))
+    }
+}
+
+impl Client {
+    /// Gives the job's name, and whether the launcher has a name service, as Hydra's PMI 1.2 does.
+    fn begin(&mut self) -> io::Result<(String, bool)> {
+        let init = self.ask("cmd=init pmi_version=1 pmi_subversion=1", "response_to_init")?;
+        let has_names =
+            init.take("pmi_subversion").is_ok_and(|it| it.parse().is_ok_and(|it: u32| it >= 2));
+        Ok((self.ask("cmd=get_my_kvsname", "my_kvsname")?.take("kvsname")?, has_names))
+    }
+
+    /// Gives all ranks the `id` that rank 0 has. Rank 0 waits for no one here, so it can go on to
+    /// tell who is missing.
+    fn share_by_name(
+        &mut self,
+        job: &str,
+        id: Option<JobId>,
+        timeout: Duration,
+    ) -> io::Result<JobId> {
+        let service = format!("service={KEY}-{job}");
+        if let Some(id) = id {
+            let publish = format!("cmd=publish_name {service} port={}", id.to_text());
+            return self.ask(&publish, "publish_result").map(|_| id);
+        }
+        let (start, mut pauses) = (Instant::now(), Pauses::default());
+        while start.elapsed() < timeout {
+            match self.ask(&format!("cmd=lookup_name {service}"), "lookup_result") {
+                Err(cause) if cause.kind() == DECLINED => pauses.take(),
+                reply => return reply?.take("port")?.parse().map_err(io::Error::other),
+            }
+        }
+        Err(io::Error::other(format!("it did not arrive within {timeout:?}")))
+    }
+
+    /// The same with PMI 1.1, where a value crosses hosts only once all ranks have come.
+    fn share_at_barrier(&mut self, job: &str, id: Option<JobId>) -> io::Result<JobId> {
+        if let Some(id) = &id {
+            let put = format!("cmd=put kvsname={job} key={KEY} value={}", id.to_text());
+            self.ask(&put, "put_result")?;
+        }
+        self.ask("cmd=barrier_in", "barrier_out").map_err(|cause| match cause.kind() {
+            io::ErrorKind::TimedOut => {
+                io::Error::other("some ranks did not arrive in time, and PMI doesn't tell which")
+            }
+            _ => cause,
+        })?;
+        let reply = self.ask(&format!("cmd=get kvsname={job} key={KEY}"), "get_result")?;
+        reply.take("value")?.parse().map_err(io::Error::other)
+    }
+
+    /// Errors quote neither request nor reply, which may hold the secret.
+    fn ask(&mut self, request: &str, expected: &str) -> io::Result<Reply> {
+        let (stream, mut line) = (wire::stream(&mut self.0), String::new());
+        stream.write_all(format!("{request}\n").as_bytes())?;
+        // Nothing follows a reply until the next request, so reading ahead loses nothing.
+        BufReader::new(stream.take(LONGEST_LINE)).read_line(&mut line).map_err(wire::plainly)?;
+        if line.is_empty() {
+            return Err(wire::closed());
+        }
+        let words = line.split_whitespace().filter_map(|word| word.split_once('='));
+        let reply: HashMap<_, _> = words.map(|(name, value)| (name.into(), value.into())).collect();
+        let has = |name: &str| reply.get(name).map(String::as_str);
+        if !line.ends_with('\n') || has("cmd") != Some(expected) {
+            Err(wire::garbled(format!("its reply is no {expected}")))
+        } else if has("rc").is_some_and(|code| code != "0") {
+            Err(io::Error::new(DECLINED, format!("its {expected} reports a failure")))
+        } else {
+            Ok(Reply(reply))
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+    use crate::fuzzing::{damaged, hearing, seeded};
+
+    fn value_in(reply: &[u8]) -> io::Result<String> {
+        let (socket, _launcher) = hearing(reply);
+        Client(socket).ask("cmd=get", "get_result")?.take("value")
+    }
+
+    #[test]
+    fn only_a_whole_reply_of_success_gives_a_value() {
+        assert_eq!(value_in(b"cmd=get_result rc=0 msg=success value=hush\n").unwrap(), "hush");
+        let endless = format!("cmd=get_result value=hush{}\n", "h".repeat(5000));
+        let others = ["cmd=get_result rc=-1 value=hush\n", "cmd=other value=hush\n", ""];
+        for reply in others.into_iter().chain(["cmd=get_result value=hush", &endless]) {
+            assert!(!value_in(reply.as_bytes()).unwrap_err().to_string().contains("hush"));
+        }
+    }
+
+    proptest! {
+        #![proptest_config(seeded())]
+
+        #[test]
+        fn a_damaged_reply_gives_no_text_but_its_own(
+            reply in damaged(b"cmd=get_result rc=0 value=abc\n".to_vec()),
+        ) {
+            if let Ok(value) = value_in(&reply) {
+                let (reply, word) = (String::from_utf8_lossy(&reply), format!("value={value}"));
+                prop_assert!(reply.contains("cmd=get_result") && reply.contains(&word));
+            }
+        }
+    }
+}

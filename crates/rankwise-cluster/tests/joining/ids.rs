@@ -1,0 +1,108 @@
+//! Meeting by an id, and through a store.
+
+use std::collections::HashMap;
+use std::io;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, Mutex};
+use std::thread;
+use std::time::Duration;
+
+use rankwise_cluster::{JobId, Network, Root, Secret, Store, Ticket};
+
+use crate::job::{Joining, fail_all, join_all, start, tickets, wait_until};
+
+#[derive(Default)]
+struct Table {
+    values: Mutex<HashMap<String, Vec<u8>>>,
+    reads: AtomicUsize,
+}
+
+impl Store for Table {
+    fn set(&self, key: &str, value: &[u8]) -> io::Result<()> {
+        self.values.lock().unwrap().insert(key.into(), value.into());
+        Ok(())
+    }
+
+    fn get(&self, key: &str) -> io::Result<Option<Vec<u8>>> {
+        self.reads.fetch_add(1, Ordering::Relaxed);
+        Ok(self.values.lock().unwrap().get(key).cloned())
+    }
+}
+
+fn loopback() -> Network {
+    let mut network = Network::default();
+    network.interface = Some("lo".into());
+    network
+}
+
+fn through<const N: usize>(store: Arc<dyn Store>) -> [Ticket; N] {
+    tickets(Root::Store(store)).map(|mut ticket| {
+        ticket.network = loopback();
+        ticket
+    })
+}
+
+#[test]
+fn an_id_serves_once_even_after_it_has_been_text() {
+    let id = JobId::new(&loopback()).unwrap().to_text().parse().unwrap();
+    let [root, early, late] = tickets(Root::Id(id));
+    let early = start(early);
+    thread::sleep(Duration::from_millis(50));
+    _ = [start(root.clone()), early, start(late.clone())].map(Joining::member);
+
+    let [root, guest] = fail_all([root, late]);
+    assert!(root.starts_with("an id serves once"), "{root}");
+    assert!(guest.contains("at @rankwise-") && guest.contains("; at 127.0.0.1:"), "{guest}");
+}
+
+#[test]
+fn an_id_brings_a_secret_and_does_not_replace_a_given_one() {
+    let id = JobId::new(&loopback()).unwrap();
+    let [root, guest] = tickets(Root::Id(id.clone()));
+    let root = start(root);
+    let (mut forged, mut secretless) = (guest.clone(), guest.clone());
+    // The secret's first digit follows the dash.
+    let (text, at) = (id.to_text(), id.to_text().find('-').unwrap() + 1);
+    let digit = if &text[at..=at] == "0" { "1" } else { "0" };
+    forged.root = Root::Id([&text[..at], digit, &text[at + 1..]].concat().parse().unwrap());
+    secretless.secret = Secret::default();
+    for failure in fail_all([forged, secretless]) {
+        assert!(failure.ends_with("it has another secret, so another job"), "{failure}");
+    }
+    _ = [start(guest), root].map(Joining::member);
+}
+
+#[test]
+fn what_an_earlier_job_left_in_the_store_does_no_harm() {
+    let store = Arc::new(Table::default());
+    let [root, guest] = through(store.clone());
+    let _earlier = join_all([root.clone(), guest.clone()]);
+
+    let reads = store.reads.load(Ordering::Relaxed);
+    let guest = start(guest);
+    wait_until(|| store.reads.load(Ordering::Relaxed) > reads + 1);
+    _ = [start(root), guest].map(Joining::member);
+}
+
+#[test]
+fn an_empty_store_and_a_broken_one_are_named() {
+    struct Broken;
+
+    impl Store for Broken {
+        fn set(&self, _: &str, _: &[u8]) -> io::Result<()> {
+            Err(io::Error::other("it is full"))
+        }
+
+        fn get(&self, _: &str) -> io::Result<Option<Vec<u8>>> {
+            Err(io::Error::other("it is down"))
+        }
+    }
+
+    let expected = ["write to the store: it is full", "read from the store: it is down"];
+    assert_eq!(fail_all(through(Arc::new(Broken))), expected.map(|it| format!("could not {it}")));
+
+    let [_, mut guest] = through(Arc::new(Table::default()));
+    guest.timeout = Duration::from_millis(100);
+    let failure = start(guest).failure();
+    assert!(failure.starts_with("could not reach rank 0 since the store has no id"), "{failure}");
+}
