@@ -2,7 +2,9 @@
 #![forbid(unsafe_code)]
 
 mod bench;
+mod conda;
 mod gpu;
+mod launchers;
 mod process;
 mod rxe;
 mod setup;

@@ -11,9 +11,13 @@ const BUILDING: &[&str] =
 /// For the virtual machine, which runs this host's programs.
 const BOOTING: &[&str] = &["busybox-static", "kmod", "iproute2", "ibverbs-providers"];
 
-/// Installs those that are missing, where packages come from apt.
 pub(crate) fn run(workspace: &Workspace) -> Result<()> {
-    let (shell, packages) = (&workspace.shell, [BUILDING, BOOTING].concat());
+    install(workspace, &[BUILDING, BOOTING].concat())
+}
+
+/// Installs those that are missing, where packages come from apt.
+pub(crate) fn install(workspace: &Workspace, packages: &[&str]) -> Result<()> {
+    let shell = &workspace.shell;
     if !shell.path_exists("/etc/debian_version") {
         eprintln!("not Debian or Ubuntu, so assuming the equivalents of: {}", packages.join(" "));
         return Ok(());
@@ -23,7 +27,8 @@ pub(crate) fn run(workspace: &Workspace) -> Result<()> {
         let statuses = query.arg(package).ignore_stderr().read().unwrap_or_default();
         statuses.lines().any(|status| status == "installed")
     };
-    let missing: Vec<_> = packages.into_iter().filter(|package| !is_installed(package)).collect();
+    let missing: Vec<_> =
+        packages.iter().copied().filter(|package| !is_installed(package)).collect();
     if missing.is_empty() {
         return Ok(());
     }

@@ -9,7 +9,7 @@ use clap::builder::PossibleValuesParser;
 use xshell::Cmd;
 
 use crate::workspace::Workspace;
-use crate::{bench, gpu, process, rxe};
+use crate::{bench, gpu, launchers, process, rxe};
 
 type Suite = (&'static str, fn(&Workspace) -> Result<()>);
 
@@ -18,8 +18,13 @@ const BASIC: &[Suite] =
     &[("workspace", workspace), ("verify", verify), ("examples", examples), ("loom", loom)];
 
 /// These need much memory or outside parts, which they set up themselves.
-const FURTHER: &[Suite] =
-    &[("huge", huge), ("bench", bench::smoke), ("nvrtc", gpu::nvrtc_suite), ("rxe", rxe::suite)];
+const FURTHER: &[Suite] = &[
+    ("huge", huge),
+    ("bench", bench::smoke),
+    ("nvrtc", gpu::nvrtc_suite),
+    ("rxe", rxe::suite),
+    ("launchers", launchers::suite),
+];
 
 const EXAMPLE_LIMIT: Duration = Duration::from_secs(120);
 

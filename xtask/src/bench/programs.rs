@@ -1,7 +1,6 @@
 //! Installs and builds the contenders, and knows how each is launched.
 
-use std::path::{self, Path, PathBuf};
-use std::{env, fs};
+use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
 use nix::sched::{CpuSet, sched_getaffinity};
@@ -10,22 +9,12 @@ use xshell::{Cmd, cmd};
 
 use super::cases::{Cores, Program};
 use super::race::{Buffers, Job};
+use crate::conda::{Conda, MPICH, OPEN_MPI, Package};
 use crate::workspace::Workspace;
-
-/// A conda-forge package.
-struct Mpi {
-    name: &'static str,
-    package: &'static str,
-    major: &'static str,
-}
-
-const OPEN_MPI: Mpi = Mpi { name: "Open MPI", package: "openmpi", major: "5" };
-const MPICH: Mpi = Mpi { name: "MPICH", package: "mpich", major: "5" };
 
 pub(super) struct Programs<'a> {
     workspace: &'a Workspace,
-    /// Holds a conda environment for each MPI.
-    peers: PathBuf,
+    conda: Conda<'a>,
     /// Holds the compiled C programs.
     probes: PathBuf,
 }
@@ -36,12 +25,8 @@ impl<'a> Programs<'a> {
         workspace: &'a Workspace,
         jobs: impl Iterator<Item = &'j Job>,
     ) -> Result<Self> {
-        let peers = match env::var_os("RANKWISE_XTASK_PEERS") {
-            Some(folder) => path::absolute(folder).context("RANKWISE_XTASK_PEERS")?,
-            None => workspace.target.join("peers"),
-        };
         let probes = workspace.shell.create_dir(workspace.target.join("probes"))?;
-        let programs = Self { workspace, peers, probes };
+        let programs = Self { workspace, conda: Conda::new(workspace)?, probes };
 
         let wanted: Vec<_> = jobs.map(|job| job.contender.program).collect();
         if wanted.iter().any(|it| matches!(it, Program::OpenMpi(_))) {
@@ -63,11 +48,9 @@ impl<'a> Programs<'a> {
         cmd!(self.workspace.shell, "gcc -Wall -Wextra {source} -o {program}").quiet()
     }
 
-    fn build_mpi_bench(&self, mpi: &Mpi) -> Result<()> {
-        let prefix = self.peers.join(mpi.package);
-        if self.version(mpi).is_none() {
-            self.install(mpi, &prefix)?;
-        }
+    fn build_mpi_bench(&self, mpi: &Package) -> Result<()> {
+        self.conda.install(mpi).context("no peer to race (`--without peers` needs none)")?;
+        let prefix = self.conda.prefix(mpi);
         // The packages' `mpicc` would ask for conda's own compiler.
         let prefix = prefix.display();
         let paths = [
@@ -78,31 +61,9 @@ impl<'a> Programs<'a> {
         Ok(self.gcc("mpi_bench.c", mpi.package).args(paths).args(["-O2", "-lmpi"]).run()?)
     }
 
-    fn install(&self, &Mpi { name, package, major }: &Mpi, prefix: &Path) -> Result<()> {
-        let shell = &self.workspace.shell;
-        cmd!(shell, "micromamba --version").read().with_context(|| {
-            format!("installing {name} needs micromamba on the PATH (or pass `--without peers`)")
-        })?;
-        cmd!(shell, "micromamba create --yes --quiet --prefix {prefix} {package}={major}")
-            .args(["--override-channels", "--channel", "conda-forge"])
-            .run()
-            .with_context(|| format!("cannot install {name}"))
-    }
-
-    /// Reads the name of conda's record, which it writes once the package is in place.
-    fn version(&self, &Mpi { package, major, .. }: &Mpi) -> Option<String> {
-        let records = fs::read_dir(self.peers.join(package).join("conda-meta")).ok()?;
-        records.flatten().find_map(|record| {
-            let name = record.file_name().into_string().ok()?;
-            let (minor, _build) =
-                name.strip_prefix(&format!("{package}-{major}."))?.split_once('-')?;
-            Some(format!("{major}.{minor}"))
-        })
-    }
-
     /// The installed peers, such as "MPICH 5.0.2".
     pub(super) fn versions(&self) -> Vec<String> {
-        let installed = |mpi: &Mpi| Some(format!("{} {}", mpi.name, self.version(mpi)?));
+        let installed = |mpi: &Package| Some(format!("{} {}", mpi.name, self.conda.version(mpi)?));
         [OPEN_MPI, MPICH].iter().filter_map(installed).collect()
     }
 
@@ -127,9 +88,9 @@ impl<'a> Programs<'a> {
             Some(cores) => cmd!(shell, "taskset -c {cores} env"),
             None => cmd!(shell, "env"),
         };
-        let mpiexec = |command: Cmd<'a>, mpi: &Mpi| {
+        let mpiexec = |command: Cmd<'a>, mpi: &Package| {
             // UCX would otherwise listen on every interface.
-            let launcher = self.peers.join(mpi.package).join("bin/mpiexec");
+            let launcher = self.conda.prefix(mpi).join("bin/mpiexec");
             command.arg("UCX_NET_DEVICES=lo").arg(launcher).args(["-n", &ranks])
         };
         let release = self.workspace.target.join("release");

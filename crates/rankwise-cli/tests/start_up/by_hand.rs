@@ -1,0 +1,82 @@
+//! Jobs that need no outside part.
+
+use std::{fs, process};
+
+use rankwise::Communicator;
+
+use crate::rank::{self, as_rank, assert_failed, assert_job, exercise, report, reports};
+use crate::support::{RANKWISE, command, finish, rankwise};
+
+#[test]
+fn a_rank_table_and_a_rank_are_enough() {
+    as_rank(rank::join_twice);
+    // A loopback address of this process's own, so that the usual port is free there.
+    let [_, high, middle, low] = process::id().to_be_bytes();
+    let table = format!(
+        r#"{{"version": "1.0", "status": "completed", "server_list": [
+            {{"server_id": "127.{}.{middle}.{low}", "device": [{{"rank_id": 0, "device_id": 0}}]}},
+            {{"server_id": "127.0.0.1", "device": [{{"rank_id": 1, "device_id": 0}}]}}]}}"#,
+        high + 128
+    );
+    let file = tempfile::NamedTempFile::new().unwrap();
+    fs::write(&file, table).unwrap();
+    let settings = |rank| format!("RANK={rank} RANK_TABLE={}", file.path().display());
+    let ranks = [1, 0].map(|rank| rank::start(command("env"), &settings(rank)));
+    assert_job(&ranks.map(|rank| rank.finish()), &[&[0], &[1]]);
+}
+
+#[test]
+fn two_hundred_and_fifty_six_ranks_start() {
+    as_rank(|| {
+        let comm = Communicator::from_env()?;
+        comm.barrier().map(|()| report(comm.size()))
+    });
+    assert_eq!(reports(&[finish(rankwise("run -n 256 --").args(rank::program()))]), ["256"; 256]);
+}
+
+#[test]
+fn a_ring_opens_two_links_a_rank_and_starting_opens_none() {
+    as_rank(|| {
+        let comm = Communicator::from_env()?;
+        let links = || rank::tcp_sockets().iter().filter(|socket| !socket.listens).count();
+        // No one dials rank 7, however far ahead the others are.
+        let at_start = if comm.rank() == 7 { links() } else { 0 };
+        comm.all_reduce(&mut [1u8; 1000], rankwise::Op::Sum)?;
+        report(format_args!("{at_start} then {}", links()));
+        // No one closes a link before all have counted.
+        comm.all_reduce(&mut [1u8; 1000], rankwise::Op::Sum)
+    });
+    let mut job = rankwise("run --hosts 8x1 --");
+    let finished = finish(job.args(rank::program()).env("RANKWISE_TEMPLATE", "ring"));
+    assert_eq!(reports(&[finished]), ["0 then 2"; 8]);
+}
+
+#[test]
+fn a_low_limit_on_descriptors_gives_a_need_that_is_enough() {
+    as_rank(|| exercise(&Communicator::from_env()?));
+    let under = |limit: &str| {
+        let script = format!(r#"ulimit -n {limit}; exec "$@""#);
+        let mut job = rankwise("run -n 24 --keep-going -- sh -c");
+        finish(job.args([&script, "sh"]).args(rank::program()))
+    };
+    // Too low to meet, and too low only for the links.
+    for limit in ["20", "70"] {
+        let refused = under(limit);
+        assert_failed(&refused, &format!("open files, and the limit is {limit}; raise it"));
+        let said = refused.stderr.concat();
+        let need = said.split_once("`ulimit -n ").unwrap().1.split_once('`').unwrap().0;
+        assert_job(&[under(need)], &[&Vec::from_iter(0..24)]);
+    }
+}
+
+#[test]
+fn a_launchers_job_of_one_is_joined_unless_more_ranks_are_asked_for() {
+    let bench = |flags: &[&str]| {
+        let variables = ["RANK=0", "WORLD_SIZE=1"];
+        finish(command("env").args(variables).args(rank::bench()).args(flags))
+    };
+    rank::assert_one_bench(&bench(&[]), 1);
+    rank::assert_one_bench(&bench(&["--ranks", "3"]), 3);
+    let malformed = ["RANK=one", "WORLD_SIZE=2", RANKWISE, "bench", "barrier"];
+    finish(command("env").args(malformed)).assert_refused(r#"RANK is "one""#);
+}

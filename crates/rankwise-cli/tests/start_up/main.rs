@@ -1,0 +1,13 @@
+//! Whole start-ups, with ranks as processes. `cargo xtask test launchers` runs the ignored tests.
+
+mod by_hand;
+mod hosts;
+mod mpi;
+mod networks;
+mod rank;
+mod security;
+mod slurm;
+#[expect(dead_code, reason = "the other target uses the rest")]
+#[path = "../cli/support.rs"]
+mod support;
+mod torchrun;

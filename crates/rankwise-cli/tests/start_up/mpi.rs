@@ -1,0 +1,113 @@
+//! Under MPICH's `mpiexec` and Open MPI's `mpirun`.
+
+use std::process::Command;
+
+use crate::hosts::Host;
+use crate::rank::{
+    self, as_rank, assert_failed, assert_job, installed, program, reports, warnings,
+};
+use crate::support::{RANKWISE, Running, finish};
+
+fn mpich(host: &Host, words: &str) -> Command {
+    let mut command = host.command("");
+    command.arg(installed("mpich", "mpiexec")).args(words.split_whitespace());
+    command
+}
+
+fn open_mpi(host: &Host, words: &str) -> Command {
+    let mut command = host.command("");
+    command.arg(installed("openmpi", "mpirun")).args(["--allow-run-as-root", "--oversubscribe"]);
+    command.args(words.split_whitespace());
+    command
+}
+
+#[test]
+#[ignore = "needs root, MPICH and Open MPI"]
+fn two_jobs_of_each_launcher_start_side_by_side_on_one_host() {
+    as_rank(rank::join_twice);
+    let host = Host::alone("node1");
+    let launchers = [mpich, open_mpi, mpich, open_mpi];
+    for job in launchers.map(|launcher| Running::start(launcher(&host, "-n 3").args(program()))) {
+        let finished = [job.finish()];
+        assert_job(&finished, &[&[0, 1, 2]]);
+        assert_eq!(warnings(&finished), 0);
+    }
+}
+
+#[test]
+#[ignore = "needs root, MPICH and Open MPI"]
+fn a_rank_that_never_joins_is_listed() {
+    as_rank(rank::join_twice);
+    let host = Host::alone("node1");
+    for launcher in [mpich, open_mpi] {
+        let mut job = launcher(&host, "-n 1");
+        job.args(program()).args([":", "-n", "1", "true"]).env("RANKWISE_TIMEOUT", "0.5");
+        assert_failed(&finish(&mut job), "ranks [1] did not arrive");
+    }
+}
+
+#[test]
+#[ignore = "needs root, MPICH and Open MPI"]
+fn bench_joins_the_job_and_run_starts_its_own_inside_it() {
+    as_rank(rank::join_twice);
+    let host = Host::alone("node1");
+    for launcher in [mpich, open_mpi] {
+        rank::assert_one_bench(&finish(launcher(&host, "-n 3").args(rank::bench())), 3);
+        let mut nested = launcher(&host, "-n 3");
+        let inner =
+            reports(&[finish(nested.args([RANKWISE, "run", "-n", "2", "--"]).args(program()))]);
+        assert_eq!(inner, [["rank 0 in [[0, 1]]"; 3], ["rank 1 in [[0, 1]]"; 3]].concat());
+    }
+}
+
+fn mpich_across(hosts: &[Host; 2]) -> Command {
+    let ssh = hosts[0].ssh_to(&hosts[1]);
+    mpich(&hosts[0], &format!("-launcher ssh -launcher-exec {ssh} -iface lan0 -hosts node1,node2"))
+}
+
+#[test]
+#[ignore = "needs root and MPICH"]
+fn mpich_carries_address_and_secret_across_hosts() {
+    as_rank(rank::join_twice);
+    let hosts = Host::pair();
+    let finished = [finish(mpich_across(&hosts).args(["-n", "4"]).args(program()))];
+    assert_job(&finished, &[&[0, 2], &[1, 3]]);
+    assert_eq!(warnings(&finished), 0);
+
+    let mut short = mpich_across(&hosts);
+    short.args(["-n", "1"]).args(program()).args([":", "-n", "2", "true"]);
+    assert_failed(&finish(short.env("RANKWISE_TIMEOUT", "1")), "ranks [1, 2] did not arrive");
+}
+
+#[test]
+#[ignore = "needs root and MPICH"]
+fn tune_measures_the_network_of_the_job_that_it_is_in() {
+    let hosts = Host::pair();
+    let finished = finish(mpich_across(&hosts).args(["-n", "2", RANKWISE, "tune"]));
+    let row =
+        |level: &str| Vec::from_iter(finished.stdout.iter().filter(|it| it.starts_with(level)));
+    assert!(matches!(row("pod")[..], [row] if row.contains("ranks 0 and 1, TCP")), "{finished:#?}");
+    assert!(row("host")[0].contains("the job lacks this level"), "{finished:#?}");
+    assert!(hosts[0].path("rankwise-tuning.json").exists());
+}
+
+#[test]
+#[ignore = "needs root and Open MPI"]
+fn open_mpi_across_hosts_asks_for_a_root_and_then_starts() {
+    as_rank(rank::join_twice);
+    let hosts = Host::pair();
+    let across = |words: &str| {
+        let words = format!(
+            "--prtemca plm_ssh_agent {} --prtemca prte_if_include lan0 \
+             --host node1:2,node2:2 --map-by node {words}",
+            hosts[0].ssh_to(&hosts[1])
+        );
+        finish(open_mpi(&hosts[0], &words).args(program()).env("RANKWISE_SECRET", "sesame"))
+    };
+    assert_failed(
+        &across("-n 3"),
+        "pass `-x RANKWISE_ROOT=HOST:PORT -x RANKWISE_SECRET` to mpirun",
+    );
+    let finished = across("-n 3 -x RANKWISE_ROOT=10.77.0.1:29500 -x RANKWISE_SECRET");
+    assert_job(&[finished], &[&[0, 2], &[1]]);
+}

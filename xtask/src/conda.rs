@@ -1,0 +1,69 @@
+//! Other people's programs, from conda-forge, each in an environment of its own.
+
+use std::path::{self, PathBuf};
+use std::{env, fs};
+
+use anyhow::{Context, Result};
+use xshell::cmd;
+
+use crate::workspace::Workspace;
+
+/// Names the folder of the environments, for the tests too.
+pub(crate) const FOLDER_VARIABLE: &str = "RANKWISE_XTASK_PEERS";
+
+pub(crate) struct Package {
+    pub name: &'static str,
+    pub package: &'static str,
+    major: &'static str,
+}
+
+pub(crate) const OPEN_MPI: Package = Package { name: "Open MPI", package: "openmpi", major: "5" };
+pub(crate) const MPICH: Package = Package { name: "MPICH", package: "mpich", major: "5" };
+pub(crate) const PYTORCH: Package = Package { name: "PyTorch", package: "pytorch-cpu", major: "2" };
+
+pub(crate) struct Conda<'a> {
+    workspace: &'a Workspace,
+    pub folder: PathBuf,
+}
+
+impl<'a> Conda<'a> {
+    pub(crate) fn new(workspace: &'a Workspace) -> Result<Self> {
+        let folder = match env::var_os(FOLDER_VARIABLE) {
+            Some(folder) => path::absolute(folder).context(FOLDER_VARIABLE)?,
+            None => workspace.target.join("peers"),
+        };
+        Ok(Self { workspace, folder })
+    }
+
+    pub(crate) fn prefix(&self, package: &Package) -> PathBuf {
+        self.folder.join(package.package)
+    }
+
+    /// Does nothing if the package is there.
+    pub(crate) fn install(&self, wanted: &Package) -> Result<()> {
+        if self.version(wanted).is_some() {
+            return Ok(());
+        }
+        let (shell, prefix) = (&self.workspace.shell, self.prefix(wanted));
+        let &Package { name, package, major } = wanted;
+        cmd!(shell, "micromamba --version")
+            .read()
+            .with_context(|| format!("installing {name} needs micromamba on the PATH"))?;
+        cmd!(shell, "micromamba create --yes --quiet --prefix {prefix} {package}={major}")
+            .args(["--override-channels", "--channel", "conda-forge"])
+            .run()
+            .with_context(|| format!("cannot install {name}"))
+    }
+
+    /// Reads the name of conda's record, which it writes once the package is in place.
+    pub(crate) fn version(&self, wanted: &Package) -> Option<String> {
+        let &Package { package, major, .. } = wanted;
+        let records = fs::read_dir(self.prefix(wanted).join("conda-meta")).ok()?;
+        records.flatten().find_map(|record| {
+            let name = record.file_name().into_string().ok()?;
+            let (minor, _build) =
+                name.strip_prefix(&format!("{package}-{major}."))?.split_once('-')?;
+            Some(format!("{major}.{minor}"))
+        })
+    }
+}

@@ -1,0 +1,20 @@
+//! The suite that starts jobs under the real launchers, and across network namespaces.
+
+use anyhow::{Result, ensure};
+
+use crate::conda::{self, Conda};
+use crate::workspace::Workspace;
+use crate::{setup, test};
+
+/// The tests start and stop Slurm's daemons themselves, inside their namespaces.
+const DEBIAN: &[&str] = &["slurm-wlm", "iproute2", "util-linux", "mount", "hostname"];
+
+pub(crate) fn suite(workspace: &Workspace) -> Result<()> {
+    ensure!(nix::unistd::geteuid().is_root(), "it makes network namespaces, which takes root");
+    setup::install(workspace, DEBIAN)?;
+    let conda = Conda::new(workspace)?;
+    [conda::OPEN_MPI, conda::MPICH, conda::PYTORCH].iter().try_for_each(|it| conda.install(it))?;
+    // The whole workspace's features, so that the first suite's build is reused.
+    let tests = workspace.cargo("test --workspace --test start_up -- --ignored");
+    test::run_tests(tests.env(conda::FOLDER_VARIABLE, &conda.folder))
+}
