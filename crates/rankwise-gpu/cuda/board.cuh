@@ -42,11 +42,11 @@ template <class T> struct Post {
     UNROLL for (int i = 0; i < WORDS_OF<T>; i++) post.words[i] = u64(tag) << 32 | pieces[i];
     return post;
   }
-  INLINE void write(u64 *board, int node) const {
-    UNROLL for (int i = 0; i < WORDS_OF<T>; i++) store_relaxed(board + i * NODES + node, words[i]);
+  INLINE void write(u64 *node) const {
+    UNROLL for (int i = 0; i < WORDS_OF<T>; i++) store_relaxed(node + i, words[i]);
   }
-  INLINE void read(const u64 *board, int node) {
-    UNROLL for (int i = 0; i < WORDS_OF<T>; i++) words[i] = load_relaxed(board + i * NODES + node);
+  INLINE void read(const u64 *node) {
+    UNROLL for (int i = 0; i < WORDS_OF<T>; i++) words[i] = load_relaxed(node + i);
   }
   INLINE bool has(u32 tag) const {
     bool all = true;
@@ -64,11 +64,12 @@ template <class T> struct Post {
 template <class Op, class T> INLINE T look_back(u64 *board, Ticket ticket, T total) {
   Lanes warp = Lanes::whole_warp();
   auto elders = [&](int level) { return int(ticket.tile >> 5 * level) % WARP; };
-  auto eldest = [&](int level) {
+  auto sibling = [&](int level, int index) {
     int first = level == 0 ? 0 : level == 1 ? SCAN_TILES : SCAN_TILES + SCAN_TILES / WARP;
-    return first + int(ticket.tile >> 5 * level) - elders(level);
+    return board + (first + int(ticket.tile >> 5 * level) - elders(level) + index) * NODE_WORDS;
   };
 
+  // A lane with no elder to wait for starts with its answer.
   Array<Post<T>, LEVELS> posts;
   UNROLL for (int level = 0; level < LEVELS; level++) {
     posts[level] = Post<T>::of(Op::neutral(), lane() < elders(level) ? ~ticket.tag : ticket.tag);
@@ -78,13 +79,13 @@ template <class Op, class T> INLINE T look_back(u64 *board, Ticket ticket, T tot
   bool completes_node = true;
   UNROLL for (int level = 0; level < LEVELS; level++) {
     if (completes_node && lane() == 0) {
-      Post<T>::of(Op::combine(before, total), ticket.tag).write(board, eldest(level) + elders(level));
+      Post<T>::of(Op::combine(before, total), ticket.tag).write(sibling(level, elders(level)));
     }
     completes_node &= elders(level) == WARP - 1;
     while (warp.any(!posts[level].has(ticket.tag))) {
       // The higher levels are asked in the same round trip.
       UNROLL for (int asked = level; asked < LEVELS; asked++) {
-        if (!posts[asked].has(ticket.tag)) posts[asked].read(board, eldest(asked) + lane());
+        if (!posts[asked].has(ticket.tag)) posts[asked].read(sibling(asked, lane()));
       }
     }
     before = Op::combine(warp.reduce<Op>(posts[level].value()), before);

@@ -42,8 +42,8 @@ template <bool INCLUSIVE> INLINE void scan(const Job &job) {
 
   if (threadIdx.x == 0) {
     if (blockIdx.x < SCAN_AHEAD) prefetch(job, blockIdx.x);
-    prefetch(job, blockIdx.x + SCAN_AHEAD);
     drawn = draw_ticket(job.scratch);
+    prefetch(job, drawn.tile + SCAN_AHEAD);
   }
   __syncthreads();
   Ticket ticket = drawn;

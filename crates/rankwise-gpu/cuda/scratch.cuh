@@ -9,7 +9,9 @@ using Cell = Array<u64, 2>;
 // The scan's tree: each level has a node for every 32 of the level below.
 constexpr int LEVELS = 3;
 constexpr int NODES = SCAN_TILES + SCAN_TILES / WARP + SCAN_TILES / WARP / WARP;
-constexpr int BOARD_WORDS = NODES * WORDS_OF<Cell>;
+// Each node has a 32-byte sector to itself. Sharing one slows the posts behind others' polls.
+constexpr int NODE_WORDS = WORDS_OF<Cell>;
+constexpr int BOARD_WORDS = NODES * NODE_WORDS;
 static_assert(SCAN_TILES == WARP * WARP * WARP);
 
 struct Scratch {

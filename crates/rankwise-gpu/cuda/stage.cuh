@@ -36,37 +36,42 @@ template <class Element, int RUN, class Layout = Swizzled<RUN>> struct Stage {
   INLINE Vector &in_row(int row) { return slots[Layout::slot(row * WARP + lane())]; }
 
   // `available` bytes from `from` may be read. If they are too few, the rest is unspecified.
+  // Afterwards a lane may touch only its own run.
   INLINE void load(const u8 *from, i64 available) {
+    int offset = misalignment(from);
+    // Misaligned rows are read as the aligned vectors that they overlap.
+    int rows = whole_rows(offset == 0 ? available : available - VECTOR);
     const u8 *own = from + lane() * VECTOR;
-    bool aligned = misalignment(from) == 0;
-    int rows = whole_rows(aligned ? available : available - VECTOR);
-    if (aligned) {
+    if (offset == 0 || rows == RUN) {
       UNROLL for (int row = 0; row < RUN; row++) {
-        if (row < rows) begin_copy(&in_row(row), own + row * ROW<1>);
+        if (row < rows) begin_copy(&in_row(row), own - offset + row * ROW<1>);
       }
     } else {
-#pragma unroll 2
+#pragma unroll 1
       for (int row = 0; row < rows; row++) in_row(row) = load_misaligned(own + row * ROW<1>);
     }
     each_element_after(rows, available, [&](Element &staged, int index) {
       staged = ((const Element *)from)[index];
     });
+    bool must_shift = offset != 0 && rows == RUN;
+    Vector beyond = must_shift ? load_aligned(from - offset + BYTES) : Vector{};
     await_copies();
     Lanes::whole_warp().sync();
+    if (must_shift) shift_down(offset, beyond);
   }
 
   INLINE void store(u8 *to, i64 available) {
     Lanes::whole_warp().sync();
     int rows = whole_rows(available);
-    if (misalignment(to) == 0 && rows == RUN) {
-      u8 *own = to + lane() * VECTOR;
-      UNROLL for (int row = 0; row < RUN; row++) store_streaming(own + row * ROW<1>, in_row(row));
-      return;
-    }
-#pragma unroll 1
-    for (int row = 0; row < rows; row++) {
-      if (misalignment(to) == 0) store_aligned_row<1>(to + row * ROW<1>, {in_row(row)});
-      else store_misaligned_row<1>(to + row * ROW<1>, {in_row(row)});
+    if (misalignment(to) == 0) {
+      UNROLL for (int row = 0; row < RUN; row++) {
+        if (row < rows) store_aligned_row<1, true>(to + row * ROW<1>, {in_row(row)});
+      }
+    } else {
+#pragma unroll 2
+      for (int row = 0; row < rows; row++) {
+        store_misaligned_row<1, true>(to + row * ROW<1>, {in_row(row)});
+      }
     }
     each_element_after(rows, available, [&](Element &staged, int index) {
       ((Element *)to)[index] = staged;
@@ -74,6 +79,17 @@ template <class Element, int RUN, class Layout = Swizzled<RUN>> struct Stage {
   }
 
 private:
+  // Drops the first `offset` bytes, and fills up from the vector `beyond` the stage.
+  INLINE void shift_down(int offset, Vector beyond) {
+    Vector low = in_run(0), above = Lanes::whole_warp().from((lane() + 1) % WARP, low);
+    if (lane() == WARP - 1) above = beyond;
+    UNROLL for (int i = 0; i < RUN; i++) {
+      Vector high = i + 1 < RUN ? in_run(i + 1) : above;
+      in_run(i) = window(low, high, offset);
+      low = high;
+    }
+  }
+
   static INLINE int clamped(i64 bytes) { return max(0ll, min(bytes, i64(BYTES))); }
   static INLINE int whole_rows(i64 bytes) { return clamped(bytes) / ROW<1>; }
 

@@ -23,13 +23,12 @@ INLINE Vector load_aligned(const void *address) {
   return v;
 }
 
-INLINE void store_aligned(void *address, Vector v) {
+// STREAMING is for what won't be read soon: the caches give it up first.
+template <bool STREAMING> INLINE void store_aligned(void *address, Vector v) {
+  if (STREAMING) return __stcs((Vector *)address, v);
   asm volatile("st.global.v4.u32 [%0], {%1, %2, %3, %4};"
                : : "l"(address), "r"(v.x), "r"(v.y), "r"(v.z), "r"(v.w) : "memory");
 }
-
-// For what won't be read soon: the caches give it up first.
-INLINE void store_streaming(void *address, Vector v) { __stcs((Vector *)address, v); }
 
 // Reads both aligned vectors that a misaligned one overlaps, so up to 15 bytes on either side.
 INLINE Vector load_misaligned(const u8 *address) {
@@ -40,20 +39,23 @@ INLINE Vector load_misaligned(const u8 *address) {
 // A *row* is N vectors for each lane of a whole warp, in the order of the lanes.
 template <int N> constexpr int ROW = WARP * N * VECTOR;
 
-template <int N> INLINE void store_aligned_row(u8 *row, const Array<Vector, N> &own) {
-  UNROLL for (int i = 0; i < N; i++) store_aligned(row + (lane() * N + i) * VECTOR, own[i]);
+template <int N, bool STREAMING = false>
+INLINE void store_aligned_row(u8 *row, const Array<Vector, N> &own) {
+  u8 *start = row + lane() * N * VECTOR;
+  UNROLL for (int i = 0; i < N; i++) store_aligned<STREAMING>(start + i * VECTOR, own[i]);
 }
 
 // Writes no byte outside the row. Each lane completes its first vector from the lane below.
-template <int N> INLINE void store_misaligned_row(u8 *row, const Array<Vector, N> &own) {
+template <int N, bool STREAMING = false>
+INLINE void store_misaligned_row(u8 *row, const Array<Vector, N> &own) {
   Lanes warp = Lanes::whole_warp();
   int offset = misalignment(row);
-  u8 *base = row - offset;
+  u8 *base = row - offset, *start = base + lane() * N * VECTOR;
   Vector below = warp.from((lane() + WARP - 1) % WARP, own[N - 1]);
   Vector first = window(below, own[0], VECTOR - offset);
-  if (lane() > 0) store_aligned(base + lane() * N * VECTOR, first);
+  if (lane() > 0) store_aligned<STREAMING>(start, first);
   UNROLL for (int i = 1; i < N; i++) {
-    store_aligned(base + (lane() * N + i) * VECTOR, window(own[i - 1], own[i], VECTOR - offset));
+    store_aligned<STREAMING>(start + i * VECTOR, window(own[i - 1], own[i], VECTOR - offset));
   }
   // Lane 0's first vector holds the row's last bytes and then its first. Each gets a lane.
   Vector ends = warp.from(0, first);

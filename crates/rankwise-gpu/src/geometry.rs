@@ -23,7 +23,7 @@ const SCAN_TILE_BYTES: usize = SCAN_THREADS * SCAN_VECTORS * VECTOR;
 /// The most tiles in a launch: the leaves of the tree through which they look back.
 const SCAN_TILES: usize = WARP * WARP * WARP;
 /// How many tiles ahead a block prefetches. Much further, and the L2 cache drops them unread.
-const SCAN_AHEAD: usize = 32;
+const SCAN_AHEAD: usize = 96;
 
 /// At least the size of `Scratch` in `scratch.cuh`, which checks it.
 pub(crate) const SCRATCH_BYTES: usize = 1088 << 10;
