@@ -10,9 +10,9 @@
 
 #include "timing.h"
 
-enum { ALL_REDUCE, ALL_GATHER, REDUCE_SCATTER, ALL_TO_ALL, BROADCAST, REDUCE, BARRIER, KINDS };
+enum { ALL_REDUCE, ALL_GATHER, REDUCE_SCATTER, ALL_TO_ALL, BROADCAST, REDUCE, BARRIER, PING_PONG, KINDS };
 static const char *names[KINDS] = {"all_reduce", "all_gather", "reduce_scatter", "all_to_all",
-                                   "broadcast",  "reduce",     "barrier"};
+                                   "broadcast",  "reduce",     "barrier",        "ping_pong"};
 
 static int rank, ranks, kind, fresh, in_place;
 static float *in, *out;
@@ -39,6 +39,11 @@ static void call(size_t count) {
   case ALL_TO_ALL: MPI_Alltoall(in, n / ranks, MPI_FLOAT, out, n / ranks, MPI_FLOAT, world); break;
   case BROADCAST: MPI_Bcast(rank ? out : in, n, MPI_FLOAT, 0, world); break;
   case REDUCE: MPI_Reduce(in, out, n, MPI_FLOAT, MPI_SUM, 0, world); break;
+  case PING_PONG:
+    if (rank == 0) MPI_Send(in, n, MPI_FLOAT, 1, 0, world);
+    if (rank < 2) MPI_Recv(out, n, MPI_FLOAT, 1 - rank, 0, world, MPI_STATUS_IGNORE);
+    if (rank == 1) MPI_Send(in, n, MPI_FLOAT, 0, 0, world);
+    break;
   default: MPI_Barrier(world);
   }
 }
@@ -57,6 +62,7 @@ static size_t wrong(size_t n) {
     if (kind == ALL_GATHER && whole) bad += out[i] != value(i / part, i % part);
     if (kind == REDUCE_SCATTER && i < part) bad += out[i] != sum(rank * part + i);
     if (kind == ALL_TO_ALL && whole) bad += out[i] != value(i / part, rank * part + i % part);
+    if (kind == PING_PONG && rank < 2) bad += out[i] != value(1 - rank, i);
     if (kind == BROADCAST && rank) bad += out[i] != value(0, i);
   }
   return bad;

@@ -4,7 +4,7 @@ use std::{fmt, thread};
 
 use anyhow::{Result, ensure};
 use rankwise::schedule::Volume;
-use rankwise::{Collective, Config, Request, Selector, Transport};
+use rankwise::{Collective, Config, Query, Selector, Transport};
 
 use crate::bench::element::{self, ElementType};
 use crate::hosts::Hosts;
@@ -91,9 +91,9 @@ impl Scenario {
     }
 
     /// What a job asks its selector for a call with this data.
-    pub(crate) fn request(&self, volume: Volume) -> Request {
+    pub(crate) fn query(&self, volume: Volume) -> Query {
         let root = if self.collective.has_root() { self.root } else { 0 };
-        Request::new(self.collective, self.as_priced(volume)).with_root(root)
+        Query::new(self.collective, self.as_priced(volume)).with_root(root)
     }
 }
 

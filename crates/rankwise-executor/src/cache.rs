@@ -2,14 +2,14 @@
 
 use rankwise_reduce::Form;
 use rankwise_schedule::Collective::{AllGather, ReduceScatter};
-use rankwise_schedule::{Collective, Plan, Volume};
+use rankwise_schedule::{Collective, Order, Plan, Volume};
 use rankwise_transport::Port;
 use rustc_hash::FxHashMap;
 
 use crate::binding::Binding;
 use crate::call::{Checked, Lengths};
 use crate::engine::Hop;
-use crate::{Request, Result};
+use crate::{Query, Result};
 
 const MOST_PLANS: usize = 256;
 /// Keeps the cache to some megabytes when plans are large. One plan is kept whatever its size.
@@ -23,8 +23,9 @@ pub(crate) struct Key {
     root: u32,
     /// ⌈log₂⌉ of the mean block's length, unless only some ranks know the lengths.
     magnitude: Option<u8>,
-    element_size: u8,
-    partial_size: u8,
+    element_size: u16,
+    partial_size: u16,
+    commutes: bool,
     pub(crate) in_place: bool,
 }
 
@@ -44,8 +45,9 @@ impl Key {
             collective: call.collective,
             root: call.root as u32,
             magnitude: block_len.map(|len| (len * call.scale).next_power_of_two().ilog2() as u8),
-            element_size: call.kernel.size(Form::Input) as u8,
-            partial_size: call.kernel.size(Form::Partial) as u8,
+            element_size: call.kernel.size(Form::Input) as u16,
+            partial_size: call.kernel.size(Form::Partial) as u16,
+            commutes: call.commutes,
             in_place: call.in_place,
         }
     }
@@ -53,20 +55,29 @@ impl Key {
     /// The key as one word, which is quick to compare and to hash.
     #[inline(always)]
     fn word(self) -> u64 {
-        let kind = (self.collective as u8) << 1 | u8::from(self.in_place);
-        let bytes = [kind, self.magnitude.unwrap_or(u8::MAX), self.element_size, self.partial_size];
-        u64::from(self.root) << 32 | u64::from(u32::from_le_bytes(bytes))
+        // Each field with its width. A root is below 2²⁰, and a size at most 1,024.
+        let fields: [(u64, u32); _] = [
+            (self.root.into(), 24),
+            (self.element_size.into(), 12),
+            (self.partial_size.into(), 12),
+            (self.magnitude.unwrap_or(u8::MAX).into(), 8),
+            (self.collective as u64, 6),
+            (self.commutes.into(), 1),
+            (self.in_place.into(), 1),
+        ];
+        fields.into_iter().fold(0, |word, (field, width)| word << width | field)
     }
 
-    pub(crate) fn request(&self) -> Request {
-        let request = match self.magnitude {
+    pub(crate) fn query(&self) -> Query {
+        let query = match self.magnitude {
             Some(magnitude) => {
                 let volume = Volume::new(1 << magnitude, self.element_size.into());
-                Request::new(self.collective, volume.with_partial_size(self.partial_size.into()))
+                Query::new(self.collective, volume.with_partial_size(self.partial_size.into()))
             }
-            None => Request::with_private_counts(self.collective),
+            None => Query::with_private_counts(self.collective),
         };
-        request.with_root(self.root as usize)
+        let order = if self.commutes { Order::Any } else { Order::Ranked };
+        query.with_root(self.root as usize).in_order(order)
     }
 }
 
@@ -103,8 +114,7 @@ impl Prepared {
     /// Gives the plan the lengths of `call`, for messages of up to `message_size` bytes.
     #[inline]
     pub(crate) fn bind(&mut self, call: &Checked, job: (usize, usize), message_size: usize) {
-        // Sizes are powers of two, and a division would show in a small call's time.
-        let room = message_size >> call.kernel.size(Form::Partial).trailing_zeros();
+        let room = message_size / call.kernel.size(Form::Partial);
         self.binding.bind(&self.plan, call, job, room);
     }
 

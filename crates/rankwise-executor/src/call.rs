@@ -3,9 +3,10 @@
 use std::marker::PhantomData;
 
 use bytemuck::Pod;
-use rankwise_reduce::{DataType, Element, Kernel, Op};
+use rankwise_reduce::{Form, Kernel, Operator, Reduction};
 use rankwise_schedule::Collective::{self, *};
 use rankwise_transport::Span;
+use smallvec::SmallVec;
 
 use crate::{Error, Result, Signature};
 
@@ -28,7 +29,7 @@ pub enum Buffers<'a, T> {
 pub struct Call<'a> {
     collective: Collective,
     root: usize,
-    reduction: Option<(DataType, Op)>,
+    reduction: Option<Reduction>,
     counts: Option<[&'a [usize]; 2]>,
     input: Buffer,
     output: Buffer,
@@ -57,10 +58,13 @@ pub(crate) enum Lengths<'a> {
 }
 
 /// A call whose buffers are known to hold all its blocks.
+#[derive(Clone, Copy)]
 pub(crate) struct Checked<'a> {
     pub(crate) collective: Collective,
     pub(crate) root: usize,
+    /// That of a user's operator is good as long as the `Call`.
     pub(crate) kernel: Kernel,
+    pub(crate) commutes: bool,
     pub(crate) signature: Signature,
     pub(crate) lengths: Lengths<'a>,
     /// The kernel's elements in one of the caller's. A call that doesn't reduce moves bytes.
@@ -77,6 +81,17 @@ impl<'a> Checked<'a> {
     #[inline]
     pub(crate) fn even_len(&self) -> Option<usize> {
         if let Lengths::Even(len) = self.lengths { Some(len * self.scale) } else { None }
+    }
+
+    /// The bytes of its operator's identity, unless that is a user's.
+    pub(crate) fn identity(&self) -> Option<SmallVec<[u8; 8]>> {
+        let (op, data_type) = (self.kernel.op(), self.kernel.data_type());
+        let mut bytes =
+            SmallVec::from_slice(&op.identity_bits(data_type).to_le_bytes()[..data_type.size()]);
+        if cfg!(target_endian = "big") {
+            bytes.reverse();
+        }
+        (!self.kernel.is_users()).then_some(bytes)
     }
 
     /// The counts of an uneven all-to-all, if its plan has ranks pass on one another's blocks.
@@ -122,8 +137,19 @@ impl<'a> Call<'a> {
 
     /// A call that takes an operator.
     #[inline]
-    pub fn reducing<T: Element>(collective: Collective, op: Op, buffers: Buffers<'a, T>) -> Self {
-        Self { reduction: Some((T::TYPE, op)), ..Self::moving(collective, buffers) }
+    pub fn reducing<T: Pod>(
+        collective: Collective,
+        op: impl Operator<T>,
+        buffers: Buffers<'a, T>,
+    ) -> Self {
+        Self::moving(collective, buffers).with_reduction(op.reduction())
+    }
+
+    /// Gives it an operator, which must be for the buffers' type.
+    #[inline]
+    pub fn with_reduction(mut self, reduction: Reduction) -> Self {
+        self.reduction = Some(reduction);
+        self
     }
 
     /// Sets the root, which is otherwise rank 0.
@@ -176,16 +202,8 @@ impl<'a> Call<'a> {
             AllToAll => self.check_pairs(rank, size)?,
             _ => Lengths::Even(self.check_vector(rank)?),
         };
-        let (kernel, scale) = match self.reduction {
-            Some((data_type, op)) if collective.reduces() => {
-                let contributions = match collective {
-                    Scan => rank + 1,
-                    ExclusiveScan => rank.max(1),
-                    _ => size,
-                };
-                let kernel = Kernel::new(data_type, op, contributions);
-                (kernel.map_err(|why| Error::argument("op", format_args!("won't do: {why}")))?, 1)
-            }
+        let (kernel, scale) = match &self.reduction {
+            Some(reduction) if collective.reduces() => (self.kernel(reduction, rank, size)?, 1),
             None if !collective.reduces() => (Kernel::bytes(), self.element_size),
             Some(_) => {
                 return Err(Error::argument("op", format_args!("has no use in {collective}")));
@@ -193,11 +211,13 @@ impl<'a> Call<'a> {
             None => return Err(Error::argument("op", format_args!("is needed for {collective}"))),
         };
         let count = if let Lengths::Even(len) = lengths { Some(len * scale) } else { None };
-        let signature = Signature::new(collective, root, self.reduction, count);
+        let signature = Signature::new(collective, root, self.reduction.as_ref(), count);
+        let commutes = !matches!(&self.reduction, Some(Reduction::User(it)) if !it.commutes());
         Ok(Checked {
             collective,
             root,
             kernel,
+            commutes,
             signature,
             lengths,
             scale,
@@ -206,6 +226,26 @@ impl<'a> Call<'a> {
             output,
             in_place,
         })
+    }
+
+    #[inline(always)]
+    fn kernel(&self, reduction: &Reduction, rank: usize, size: usize) -> Result<Kernel> {
+        let kernel = match *reduction {
+            Reduction::User(ref combiner) => Kernel::of_user(combiner),
+            Reduction::BuiltIn(data_type, op) => {
+                let contributions = match self.collective {
+                    Scan => rank + 1,
+                    ExclusiveScan => rank.max(1),
+                    _ => size,
+                };
+                let kernel = Kernel::new(data_type, op, contributions);
+                kernel.map_err(|why| Error::argument("op", format_args!("won't do: {why}")))?
+            }
+        };
+        if kernel.size(Form::Input) != self.element_size {
+            return Err(Error::argument("op", "is for elements of another size"));
+        }
+        Ok(kernel)
     }
 
     /// Whether `rank` has the buffer that a rooted call uses on the root alone.

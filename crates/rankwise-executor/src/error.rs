@@ -47,6 +47,20 @@ pub enum Error {
         /// The peer's call.
         theirs: Box<Signature>,
     },
+    /// A message doesn't fit the buffer of its receive. It stays to be received.
+    #[error(
+        "the message from rank {peer} with tag {tag} has {len} bytes, but the buffer has {room}"
+    )]
+    TooLong {
+        /// The sender.
+        peer: usize,
+        /// Its tag.
+        tag: u32,
+        /// Its bytes.
+        len: usize,
+        /// The buffer's bytes.
+        room: usize,
+    },
     /// A stream didn't get to work that was ready for it.
     #[error("the stream made no progress in {after:?}; earlier work on it is stuck or has failed")]
     Stalled {

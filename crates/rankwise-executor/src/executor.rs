@@ -20,6 +20,8 @@ pub struct Executor {
     pub(crate) calls: u64,
     /// The table of [`learn_lengths`](Self::learn_lengths), kept between calls.
     lengths: Vec<u64>,
+    /// Where a group packs its calls, likewise.
+    pub(crate) packed: Vec<u8>,
     pub(crate) board: Arc<Board>,
     #[cfg(feature = "cuda")]
     pub(crate) devices: crate::cuda::Devices,
@@ -39,7 +41,7 @@ impl Executor {
             return Err(Error::argument("selector", problem));
         }
         let engine = Engine::new(rank, size);
-        let (cache, lengths, board) = Default::default();
+        let (cache, lengths, packed, board) = Default::default();
         Ok(Self {
             rank,
             lane,
@@ -48,6 +50,7 @@ impl Executor {
             engine,
             calls: 0,
             lengths,
+            packed,
             board,
             #[cfg(feature = "cuda")]
             devices: Default::default(),
@@ -66,33 +69,53 @@ impl Executor {
     /// contents are unspecified.
     pub fn run(&mut self, call: &mut Call) -> Result<()> {
         self.check_health()?;
+        self.run_checked(self.check(call)?)
+    }
+
+    #[inline(always)]
+    pub(crate) fn check<'a>(&self, call: &Call<'a>) -> Result<Checked<'a>> {
         if cfg!(feature = "cuda") && call.on_device {
             return Err(Error::argument("buffers", "are on a GPU, so the call needs a stream"));
         }
-        let mut call = call.check(self.rank, self.size())?;
+        call.check(self.rank, self.size())
+    }
+
+    /// The `Call` that was checked is still borrowed.
+    #[inline(always)]
+    pub(crate) fn run_checked(&mut self, mut call: Checked) -> Result<()> {
+        self.exchange(&mut call)?;
+        if call.collective == Collective::ExclusiveScan && self.rank == 0 {
+            // SAFETY: the output is borrowed host memory.
+            unsafe { fill_with_identity(&call) };
+        }
+        Ok(())
+    }
+
+    #[inline(always)]
+    fn exchange(&mut self, call: &mut Checked) -> Result<()> {
         call.signature.number = self.calls + 1;
-        let key = Key::of(&call);
-        let plan = || self.selector.plan(&key.request(), self.rank, key.in_place);
+        let key = Key::of(call);
+        let plan = || self.selector.plan(&key.query(), self.rank, key.in_place);
         let prepared = self.cache.get_or_make(key, call.signature.number, plan)?;
         self.calls += 1;
         self.board.post(call.signature);
 
         if let Some(hop) = &mut prepared.hop
-            && let Some(count) = hop.start(&call)
+            && let Some(count) = hop.start(call)
         {
             // SAFETY: `call` borrows the buffers.
             let outcome = self.lane.drive(
                 #[inline(always)]
-                |lane| unsafe { hop.advance(&call, count, lane) },
+                |lane| unsafe { hop.advance(call, count, lane) },
             );
             return outcome.map_err(|error| self.fail(error));
         }
         let Some(counts) = call.counts_to_relay(prepared.plan.outline().is_direct()) else {
-            return self.execute(&call);
+            return self.execute(call);
         };
-        let table = self.learn_lengths(&call, counts)?;
-        self.prepare(&call)?;
-        let outcome = self.execute(&Checked { relayed: &table, ..call });
+        let table = self.learn_lengths(call, counts)?;
+        self.prepare(call)?;
+        let outcome = self.execute(&Checked { relayed: &table, ..*call });
         self.lengths = table;
         outcome
     }
@@ -114,7 +137,7 @@ impl Executor {
     /// Finds or makes the call's plan, and makes it the cache's current one.
     fn prepare(&mut self, call: &Checked) -> Result<&mut Prepared> {
         let key = Key::of(call);
-        let plan = || self.selector.plan(&key.request(), self.rank, key.in_place);
+        let plan = || self.selector.plan(&key.query(), self.rank, key.in_place);
         self.cache.get_or_make(key, call.signature.number, plan)
     }
 
@@ -179,5 +202,20 @@ impl Executor {
             self.lane.cancel();
         }
         self.failure.get_or_insert(error).clone()
+    }
+}
+
+/// Gives rank 0 of an exclusive scan its result. A user's operator has none that we know.
+///
+/// # Safety
+/// The call's output is writable.
+#[cold]
+unsafe fn fill_with_identity(call: &Checked) {
+    let Some(element) = call.identity() else { return };
+    for index in 0..call.even_len().unwrap_or(0) {
+        // SAFETY: the output has that many elements.
+        unsafe {
+            call.output.add(index * element.len()).copy_from(element.as_ptr(), element.len())
+        };
     }
 }

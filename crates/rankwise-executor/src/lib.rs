@@ -1,5 +1,6 @@
 //! Runs collective calls: selects a template, caches its plan, and walks the plan over a lane.
 //! With the feature `cuda`, it also runs them on device memory in the order of a stream.
+//! A [`Queue`] runs calls in the background, and a [`Mailroom`] carries tagged messages.
 //!
 //! It needs no control plane. Any [`Connector`](rankwise_transport::Connector) will do:
 //!
@@ -7,6 +8,7 @@
 #![doc = include_str!("../examples/own_connector.rs")]
 //! ```
 
+mod background;
 mod binding;
 mod cache;
 mod call;
@@ -15,7 +17,10 @@ mod cuda;
 mod engine;
 mod error;
 mod executor;
+mod group;
 mod job;
+mod mail;
+mod queue;
 mod selector;
 mod signature;
 #[cfg(any(feature = "cuda", test))]
@@ -27,7 +32,9 @@ pub use call::{Buffers, Call};
 pub use cuda::{DeviceBuffers, DeviceLoan};
 pub use error::{Error, Result};
 pub use executor::Executor;
-pub use selector::{Candidate, Request, Selector};
+pub use mail::{Claimed, Filter, Letter, Mailroom, Owner, Status};
+pub use queue::{Errand, Queue};
+pub use selector::{Candidate, Query, Selector};
 pub use signature::{Board, Signature};
 #[cfg(feature = "cuda")]
 pub use stream::Pending;

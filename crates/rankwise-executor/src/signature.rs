@@ -4,7 +4,7 @@ use std::fmt;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicU64, fence};
 
-use rankwise_reduce::{DataType, Op};
+use rankwise_reduce::{DataType, Op, Reduction};
 use rankwise_schedule::{Collective, Form};
 use rankwise_transport::Envelope;
 
@@ -22,6 +22,8 @@ pub struct Signature {
 
 /// The call has a count for each rank.
 const UNEVEN: u64 = 1 << 24;
+/// The type of a user's operator. In place of the operator stands whether it commutes.
+const USERS_TYPE: u8 = u8::MAX;
 /// In a message, two bits here give its form.
 const FORM_SHIFT: u32 = 26;
 
@@ -30,11 +32,14 @@ impl Signature {
     pub(crate) fn new(
         collective: Collective,
         root: usize,
-        reduction: Option<(DataType, Op)>,
+        reduction: Option<&Reduction>,
         count: Option<usize>,
     ) -> Self {
-        let (data_type, op) =
-            reduction.map_or((0, 0), |(data_type, op)| (data_type.code(), op.code()));
+        let (data_type, op) = match reduction {
+            None => (0, 0),
+            Some(Reduction::BuiltIn(data_type, op)) => (data_type.code(), op.code()),
+            Some(Reduction::User(combiner)) => (USERS_TYPE, combiner.commutes().into()),
+        };
         let codes = u32::from_le_bytes([collective as u8, data_type, op, 0]);
         let shape =
             u64::from(codes) | if count.is_none() { UNEVEN } else { 0 } | (root as u64) << 32;
@@ -83,7 +88,13 @@ impl fmt::Display for Signature {
             return write!(f, "{collective}");
         }
         write!(f, "{collective}{}({} ", if self.is_uneven() { "_v" } else { "" }, self.count)?;
-        if collective.reduces() {
+        if data_type == USERS_TYPE {
+            write!(
+                f,
+                "elements, {} operator",
+                if op == 0 { "an ordered" } else { "a commutative" }
+            )?;
+        } else if collective.reduces() {
             let data_type = DataType::from_code(data_type).map_or("?", DataType::name);
             write!(f, "{data_type}, {}", Op::name_of(op).unwrap_or("?"))?;
         } else {

@@ -16,10 +16,12 @@ pub(crate) struct Scalars {
     pub(crate) factor: f64,
     /// An average's divisor.
     pub(crate) divisor: u32,
+    /// The address of a user's operator, or zero.
+    pub(crate) combiner: usize,
 }
 
 impl Scalars {
-    pub(crate) const NONE: Self = Self { factor: 1.0, divisor: 1 };
+    pub(crate) const NONE: Self = Self { factor: 1.0, divisor: 1, combiner: 0 };
 }
 
 /// An operator on a type: inputs *start* as partials, which are *combined*, then *finished*.

@@ -5,8 +5,8 @@ use std::{ptr, slice};
 use crate::arithmetic::Scalars;
 use crate::fold::Job;
 use crate::path::fence;
-use crate::table::{COPY, Entry};
-use crate::{DataType, Destination, Form, Op, Path, Source, Unsupported};
+use crate::table::{COPY, Entry, USERS};
+use crate::{Combiner, DataType, Destination, Form, Op, Path, Source, Unsupported};
 
 const CACHE_LINE: usize = 64;
 
@@ -47,6 +47,8 @@ pub struct Kernel {
     path: Path,
     data_type: DataType,
     op_code: u8,
+    /// Of an element and of a partial.
+    sizes: [u16; 2],
 }
 
 impl Kernel {
@@ -72,12 +74,28 @@ impl Kernel {
                 return Err(Unsupported::Contributions { contributions, data_type });
             }
             Op::ScaledSum(factor) => Scalars { factor, ..Scalars::NONE },
-            Op::Avg => {
-                Scalars { factor: 1.0 / contributions as f64, divisor: contributions as u32 }
-            }
+            Op::Avg => Scalars {
+                factor: 1.0 / contributions as f64,
+                divisor: contributions as u32,
+                combiner: 0,
+            },
             _ => Scalars::NONE,
         };
-        Ok(Self { entry, scalars, path: Path::best(), data_type, op_code: op.code() })
+        let sizes = [entry.element_size, entry.partial_size].map(u16::from);
+        Ok(Self { entry, scalars, path: Path::best(), data_type, op_code: op.code(), sizes })
+    }
+
+    /// The kernel for a user's operator. It runs only on the CPU, and only while `combiner` lives.
+    pub fn of_user(combiner: &Combiner) -> Self {
+        let scalars =
+            Scalars { combiner: ptr::from_ref(combiner).expose_provenance(), ..Scalars::NONE };
+        Self { entry: &USERS, scalars, sizes: [combiner.size; 2], ..Self::bytes() }
+    }
+
+    /// Whether it is that of a user's operator. Its type and operator then mean nothing.
+    #[inline]
+    pub fn is_users(&self) -> bool {
+        self.scalars.combiner != 0
     }
 
     /// The kernel for calls that don't reduce. Its elements are bytes, and it copies one source.
@@ -89,7 +107,7 @@ impl Kernel {
     #[inline]
     fn copier(path: Path) -> Self {
         let (data_type, op_code) = (DataType::U8, Op::Or.code());
-        Self { entry: &COPY, scalars: Scalars::NONE, path, data_type, op_code }
+        Self { entry: &COPY, scalars: Scalars::NONE, path, data_type, op_code, sizes: [1; 2] }
     }
 
     /// The same kernel on another path.
@@ -124,10 +142,7 @@ impl Kernel {
     /// The size in bytes of an element in this form.
     #[inline]
     pub fn size(&self, form: Form) -> usize {
-        usize::from(match form {
-            Form::Input | Form::Result => self.entry.element_size,
-            Form::Partial => self.entry.partial_size,
-        })
+        self.sizes[usize::from(form == Form::Partial)].into()
     }
 
     /// Whether reading an input applies this kernel's factor. If so, only the rank that owns an
@@ -159,6 +174,7 @@ impl Kernel {
     ///   the [size](Self::size) of its form. No alignment is needed.
     /// - A destination overlaps no other destination. It overlaps a source only if both have the
     ///   same address and element size.
+    /// - A user's operator is still alive.
     #[inline]
     pub unsafe fn run(&self, sources: &[Source], destinations: &[Destination], count: usize) {
         // SAFETY: the contracts are the same.

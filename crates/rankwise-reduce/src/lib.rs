@@ -47,6 +47,7 @@ mod operand;
 mod path;
 mod slices;
 mod table;
+mod user;
 #[cfg(target_arch = "x86_64")]
 mod x86;
 
@@ -60,3 +61,4 @@ pub use op::Op;
 pub use operand::{Destination, Form, Source};
 pub use path::Path;
 pub use slices::reduce;
+pub use user::{Combiner, Operator, Reduction, UserOp};

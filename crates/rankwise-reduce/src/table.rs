@@ -3,7 +3,7 @@
 use crate::arithmetic::{And, Arithmetic, Avg, Max, Min, Or, Product, ScaledSum, Sum, Xor};
 use crate::fold::{General, Pair};
 use crate::path::{Routines, on_each_path, on_portable_path};
-use crate::{DataType, F8E4M3, F8E5M2, Op, bf16, f16};
+use crate::{DataType, F8E4M3, F8E5M2, Op, bf16, f16, user};
 
 /// An [`Arithmetic`] with its types erased.
 #[derive(Debug)]
@@ -56,6 +56,9 @@ impl Entry {
 
 /// A fold of a single source is a copy, whatever the operator.
 pub(crate) static COPY: Entry = Entry::of::<Or>();
+
+/// Its sizes stand for those of the operator, which the kernel has.
+pub(crate) static USERS: Entry = Entry::new::<Or>([user::fold; _]);
 
 /// An integer type's entries, in the order of the operators' codes.
 macro_rules! integer {

@@ -2,7 +2,7 @@
 
 use rankwise::schedule::Place::{Local, Peer};
 use rankwise::schedule::{Outline, Steps, Task, Template, Volume, verify};
-use rankwise::{Collective, Config, Op, Request, Topology};
+use rankwise::{Collective, Config, Op, Query, Topology};
 
 const FAN_OUT: usize = 4;
 
@@ -41,8 +41,8 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     config.register(WideTree);
 
     // The selector prices it like the others, here for a cluster that needn't exist.
-    let request = Request::new(Collective::AllReduce, Volume::new(256, size_of::<f32>()));
-    let candidates = config.selector("21x1".parse()?)?.candidates(&request)?;
+    let query = Query::new(Collective::AllReduce, Volume::new(256, size_of::<f32>()));
+    let candidates = config.selector("21x1".parse()?)?.candidates(&query)?;
     for candidate in &candidates {
         println!("{:>8.1} µs  {}", candidate.time_ns / 1e3, candidate.label);
     }

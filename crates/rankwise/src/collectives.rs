@@ -7,30 +7,40 @@ use rankwise_executor::Buffers::{Apart, InPlace};
 use rankwise_executor::Call;
 
 use crate::Collective::*;
-use crate::{Communicator, Element, Op, Pod, Result};
+use crate::{Communicator, Operator, Pod, Result};
 
 impl Communicator {
     /// Replaces each element with the reduction of that element on all ranks.
-    pub fn all_reduce<T: Element>(&self, buffer: &mut [T], op: Op) -> Result<()> {
+    pub fn all_reduce<T: Pod>(&self, buffer: &mut [T], op: impl Operator<T>) -> Result<()> {
         self.run(Call::reducing(AllReduce, op, InPlace(buffer)))
     }
 
     /// [`all_reduce`](Self::all_reduce) into a buffer of the same length.
-    pub fn all_reduce_into<T: Element>(&self, input: &[T], output: &mut [T], op: Op) -> Result<()> {
+    pub fn all_reduce_into<T: Pod>(
+        &self,
+        input: &[T],
+        output: &mut [T],
+        op: impl Operator<T>,
+    ) -> Result<()> {
         self.run(Call::reducing(AllReduce, op, Apart(input, output)))
     }
 
     /// Replaces the root's buffer with the reduction of all ranks'. The others' stay as they are.
-    pub fn reduce<T: Element>(&self, buffer: &mut [T], op: Op, root: usize) -> Result<()> {
+    pub fn reduce<T: Pod>(
+        &self,
+        buffer: &mut [T],
+        op: impl Operator<T>,
+        root: usize,
+    ) -> Result<()> {
         self.run(Call::reducing(Reduce, op, InPlace(buffer)).with_root(root))
     }
 
     /// [`reduce`](Self::reduce) into `output`, which only the root uses.
-    pub fn reduce_into<T: Element>(
+    pub fn reduce_into<T: Pod>(
         &self,
         input: &[T],
         output: &mut [T],
-        op: Op,
+        op: impl Operator<T>,
         root: usize,
     ) -> Result<()> {
         self.run(Call::reducing(Reduce, op, Apart(input, output)).with_root(root))
@@ -48,39 +58,34 @@ impl Communicator {
 
     /// Replaces the buffer of rank r with the reduction of those of ranks 0 to r. An average divides
     /// by r + 1.
-    pub fn scan<T: Element>(&self, buffer: &mut [T], op: Op) -> Result<()> {
+    pub fn scan<T: Pod>(&self, buffer: &mut [T], op: impl Operator<T>) -> Result<()> {
         self.run(Call::reducing(Scan, op, InPlace(buffer)))
     }
 
     /// [`scan`](Self::scan) into a buffer of the same length.
-    pub fn scan_into<T: Element>(&self, input: &[T], output: &mut [T], op: Op) -> Result<()> {
+    pub fn scan_into<T: Pod>(
+        &self,
+        input: &[T],
+        output: &mut [T],
+        op: impl Operator<T>,
+    ) -> Result<()> {
         self.run(Call::reducing(Scan, op, Apart(input, output)))
     }
 
     /// Replaces the buffer of rank r with the reduction of those of ranks 0 to r − 1. Rank 0 gets
-    /// the operator's [identity](Op::identity).
-    pub fn exclusive_scan<T: Element>(&self, buffer: &mut [T], op: Op) -> Result<()> {
-        self.run(Call::reducing(ExclusiveScan, op, InPlace(buffer)))?;
-        self.fill_first(buffer, op);
-        Ok(())
+    /// the operator's [identity](crate::Op::identity), or with a user's operator is left as it is.
+    pub fn exclusive_scan<T: Pod>(&self, buffer: &mut [T], op: impl Operator<T>) -> Result<()> {
+        self.run(Call::reducing(ExclusiveScan, op, InPlace(buffer)))
     }
 
     /// [`exclusive_scan`](Self::exclusive_scan) into a buffer of the same length.
-    pub fn exclusive_scan_into<T: Element>(
+    pub fn exclusive_scan_into<T: Pod>(
         &self,
         input: &[T],
         output: &mut [T],
-        op: Op,
+        op: impl Operator<T>,
     ) -> Result<()> {
-        self.run(Call::reducing(ExclusiveScan, op, Apart(input, output)))?;
-        self.fill_first(output, op);
-        Ok(())
-    }
-
-    fn fill_first<T: Element>(&self, output: &mut [T], op: Op) {
-        if self.rank() == 0 {
-            output.fill(op.identity());
-        }
+        self.run(Call::reducing(ExclusiveScan, op, Apart(input, output)))
     }
 
     /// Fills `output` with all ranks' inputs, in rank order.
@@ -94,13 +99,22 @@ impl Communicator {
     }
 
     /// Reduces `input`, which has a block for each rank, and gives each rank its block of the result.
-    pub fn reduce_scatter<T: Element>(&self, input: &[T], output: &mut [T], op: Op) -> Result<()> {
+    pub fn reduce_scatter<T: Pod>(
+        &self,
+        input: &[T],
+        output: &mut [T],
+        op: impl Operator<T>,
+    ) -> Result<()> {
         self.run(Call::reducing(ReduceScatter, op, Apart(input, output)))
     }
 
     /// [`reduce_scatter`](Self::reduce_scatter) into this rank's block of `buffer`. The other blocks
     /// stay as they are.
-    pub fn reduce_scatter_in_place<T: Element>(&self, buffer: &mut [T], op: Op) -> Result<()> {
+    pub fn reduce_scatter_in_place<T: Pod>(
+        &self,
+        buffer: &mut [T],
+        op: impl Operator<T>,
+    ) -> Result<()> {
         self.run(Call::reducing(ReduceScatter, op, InPlace(buffer)))
     }
 

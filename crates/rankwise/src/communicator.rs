@@ -3,37 +3,41 @@
 use std::fmt;
 use std::sync::Arc;
 
-use parking_lot::{Mutex, MutexGuard};
+use parking_lot::Mutex;
 use rankwise_cluster::Layout;
-use rankwise_executor::{Board, Call, Executor};
+use rankwise_executor::{Board, Call, Executor, Mailroom, Queue};
 use rankwise_transport::{Abort, Connector, Endpoint, OneSided};
 
 use crate::{
-    Config, Error, Nic, Pod, Result, SharedBuffer, Signature, Topology, Transport, TransportError,
+    CallError, Config, Error, Nic, Pod, Result, Selector, SharedBuffer, Signature, Topology,
+    Transport, TransportError, network,
 };
 
 const COLLECTIVE_LANE: u32 = 0;
 const WINDOW_LANES: [u32; 2] = [1, 2];
 #[cfg(feature = "cuda")]
 const DEVICE_LANE: u32 = 3;
+const MESSAGE_LANE: u32 = 4;
 
-/// One rank's membership of a group, through which it makes collective calls.
+/// One rank's membership of a group, through which it makes collective calls and sends messages.
 ///
 /// All ranks must make the same calls in the same order. Calls from several threads take turns. A
 /// wrong argument is an error before anything is sent, and does no harm. After any other error
 /// the output is unspecified, and each later call gives the same cause.
 ///
-/// Drop it before the process exits: over RDMA, that waits until its last messages have arrived. A
+/// Drop it before the process exits: that waits for its requests, and for its messages to leave. A
 /// forked child may drop it, and must not use it.
 pub struct Communicator {
     rank: usize,
-    executor: Mutex<Executor>,
+    queue: Arc<Queue>,
+    mailroom: Arc<Mailroom>,
     board: Arc<Board>,
-    topology: Topology,
+    /// For the topology, and for subgroups.
+    selector: Selector,
+    /// Whether ranks of a host are linked by shared memory.
+    shares_memory: bool,
     /// Started by the first window.
     one_sided: Mutex<Option<Arc<OneSided>>>,
-    /// How many a lane is expected to open.
-    network_channels: usize,
     abort: Abort,
     endpoint: Endpoint,
 }
@@ -54,18 +58,48 @@ impl Communicator {
         }
         let options = config.options_for(layout, nic);
         let selector = config.selector_for(layout, options.slot_size)?;
-        let refused = |cause| Error::Resource { rank, cause };
-        let endpoint = Endpoint::new(connector, options).map_err(refused)?;
-        let abort = Abort::new().map_err(refused)?;
-        let lane = endpoint.lane(COLLECTIVE_LANE, abort.clone()).map_err(refused)?;
-        let executor =
-            Executor::new(rank, lane, selector).map_err(|why| Error::setting("RANK", why))?;
+        let endpoint = Endpoint::new(connector, options);
+        let endpoint = endpoint.map_err(|cause| Error::Resource { rank, cause })?;
+        Self::over(rank, endpoint, selector, !config.transport.is_network()).map_err(
+            |why| match why {
+                CallError::Transport(cause) => Error::Resource { rank, cause },
+                other => Error::setting("RANK", other),
+            },
+        )
+    }
+
+    /// The communicator of `ranks`, in which this one is `rank`, over their `endpoint`.
+    pub(crate) fn among(
+        &self,
+        ranks: &[usize],
+        rank: usize,
+        endpoint: Endpoint,
+    ) -> std::result::Result<Self, CallError> {
+        Self::over(rank, endpoint, self.selector.among(ranks), self.shares_memory)
+    }
+
+    fn over(
+        rank: usize,
+        endpoint: Endpoint,
+        selector: Selector,
+        shares_memory: bool,
+    ) -> std::result::Result<Self, CallError> {
+        let (abort, size) = (Abort::new()?, selector.model().topology.size());
+        let lane = |id| endpoint.lane(id, abort.clone());
+        let executor = Executor::new(rank, lane(COLLECTIVE_LANE)?, selector.clone())?;
         #[cfg(feature = "cuda")]
-        let executor = executor.allowing_devices(DEVICE_LANE, !config.transport.is_network());
-        let (board, topology) = (executor.board().clone(), layout.topology.clone());
-        let (executor, one_sided) = (Mutex::new(executor), Mutex::default());
-        let network_channels = config.channels(layout, rank);
-        Ok(Self { rank, executor, board, topology, one_sided, network_channels, abort, endpoint })
+        let executor = executor.allowing_devices(DEVICE_LANE, shares_memory);
+        Ok(Self {
+            rank,
+            board: executor.board().clone(),
+            queue: Arc::new(Queue::new(executor)),
+            mailroom: Arc::new(Mailroom::new(rank, size, lane(MESSAGE_LANE)?)),
+            selector,
+            shares_memory,
+            one_sided: Mutex::default(),
+            abort,
+            endpoint,
+        })
     }
 
     /// This rank, from 0.
@@ -77,12 +111,12 @@ impl Communicator {
     /// The number of ranks.
     #[inline]
     pub fn size(&self) -> usize {
-        self.topology.size()
+        self.topology().size()
     }
 
     /// Which ranks share a host.
     pub fn topology(&self) -> &Topology {
-        &self.topology
+        &self.selector.model().topology
     }
 
     /// The call that this rank is in or made last. Another thread may ask while a call waits.
@@ -108,9 +142,13 @@ impl Communicator {
         self.endpoint.alloc(len).map_err(|cause| Error::Resource { rank: self.rank, cause })
     }
 
+    pub(crate) fn queue(&self) -> &Arc<Queue> {
+        &self.queue
+    }
+
     #[inline]
-    pub(crate) fn executor(&self) -> MutexGuard<'_, Executor> {
-        self.executor.lock()
+    pub(crate) fn mailroom(&self) -> &Arc<Mailroom> {
+        &self.mailroom
     }
 
     pub(crate) fn endpoint(&self) -> &Endpoint {
@@ -119,8 +157,8 @@ impl Communicator {
 
     /// Fails now if the channels of further lanes would fail for want of locked memory.
     fn reserve_lanes(&self, lanes: usize) -> std::result::Result<(), TransportError> {
-        let (channels, slot_size) =
-            (lanes * self.network_channels, self.endpoint.options().slot_size);
+        let channels = lanes * network::channels(self.topology(), self.rank, self.shares_memory);
+        let slot_size = self.endpoint.options().slot_size;
         self.nic().map_or(Ok(()), |nic| nic.reserve(channels, slot_size))
     }
 
@@ -137,7 +175,7 @@ impl Communicator {
 
     #[inline]
     pub(crate) fn run(&self, mut call: Call) -> Result<()> {
-        let outcome = self.executor().run(&mut call);
+        let outcome = self.queue.turn().run(&mut call);
         outcome.map_err(|cause| Error::Call {
             rank: self.rank,
             collective: call.collective(),

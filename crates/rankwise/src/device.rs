@@ -4,6 +4,7 @@ use rankwise_executor::{Buffers, Call, DeviceBuffers};
 use rankwise_gpu::cudarc::driver::{CudaStream, DevicePtr, DevicePtrMut};
 
 use crate::Collective::{self, *};
+use crate::table::each_collective;
 use crate::{CallError, Communicator, Element, Error, Op, Pod, Result};
 
 /// A communicator's collectives on device memory, in the order of one stream.
@@ -65,79 +66,39 @@ fn failed(rank: usize, collective: Collective) -> impl FnOnce(CallError) -> Erro
     move |cause| Error::Call { rank, collective, cause }
 }
 
-/// Writes a method for each line. `$buffers` stands for those that come first.
-macro_rules! calls {
-    ($buffers:ident; $($name:ident<$bound:ident>($($buffer:ident),+; $($argument:ident: $type:ty),*) $call:expr;)*) => {$(
-        calls!(@ $buffers, $name, $bound, [$($buffer)+], [$($argument: $type),*], $call);
-    )*};
-    (@ $buffers:ident, $name:ident, $bound:ident, [$both:ident], [$($rest:tt)*], $call:expr) => {
-        #[doc = concat!("[`Communicator::", stringify!($name), "`] in the stream's order.")]
-        pub fn $name<T: $bound>(&self, $both: &mut impl DevicePtrMut<T>, $($rest)*) -> Result<Pending> {
-            let mut borrowed = DeviceBuffers::in_place(self.stream, $both);
-            let $buffers = borrowed.lend();
-            self.enqueue($call)
-        }
+macro_rules! method {
+    ($name:ident, reducing $buffers:tt $counts:tt $($rest:ident)+) => {
+        method!(@ $name Element reducing $buffers $counts [op] $($rest)+);
     };
-    (@ $buffers:ident, $name:ident, $bound:ident, [$input:ident $output:ident], [$($rest:tt)*], $call:expr) => {
+    ($name:ident, moving $buffers:tt $counts:tt $($rest:ident)+) => {
+        method!(@ $name Pod moving $buffers $counts [] $($rest)+);
+    };
+    (@first) => { &mut impl DevicePtrMut<T> };
+    (@first $output:ident) => { &impl DevicePtr<T> };
+    (@borrow) => { DeviceBuffers::in_place };
+    (@borrow $output:ident) => { DeviceBuffers::apart };
+    (
+        @ $name:ident $bound:ident $kind:ident [$first:ident $($output:ident)?] [$($counts:ident)?]
+        [$($op:ident)?] $collective:ident $($root:ident)?
+    ) => {
         #[doc = concat!("[`Communicator::", stringify!($name), "`] in the stream's order.")]
         pub fn $name<T: $bound>(
             &self,
-            $input: &impl DevicePtr<T>,
-            $output: &mut impl DevicePtrMut<T>,
-            $($rest)*
+            $first: method!(@first $($output)?),
+            $($output: &mut impl DevicePtrMut<T>,)?
+            $($counts: &[usize],)?
+            $($op: Op,)?
+            $($root: usize,)?
         ) -> Result<Pending> {
-            let mut borrowed = DeviceBuffers::apart(self.stream, $input, $output);
-            let $buffers = borrowed.lend();
-            self.enqueue($call)
+            let mut borrowed = method!(@borrow $($output)?)(self.stream, $first, $($output)?);
+            let call = Call::$kind($collective, $($op,)? borrowed.lend());
+            self.enqueue(call$(.with_counts($counts))?$(.with_root($root))?)
         }
     };
 }
 
 impl OnStream<'_> {
-    calls! {
-        it;
-        all_reduce<Element>(buffer; op: Op) Call::reducing(AllReduce, op, it);
-        all_reduce_into<Element>(input, output; op: Op) Call::reducing(AllReduce, op, it);
-        reduce<Element>(buffer; op: Op, root: usize) Call::reducing(Reduce, op, it).with_root(root);
-        reduce_into<Element>(input, output; op: Op, root: usize)
-            Call::reducing(Reduce, op, it).with_root(root);
-        broadcast<Pod>(buffer; root: usize) Call::moving(Broadcast, it).with_root(root);
-        broadcast_into<Pod>(input, output; root: usize) Call::moving(Broadcast, it).with_root(root);
-        scan<Element>(buffer; op: Op) Call::reducing(Scan, op, it);
-        scan_into<Element>(input, output; op: Op) Call::reducing(Scan, op, it);
-        exclusive_scan<Element>(buffer; op: Op) Call::reducing(ExclusiveScan, op, it);
-        exclusive_scan_into<Element>(input, output; op: Op) Call::reducing(ExclusiveScan, op, it);
-
-        all_gather<Pod>(input, output;) Call::moving(AllGather, it);
-        all_gather_in_place<Pod>(buffer;) Call::moving(AllGather, it);
-        reduce_scatter<Element>(input, output; op: Op) Call::reducing(ReduceScatter, op, it);
-        reduce_scatter_in_place<Element>(buffer; op: Op) Call::reducing(ReduceScatter, op, it);
-        all_to_all<Pod>(input, output;) Call::moving(AllToAll, it);
-        all_to_all_in_place<Pod>(buffer;) Call::moving(AllToAll, it);
-        gather<Pod>(input, output; root: usize) Call::moving(Gather, it).with_root(root);
-        gather_in_place<Pod>(buffer; root: usize) Call::moving(Gather, it).with_root(root);
-        scatter<Pod>(input, output; root: usize) Call::moving(Scatter, it).with_root(root);
-        scatter_in_place<Pod>(buffer; root: usize) Call::moving(Scatter, it).with_root(root);
-
-        all_gather_v<Pod>(input, output; counts: &[usize])
-            Call::moving(AllGather, it).with_counts(counts);
-        all_gather_v_in_place<Pod>(buffer; counts: &[usize])
-            Call::moving(AllGather, it).with_counts(counts);
-        reduce_scatter_v<Element>(input, output; counts: &[usize], op: Op)
-            Call::reducing(ReduceScatter, op, it).with_counts(counts);
-        reduce_scatter_v_in_place<Element>(buffer; counts: &[usize], op: Op)
-            Call::reducing(ReduceScatter, op, it).with_counts(counts);
-        all_to_all_v_in_place<Pod>(buffer; counts: &[usize])
-            Call::moving(AllToAll, it).with_counts(counts);
-        gather_v<Pod>(input, output; counts: &[usize], root: usize)
-            Call::moving(Gather, it).with_counts(counts).with_root(root);
-        gather_v_in_place<Pod>(buffer; counts: &[usize], root: usize)
-            Call::moving(Gather, it).with_counts(counts).with_root(root);
-        scatter_v<Pod>(input, output; counts: &[usize], root: usize)
-            Call::moving(Scatter, it).with_counts(counts).with_root(root);
-        scatter_v_in_place<Pod>(buffer; counts: &[usize], root: usize)
-            Call::moving(Scatter, it).with_counts(counts).with_root(root);
-    }
+    each_collective!(method);
 
     /// [`Communicator::all_to_all_v`] in the stream's order.
     pub fn all_to_all_v<T: Pod>(
@@ -159,7 +120,7 @@ impl OnStream<'_> {
 
     fn enqueue(&self, mut call: Call) -> Result<Pending> {
         let (rank, collective) = (self.comm.rank(), call.collective());
-        let call = self.comm.executor().enqueue(&mut call, self.stream);
+        let call = self.comm.queue().turn().enqueue(&mut call, self.stream);
         Ok(Pending { rank, collective, call: call.map_err(failed(rank, collective))? })
     }
 }

@@ -15,6 +15,9 @@ pub enum Error {
         /// What is wrong.
         problem: String,
     },
+    /// The variables of the launcher that started this process are malformed.
+    #[error(transparent)]
+    Launcher(rankwise_cluster::Error),
     /// This rank could not join its job.
     #[error("rank {rank} could not start: {cause}")]
     Start {
@@ -39,6 +42,22 @@ pub enum Error {
         /// The call.
         collective: Collective,
         /// Why it failed.
+        cause: CallError,
+    },
+    /// A send, a receive or a probe failed.
+    #[error("a message failed on rank {rank}: {cause}")]
+    Message {
+        /// This rank.
+        rank: usize,
+        /// Why it failed.
+        cause: CallError,
+    },
+    /// A subgroup could not be made.
+    #[error("rank {rank} could not make a subgroup: {cause}")]
+    Subgroup {
+        /// This rank.
+        rank: usize,
+        /// Why not.
         cause: CallError,
     },
     /// A [`Window`](crate::Window) could not be made, or an access to one failed.

@@ -22,10 +22,15 @@ mod config;
 mod device;
 mod diagnosis;
 mod error;
+mod messages;
 mod network;
+mod operation;
+mod request;
 mod settings;
 mod setup;
 mod start;
+mod subgroups;
+mod table;
 mod threads;
 mod uneven;
 mod window;
@@ -37,16 +42,19 @@ pub use config::{Config, Transport};
 pub use device::{OnStream, Pending};
 pub use diagnosis::Finding;
 pub use error::{Error, Result};
-pub use rankwise_cluster::{Address, Secret};
-pub use rankwise_executor::{Candidate, Error as CallError, Request, Selector, Signature};
+pub use messages::{Matched, Message};
+pub use operation::Operation;
+pub use rankwise_cluster::{Address, JobId, Secret, Store};
+pub use rankwise_executor::{Candidate, Error as CallError, Query, Selector, Signature, Status};
 #[cfg(feature = "cuda")]
 pub use rankwise_gpu as gpu;
-pub use rankwise_reduce::{DataType, Element, F8E4M3, F8E5M2, Op, bf16, f16};
+pub use rankwise_reduce::{DataType, Element, F8E4M3, F8E5M2, Op, Operator, UserOp, bf16, f16};
 pub use rankwise_schedule::{self as schedule, Collective};
 pub use rankwise_topology::{self as topology, Topology};
 pub use rankwise_transport::{
     Error as TransportError, Nic, RdmaCounters, Rights, SharedBuffer, Transfer,
 };
+pub use request::{Failed, Request};
 pub use settings::Setting;
 pub use threads::{spawn, spawn_with};
 pub use window::Window;

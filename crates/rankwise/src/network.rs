@@ -3,7 +3,7 @@
 use rankwise_cluster::Layout;
 use rankwise_transport::RdmaOptions;
 
-use crate::{Config, Error, Nic, Result, Transport};
+use crate::{Config, Error, Nic, Result, Topology, Transport};
 
 /// A rank of a larger job seldom talks to more peers than this. Further channels are tried when
 /// they are needed.
@@ -34,13 +34,6 @@ impl Config {
         }
     }
 
-    /// How many channels over the network to allow for on one of `rank`'s lanes.
-    pub(crate) fn channels(&self, Layout { topology, .. }: &Layout, rank: usize) -> usize {
-        let host = &topology.hosts()[topology.host_of(rank)];
-        let near = if self.transport.is_network() { 1 } else { host.len() };
-        (topology.size() - near).min(MOST_CHANNELS)
-    }
-
     /// Opens `rank`'s port. Its process has `ranks_here` ranks, which share one limit on memory.
     pub(crate) fn try_rdma(&self, layout: &Layout, rank: usize, ranks_here: usize) -> Attempt {
         if !self.wants_rdma(layout) {
@@ -49,7 +42,8 @@ impl Config {
         let nic =
             Nic::open(&self.rdma_options(), layout.turns[rank]).map_err(|it| it.to_string())?;
         let slot_size = self.options_for(layout, Some(nic.clone())).slot_size;
-        let room = nic.reserve(ranks_here * self.channels(layout, rank), slot_size);
+        let channels = channels(&layout.topology, rank, !self.transport.is_network());
+        let room = nic.reserve(ranks_here * channels, slot_size);
         room.map(|()| nic).map_err(|why| why.to_string())
     }
 
@@ -74,6 +68,12 @@ impl Config {
         }
         Ok(None)
     }
+}
+
+/// How many channels over the network to allow for on one of `rank`'s lanes.
+pub(crate) fn channels(topology: &Topology, rank: usize, shares_memory: bool) -> usize {
+    let near = if shares_memory { topology.hosts()[topology.host_of(rank)].len() } else { 1 };
+    (topology.size() - near).min(MOST_CHANNELS)
 }
 
 pub(crate) fn report(attempt: &Attempt) -> Report {

@@ -5,7 +5,7 @@ use rankwise_executor::Buffers::{Apart, InPlace};
 use rankwise_executor::Call;
 
 use crate::Collective::*;
-use crate::{Communicator, Element, Op, Pod, Result};
+use crate::{Communicator, Operator, Pod, Result};
 
 impl Communicator {
     /// [`all_gather`](Self::all_gather) in which rank q gives `counts[q]` elements.
@@ -24,23 +24,23 @@ impl Communicator {
     }
 
     /// [`reduce_scatter`](Self::reduce_scatter) in which rank q gets `counts[q]` elements.
-    pub fn reduce_scatter_v<T: Element>(
+    pub fn reduce_scatter_v<T: Pod>(
         &self,
         input: &[T],
         output: &mut [T],
         counts: &[usize],
-        op: Op,
+        op: impl Operator<T>,
     ) -> Result<()> {
         self.run(Call::reducing(ReduceScatter, op, Apart(input, output)).with_counts(counts))
     }
 
     /// [`reduce_scatter_in_place`](Self::reduce_scatter_in_place) in which rank q gets `counts[q]`
     /// elements.
-    pub fn reduce_scatter_v_in_place<T: Element>(
+    pub fn reduce_scatter_v_in_place<T: Pod>(
         &self,
         buffer: &mut [T],
         counts: &[usize],
-        op: Op,
+        op: impl Operator<T>,
     ) -> Result<()> {
         self.run(Call::reducing(ReduceScatter, op, InPlace(buffer)).with_counts(counts))
     }

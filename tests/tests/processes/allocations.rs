@@ -2,6 +2,8 @@
 
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
 
 use rankwise::{Communicator, Config, Result, Transport};
 use rankwise_tests::{Job, as_rank};
@@ -10,6 +12,13 @@ use crate::make_every_call;
 
 thread_local! {
     static ALLOCATIONS: Cell<usize> = const { Cell::new(0) };
+}
+
+static LIVE_BYTES: AtomicUsize = AtomicUsize::new(0);
+
+/// What this process has allocated and not freed.
+pub(crate) fn live_bytes() -> usize {
+    LIVE_BYTES.load(Relaxed)
 }
 
 struct Counting;
@@ -21,6 +30,7 @@ static ALLOCATOR: Counting = Counting;
 unsafe impl GlobalAlloc for Counting {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
         ALLOCATIONS.set(ALLOCATIONS.get() + 1);
+        LIVE_BYTES.fetch_add(layout.size(), Relaxed);
         // SAFETY: the contracts are the same.
         unsafe { System.alloc(layout) }
     }
@@ -28,11 +38,13 @@ unsafe impl GlobalAlloc for Counting {
     /// The default would touch every page, which the tests of the footprint would see.
     unsafe fn alloc_zeroed(&self, layout: Layout) -> *mut u8 {
         ALLOCATIONS.set(ALLOCATIONS.get() + 1);
+        LIVE_BYTES.fetch_add(layout.size(), Relaxed);
         // SAFETY: the contracts are the same.
         unsafe { System.alloc_zeroed(layout) }
     }
 
     unsafe fn dealloc(&self, ptr: *mut u8, layout: Layout) {
+        LIVE_BYTES.fetch_sub(layout.size(), Relaxed);
         // SAFETY: the contracts are the same.
         unsafe { System.dealloc(ptr, layout) }
     }

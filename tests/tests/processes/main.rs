@@ -11,6 +11,7 @@ mod gpu;
 mod rdma;
 mod seccomp;
 mod settings;
+mod subgroups;
 mod windows;
 
 use rankwise::{Communicator, Op, Result};

@@ -161,3 +161,24 @@ fn threads_use_it_too() {
     });
     assert!(sent[0] > 0);
 }
+
+#[test]
+#[ignore = "needs an RDMA device: cargo xtask rxe"]
+fn messages_travel_in_a_subgroup() {
+    as_rank(|config| {
+        let comm = Communicator::new(&config)?.split(0, -(config.rank as i64))?.unwrap();
+        let (next, previous) = ((comm.rank() + 1) % 3, (comm.rank() + 2) % 3);
+        for len in [0, 5, 3000, 300_001] {
+            let (mut input, mut output) = (comm.alloc::<u32>(len)?, vec![0; len]);
+            input.iter_mut().zip(comm.rank() as u32..).for_each(|(it, value)| *it = value);
+            for input in [&*input, &input.to_vec()] {
+                comm.send_receive(input, next, &mut output, None, 0)?;
+                assert!(output.iter().copied().eq((previous as u32..).take(len)));
+                output.fill(0);
+            }
+        }
+        assert!(counters(&comm).bytes_read > 1 << 20 && counters(&comm).bytes_written > 1 << 20);
+        Ok(())
+    });
+    over_rdma(3).launch().succeed();
+}

@@ -3,8 +3,12 @@
 mod arguments;
 mod collectives;
 mod failures;
+mod messages;
 mod numerics;
+mod operators;
 mod properties;
 mod reproducible;
+mod requests;
+mod subgroups;
 mod templates;
 mod threading;

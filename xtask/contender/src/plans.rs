@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use rankwise::schedule::Volume;
-use rankwise::{Collective, Config, Request, Topology};
+use rankwise::{Collective, Config, Query, Topology};
 
 const TRIES: usize = 3;
 /// Beyond this, noise is not what makes a try slow.
@@ -22,16 +22,16 @@ pub(crate) fn run(topology: Topology) -> Result<()> {
         for &bytes in sizes {
             // As in nccl-tests, the bytes are those of a rank's larger buffer.
             let block_len = bytes / size_of::<f32>() / collective.blocks(ranks).min(ranks);
-            let request = Request::new(collective, Volume::new(block_len, size_of::<f32>()));
+            let query = Query::new(collective, Volume::new(block_len, size_of::<f32>()));
             let mut times = Vec::new();
             while times.len() < TRIES && times.iter().sum::<Duration>() < PATIENCE {
                 let start = Instant::now();
                 // The root has the most to do.
-                let _plan = selector.plan(&request, 0, false)?;
+                let _plan = selector.plan(&query, 0, false)?;
                 times.push(start.elapsed());
             }
             let best = times.iter().min().expect("there is a first try").as_secs_f64();
-            println!("{collective},{bytes},{},{:.3}", selector.select(&request)?.label, best * 1e3);
+            println!("{collective},{bytes},{},{:.3}", selector.select(&query)?.label, best * 1e3);
         }
     }
     Ok(())

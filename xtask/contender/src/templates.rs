@@ -5,7 +5,7 @@
 
 use anyhow::{Context, Result, ensure};
 use rankwise::schedule::{Simulation, Volume};
-use rankwise::{Communicator, Config, Request, Selector};
+use rankwise::{Communicator, Config, Query, Selector};
 
 use crate::timing::batch;
 use crate::trial::{Collective, Trial, value};
@@ -54,8 +54,8 @@ pub(crate) fn run(options: &Options) -> Result<()> {
     Ok(())
 }
 
-fn all_reduce(count: usize) -> Request {
-    Request::new(rankwise::Collective::AllReduce, Volume::new(count, size_of::<f32>()))
+fn all_reduce(count: usize) -> Query {
+    Query::new(rankwise::Collective::AllReduce, Volume::new(count, size_of::<f32>()))
 }
 
 /// The automatic choice, and then each template that suits the job.
@@ -121,9 +121,9 @@ fn race(entrants: &[Entrant], count: usize, options: &Options) -> Result<Vec<Vec
 
 /// The selector's choice, and the microseconds that the simulator gives it.
 fn predict(selector: &Selector, count: usize) -> Result<(String, f64)> {
-    let request = all_reduce(count);
-    let choice = selector.select(&request)?;
-    let simulation = Simulation::new(selector.model(), &*choice.template, selector.task(&request))?;
+    let query = all_reduce(count);
+    let choice = selector.select(&query)?;
+    let simulation = Simulation::new(selector.model(), &*choice.template, selector.task(&query))?;
     let time = simulation.and_then(|it| it.time_ns(Volume::new(count, size_of::<f32>())));
     let time = time.with_context(|| format!("{} can't be simulated", choice.label))?;
     Ok((choice.label, time / 1e3))

@@ -17,6 +17,8 @@ pub(crate) enum Collective {
     Broadcast,
     Reduce,
     Barrier,
+    /// A round trip between ranks 0 and 1.
+    PingPong,
 }
 
 impl fmt::Display for Collective {
@@ -64,6 +66,11 @@ impl Trial<'_> {
             Collective::Broadcast => comm.broadcast(output, ROOT),
             Collective::Reduce => comm.reduce_into(input, output, Op::Sum, ROOT),
             Collective::Barrier => comm.barrier(),
+            Collective::PingPong => match comm.rank() {
+                0 => comm.send(input, 1, 0).and_then(|()| comm.receive(output, 1, 0).map(drop)),
+                1 => comm.receive(output, 0, 0).and_then(|_| comm.send(input, 0, 0)),
+                _ => Ok(()),
+            },
         }
     }
 
@@ -81,6 +88,7 @@ impl Trial<'_> {
             Collective::Broadcast => (rank != ROOT).then(|| value(ROOT, i)),
             Collective::Reduce => (rank == ROOT).then(|| sum(i)),
             Collective::Barrier => None,
+            Collective::PingPong => (rank < 2).then(|| value(1 - rank, i)),
         };
         self.output.iter().enumerate().all(|(i, &found)| expected(i).is_none_or(|it| it == found))
     }

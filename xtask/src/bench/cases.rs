@@ -89,6 +89,14 @@ pub(super) const CASES: &[Case] = &[
         target: Target { mean: 1.2, least: 0.9 },
         ..TWO_RANKS
     },
+    Case {
+        name: "ping-pong",
+        title: "Ping-pong, 2 ranks, a round trip",
+        collective: "ping_pong",
+        floors: &[],
+        target: Target { mean: 1.0, least: 1.0 },
+        ..TWO_RANKS
+    },
 ];
 
 const TWO_RANKS: Case = Case {

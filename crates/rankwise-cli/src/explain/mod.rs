@@ -55,9 +55,9 @@ impl Args {
         config.template = template.map(|it| format!("{collective}={it}")).or(config.template);
         let selector = scenario.selector(&config)?;
         let volume = scenario.volume(bytes);
-        let request = scenario.request(volume);
-        let choice = selector.select(&request)?;
-        let steps_of = |rank| Steps::of(&*choice.template, selector.task(&request), rank);
+        let query = scenario.query(volume);
+        let choice = selector.select(&query)?;
+        let steps_of = |rank| Steps::of(&*choice.template, selector.task(&query), rank);
 
         let [bytes, priced] = [volume, scenario.as_priced(volume)].map(|it| scenario.bytes(it));
         let call = format!("{scenario}, {}", size::show(bytes));
@@ -74,7 +74,7 @@ impl Args {
                 "priced as {priced}: a block's length is rounded up to a power of 2"
             ))?;
         }
-        print(format_args!("\n{}", prices(selector.candidates(&request)?, &choice)))?;
+        print(format_args!("\n{}", prices(selector.candidates(&query)?, &choice)))?;
         let forced = config.template.map(|it| format!(" (asked for: {it})")).unwrap_or_default();
         print(format_args!("\nchoice: {}{forced}", choice.label))?;
         print(format_args!("\n{}", listing(&steps_of(rank)?).join("\n")))?;

@@ -48,7 +48,7 @@ impl Forecast {
         let bar = output::progress("simulating", by_label.values().map(Vec::len).sum());
         by_label.into_par_iter().try_for_each(|(label, cells)| -> Result<()> {
             let (first, volume) = &cells[0];
-            let task = selector.task(&scenario.request(*volume));
+            let task = selector.task(&scenario.query(*volume));
             let simulation = Simulation::new(selector.model(), &*first.candidate.template, task)
                 .with_context(|| format!("{label} is flawed"))?;
             cells.into_par_iter().try_for_each(|(cell, volume)| {
@@ -83,10 +83,10 @@ impl Forecast {
 impl Column {
     /// The candidates for a call, with nothing simulated yet.
     fn priced(scenario: &Scenario, selector: &Selector, volume: Volume) -> Result<Self> {
-        let request = scenario.request(volume);
+        let query = scenario.query(volume);
         // The choice stands for its template, since its levels may be forced.
-        let choice = selector.select(&request)?;
-        let mut others = selector.candidates(&request)?;
+        let choice = selector.select(&query)?;
+        let mut others = selector.candidates(&query)?;
         others.retain(|other| other.template.name() != choice.template.name());
         let candidates = [choice].into_iter().chain(others);
         let cells = candidates.map(|candidate| Cell { candidate, simulated_ns: None }).collect();

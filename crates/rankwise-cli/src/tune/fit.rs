@@ -48,7 +48,7 @@ mod tests {
     use rankwise::Collective::{AllGather, AllReduce, Broadcast};
     use rankwise::schedule::{Simulation, Volume};
     use rankwise::topology::{Costs, Level};
-    use rankwise::{Config, Request};
+    use rankwise::{Config, Query};
 
     use super::*;
     use crate::tune::probe::TEMPLATES;
@@ -65,9 +65,9 @@ mod tests {
             let (model, idle) = (selector.model(), 40.0);
             let time = |collective, bytes| {
                 let volume = Volume::new(bytes, 1);
-                let request = Request::new(collective, volume);
-                let template = selector.select(&request).unwrap().template;
-                let simulation = Simulation::new(model, &*template, selector.task(&request));
+                let query = Query::new(collective, volume);
+                let template = selector.select(&query).unwrap().template;
+                let simulation = Simulation::new(model, &*template, selector.task(&query));
                 idle + simulation.unwrap().unwrap().time_ns(volume).unwrap()
             };
             let (truth, large) = (model.costs.at(level), TILES * model.slot_size);

@@ -85,6 +85,9 @@ impl Executor {
             .ok_or_else(|| Error::argument("stream", "needs `allowing_devices`"))?;
         let gpu = self.gpu_of(stream)?;
         let mut checked = call.check(self.rank, self.size())?;
+        if checked.kernel.is_users() {
+            return Err(Error::argument("op", "is a user's, which runs only on the host"));
+        }
         for (name, span) in call.spans() {
             gpu.check_span(name, span.ptr.addr() as u64, span.len)?;
         }
@@ -152,11 +155,11 @@ impl Device {
     /// Makes the call's plan the cache's current one, and returns whether it is direct.
     fn prepare(&mut self, call: &Checked, rank: usize) -> Result<bool> {
         let key = Key::of(call);
-        let plan = || self.selector.plan(&key.request(), rank, key.in_place);
+        let plan = || self.selector.plan(&key.query(), rank, key.in_place);
         let prepared = self.cache.get_or_make(key, call.signature.number, plan)?;
         if stream::needs_forms(&call.kernel) && prepared.received_forms.is_empty() {
             // What a rank sends doesn't depend on whether it works in place.
-            let senders = self.selector.plans(&key.request(), prepared.plan.peers(), false)?;
+            let senders = self.selector.plans(&key.query(), prepared.plan.peers(), false)?;
             prepared.received_forms = stream::received_forms(&prepared.plan, rank, &senders);
         }
         self.gpu.prepare_fold(&call.kernel)?;
@@ -201,8 +204,7 @@ impl Device {
         let mut queue = Queue { gpu: &self.gpu, stream, waits_on_host: self.shares_context };
         let epilogue = |queue: &mut Queue| match (call.collective, rank) {
             (Collective::ExclusiveScan, 0) => {
-                let (op, data_type) = (call.kernel.op(), call.kernel.data_type());
-                let identity = &op.identity_bits(data_type).to_le_bytes()[..data_type.size()];
+                let identity = &call.identity().unwrap_or_default();
                 // SAFETY: the output has that many elements.
                 unsafe { queue.fill(call.output, identity, call.even_len().unwrap_or(0)) }
             }

@@ -67,8 +67,10 @@ impl Hop {
     pub(crate) fn start(&mut self, call: &Checked) -> Option<usize> {
         let count = call.even_len()?;
         (self.sent, self.arrived) = (0, 0);
-        (count * call.kernel.size(Form::Partial) < LEAST_LOAN && !call.kernel.scales_inputs())
-            .then_some(count)
+        (count * call.kernel.size(Form::Partial) < LEAST_LOAN
+            && !call.kernel.scales_inputs()
+            && !call.kernel.is_users())
+        .then_some(count)
     }
 
     /// Does all that can be done now. It lends nothing, so it may be abandoned at any time.

@@ -8,31 +8,37 @@ use std::sync::Arc;
 
 use rankwise_schedule::{Collective, Flaw, Model, Order, Plan, Steps, Task, Template, Volume};
 
-use rankwise_topology::Level;
+use rankwise_topology::{Level, Topology};
 
 use self::choice::{Choice, Forced};
 use crate::{Error, Result};
 
 /// What a choice depends on: only things that all ranks pass alike.
 #[derive(Clone, Copy, Debug)]
-pub struct Request {
+pub struct Query {
     collective: Collective,
     root: usize,
     volume: Volume,
     /// Only the two ends of a block know its length.
     private_counts: bool,
+    order: Order,
 }
 
-impl Request {
+impl Query {
     /// A call with rank 0 as its root.
     pub fn new(collective: Collective, volume: Volume) -> Self {
         let volume = if collective == Collective::Barrier { Volume::new(0, 1) } else { volume };
-        Self { collective, root: 0, volume, private_counts: false }
+        Self { collective, root: 0, volume, private_counts: false, order: Order::Any }
     }
 
     /// A gather, scatter or all-to-all with a count for each rank. It is priced at a middling size.
     pub fn with_private_counts(collective: Collective) -> Self {
         Self { private_counts: true, ..Self::new(collective, Volume::new(16 << 10, 1)) }
+    }
+
+    /// The same, for templates that keep at least this order.
+    pub fn in_order(self, order: Order) -> Self {
+        Self { order, ..self }
     }
 
     /// The same with another root.
@@ -92,63 +98,70 @@ impl Selector {
         self.reproducible = true;
     }
 
+    /// The same choices and costs for a subgroup of `ranks`.
+    pub fn among(&self, ranks: &[usize]) -> Self {
+        let (whole, mut selector) = (&self.model.topology, self.clone());
+        let hosts = Topology::from_places(ranks.iter().map(|&rank| whole.host_of(rank)));
+        selector.model.topology = hosts.with_pods(|member| whole.pod_of(ranks[member]));
+        selector
+    }
+
     /// The cluster that it prices for.
     pub fn model(&self) -> &Model {
         &self.model
     }
 
-    /// The task that a template gets for `request`.
-    pub fn task(&self, request: &Request) -> Task<'_> {
-        Task::new(request.collective, &self.model.topology).with_root(request.root)
+    /// The task that a template gets for `query`.
+    pub fn task(&self, query: &Query) -> Task<'_> {
+        Task::new(query.collective, &self.model.topology).with_root(query.root)
     }
 
-    /// Each template that could do `request`, with its best levels, from the cheapest up.
-    pub fn candidates(&self, request: &Request) -> Result<Vec<Candidate>> {
+    /// Each template that could do `query`, with its best levels, from the cheapest up.
+    pub fn candidates(&self, query: &Query) -> Result<Vec<Candidate>> {
         let mut candidates = Vec::new();
         for template in &self.templates {
-            candidates.extend(self.cheapest([Choice::of(template)], request)?);
+            candidates.extend(self.cheapest([Choice::of(template)], query)?);
         }
         candidates.sort_by(|a, b| a.time_ns.total_cmp(&b.time_ns));
         Ok(candidates)
     }
 
-    /// The template for `request`.
-    pub fn select(&self, request: &Request) -> Result<Candidate> {
-        let collective = request.collective;
+    /// The template for `query`.
+    pub fn select(&self, query: &Query) -> Result<Candidate> {
+        let collective = query.collective;
         let named = self.forced.iter().filter(|it| it.collective == Some(collective));
         let general = self.forced.iter().filter(|it| it.collective.is_none());
         for Forced { collective: only, choice } in named.chain(general) {
             // Only a forced template is worth an exchange of counts.
-            let request = Request {
-                private_counts: request.private_counts && collective != Collective::AllToAll,
-                ..*request
+            let query = Query {
+                private_counts: query.private_counts && collective != Collective::AllToAll,
+                ..*query
             };
-            match self.cheapest([choice.clone()], &request)? {
+            match self.cheapest([choice.clone()], &query)? {
                 Some(candidate) => return Ok(candidate),
-                None if only.is_some() => return Err(self.refusal(&choice.label(), &request)),
+                None if only.is_some() => return Err(self.refusal(&choice.label(), &query)),
                 None => {}
             }
         }
-        let best = self.cheapest(self.templates.iter().map(Choice::of), request)?;
-        best.ok_or_else(|| self.refusal("any template", request))
+        let best = self.cheapest(self.templates.iter().map(Choice::of), query)?;
+        best.ok_or_else(|| self.refusal("any template", query))
     }
 
     /// Selects a template, and lowers its steps for `rank`.
-    pub fn plan(&self, request: &Request, rank: usize, in_place: bool) -> Result<Plan> {
-        Ok(self.plans(request, &[rank], in_place)?.remove(0))
+    pub fn plan(&self, query: &Query, rank: usize, in_place: bool) -> Result<Plan> {
+        Ok(self.plans(query, &[rank], in_place)?.remove(0))
     }
 
     pub(crate) fn plans(
         &self,
-        request: &Request,
+        query: &Query,
         ranks: &[usize],
         in_place: bool,
     ) -> Result<Vec<Plan>> {
-        let Candidate { template, label, time_ns } = self.select(request)?;
-        tracing::debug!(?request, template = label, time_ns, "selected");
-        let lower = |&rank: &usize| {
-            Plan::lower(&Steps::of(&*template, self.task(request), rank)?, in_place)
-        };
+        let Candidate { template, label, time_ns } = self.select(query)?;
+        tracing::debug!(?query, template = label, time_ns, "selected");
+        let lower =
+            |&rank: &usize| Plan::lower(&Steps::of(&*template, self.task(query), rank)?, in_place);
         ranks.iter().map(lower).collect::<std::result::Result<_, _>>().map_err(flawed(&label))
     }
 
@@ -168,14 +181,14 @@ impl Selector {
     fn cheapest(
         &self,
         choices: impl IntoIterator<Item = Choice>,
-        request: &Request,
+        query: &Query,
     ) -> Result<Option<Candidate>> {
         let (mut best, mut composed) = (None::<Candidate>, Vec::new());
         for choice in choices {
             let bound = best.as_ref().map_or(f64::INFINITY, to_beat);
             let is_open = self.open_levels(&choice).next().is_some();
             let leeway = if is_open { WORTH_VARYING } else { 1.0 };
-            if let Some(candidate) = self.price(&choice, request, bound * leeway)? {
+            if let Some(candidate) = self.price(&choice, query, bound * leeway)? {
                 composed.extend(is_open.then(|| (choice, candidate.clone())));
                 best = Some(candidate).filter(|it| it.time_ns < bound).or(best);
             }
@@ -183,7 +196,7 @@ impl Selector {
         composed.sort_by(|a, b| a.1.time_ns.total_cmp(&b.1.time_ns));
         let mut tries = VARYING_EFFORT / self.model.topology.size();
         for (choice, candidate) in composed {
-            let varied = self.vary(choice, candidate, request, &mut tries)?;
+            let varied = self.vary(choice, candidate, query, &mut tries)?;
             best = best.filter(|best| to_beat(best) <= varied.time_ns).or(Some(varied));
         }
         Ok(best)
@@ -201,15 +214,15 @@ impl Selector {
         &self,
         mut choice: Choice,
         mut best: Candidate,
-        request: &Request,
+        query: &Query,
         tries: &mut usize,
     ) -> Result<Candidate> {
         for level in self.open_levels(&choice.clone()) {
             let base = choice.clone();
             let variants = self.templates.iter().filter_map(|inner| base.with(level, inner));
-            for variant in variants.filter(|it| self.allows(it, request)).take(*tries) {
+            for variant in variants.filter(|it| self.allows(it, query)).take(*tries) {
                 *tries -= 1;
-                if let Some(better) = self.price(&variant, request, to_beat(&best))? {
+                if let Some(better) = self.price(&variant, query, to_beat(&best))? {
                     (best, choice) = (better, variant);
                 }
             }
@@ -217,29 +230,33 @@ impl Selector {
         Ok(best)
     }
 
-    fn allows(&self, choice: &Choice, request: &Request) -> bool {
-        let must_be_serial = self.reproducible && request.collective.reduces();
-        choice.template().outline(&self.task(request)).is_some_and(|outline| {
-            (outline.is_direct() || !request.private_counts)
-                && (outline.order() == Order::Serial || !must_be_serial)
+    fn allows(&self, choice: &Choice, query: &Query) -> bool {
+        let must_be_serial = self.reproducible && query.collective.reduces();
+        let order = if must_be_serial { Order::Serial } else { query.order };
+        choice.template().outline(&self.task(query)).is_some_and(|outline| {
+            (outline.is_direct() || !query.private_counts) && outline.order() >= order
         })
     }
 
-    fn price(&self, choice: &Choice, request: &Request, bound: f64) -> Result<Option<Candidate>> {
-        let (task, template) = (self.task(request), choice.template());
-        if !self.allows(choice, request) {
+    fn price(&self, choice: &Choice, query: &Query, bound: f64) -> Result<Option<Candidate>> {
+        let (task, template) = (self.task(query), choice.template());
+        if !self.allows(choice, query) {
             return Ok(None);
         }
         let label = choice.label();
-        let estimate = self.model.estimate(&**template, task, request.volume, bound);
+        let estimate = self.model.estimate(&**template, task, query.volume, bound);
         let time_ns = estimate.map_err(flawed(&label))?;
         Ok(time_ns.map(|time_ns| Candidate { template: template.clone(), label, time_ns }))
     }
 
-    fn refusal(&self, label: &str, request: &Request) -> Error {
-        let (collective, topology) = (request.collective, &self.model.topology);
-        let counts = if request.private_counts { " with a count for each rank" } else { "" };
-        let mode = if self.reproducible { " in reproducible mode" } else { "" };
+    fn refusal(&self, label: &str, query: &Query) -> Error {
+        let (collective, topology) = (query.collective, &self.model.topology);
+        let counts = if query.private_counts { " with a count for each rank" } else { "" };
+        let mode = match (self.reproducible, query.order) {
+            (true, _) => " in reproducible mode",
+            (false, Order::Any) => "",
+            (false, _) => " in rank order",
+        };
         let (ranks, hosts) = (topology.size(), topology.hosts().len());
         Error::NoTemplate(format!(
             "{collective}{counts} can't be done by {label}{mode} (ranks: {ranks}, hosts: {hosts})"

@@ -9,12 +9,12 @@ fn selector(hosts: &str, forced: &str) -> Selector {
     selector
 }
 
-fn request(collective: Collective, bytes: usize) -> Request {
-    Request::new(collective, Volume::new(bytes / 4, 4))
+fn query(collective: Collective, bytes: usize) -> Query {
+    Query::new(collective, Volume::new(bytes / 4, 4))
 }
 
 fn chosen(selector: &Selector, collective: Collective, bytes: usize) -> String {
-    selector.select(&request(collective, bytes)).unwrap().label
+    selector.select(&query(collective, bytes)).unwrap().label
 }
 
 #[test]
@@ -31,12 +31,12 @@ fn dropping_beaten_candidates_loses_no_winner() {
     for hosts in ["7", "4x4", "3,5,2", "2x2/2x2"] {
         let selector = selector(hosts, "");
         for &collective in Collective::ALL {
-            for request in [8, 64 << 10, 16 << 20].map(|bytes| request(collective, bytes)) {
+            for query in [8, 64 << 10, 16 << 20].map(|bytes| query(collective, bytes)) {
                 let (chosen, all) =
-                    (selector.select(&request).unwrap(), selector.candidates(&request).unwrap());
+                    (selector.select(&query).unwrap(), selector.candidates(&query).unwrap());
                 assert!(
                     chosen.time_ns <= all[0].time_ns * 1.01,
-                    "{hosts} {request:?}: {chosen:?} {all:?}"
+                    "{hosts} {query:?}: {chosen:?} {all:?}"
                 );
             }
         }
@@ -46,9 +46,9 @@ fn dropping_beaten_candidates_loses_no_winner() {
 #[test]
 fn crowded_ranks_prefer_less_work_in_all() {
     let mut crowded = selector("16", "");
-    let roomy = crowded.select(&request(AllReduce, 1024)).unwrap();
+    let roomy = crowded.select(&query(AllReduce, 1024)).unwrap();
     crowded.model.crowding = 8.0;
-    assert!(crowded.select(&request(AllReduce, 1024)).unwrap().time_ns > 4.0 * roomy.time_ns);
+    assert!(crowded.select(&query(AllReduce, 1024)).unwrap().time_ns > 4.0 * roomy.time_ns);
     assert_eq!(chosen(&crowded, AllReduce, 1024), "star");
 }
 
@@ -62,7 +62,7 @@ fn a_choice_is_forced_for_all_calls_or_for_one_collective_and_level() {
 
 #[test]
 fn a_template_forced_on_a_call_that_it_cannot_do_is_an_error() {
-    let refusal = selector("4", "barrier=ring").select(&request(Barrier, 0)).unwrap_err();
+    let refusal = selector("4", "barrier=ring").select(&query(Barrier, 0)).unwrap_err();
     assert_eq!(refusal.to_string(), "barrier can't be done by ring (ranks: 4, hosts: 1)");
 }
 
@@ -85,9 +85,8 @@ fn a_malformed_choice_says_what_there_is() {
 #[test]
 fn private_counts_take_a_direct_template_unless_an_all_to_all_is_forced() {
     let is_direct = |forced, collective| {
-        let (selector, request) =
-            (selector("8x8", forced), Request::with_private_counts(collective));
-        selector.plan(&request, 1, false).unwrap().outline().is_direct()
+        let (selector, query) = (selector("8x8", forced), Query::with_private_counts(collective));
+        selector.plan(&query, 1, false).unwrap().outline().is_direct()
     };
     assert!(is_direct("", AllToAll) && is_direct("", Gather) && is_direct("tree", Gather));
     assert!(!is_direct("staged", AllToAll));
@@ -97,7 +96,7 @@ fn private_counts_take_a_direct_template_unless_an_all_to_all_is_forced() {
 fn reproducible_mode_overrides_a_general_choice() {
     let mut selector = selector("4x4", "ring");
     selector.keep_serial_order();
-    let plan = selector.plan(&request(AllReduce, 1 << 20), 0, false).unwrap();
+    let plan = selector.plan(&query(AllReduce, 1 << 20), 0, false).unwrap();
     assert_eq!(plan.outline().order(), Order::Serial);
     assert_eq!(chosen(&selector, Broadcast, 8), "ring");
 }

@@ -14,7 +14,7 @@ use rankwise_transport::{self as transport, Abort, Lane, Progress, Span};
 use super::SharedCounters;
 use super::outcome::Outcomes;
 use super::post::Post;
-use crate::{Error, Result, Signature};
+use crate::{Error, Result, Signature, background};
 
 /// A stream can't wake a thread. The proxy yields for this long, and then looks between naps.
 const YIELDING: Duration = Duration::from_millis(2);
@@ -74,16 +74,8 @@ impl Proxy {
             };
             Shift { lane, work }.run();
         };
-        let thread = thread::Builder::new().name("rankwise proxy".into()).spawn(serve);
-        let refused = |cause: std::io::Error| transport::Error::System {
-            action: "start a thread",
-            cause: cause.into(),
-        };
-        Ok(Self {
-            running: Some((sender, thread.map_err(refused)?)),
-            abort,
-            process: process::id(),
-        })
+        let thread = background::spawn("rankwise proxy", serve)?;
+        Ok(Self { running: Some((sender, thread)), abort, process: process::id() })
     }
 
     /// Announces a call's steps. One with no messages is added, which ends the call.

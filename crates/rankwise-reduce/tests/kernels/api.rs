@@ -34,6 +34,17 @@ fn a_kernel_says_what_it_would_only_copy() {
 }
 
 #[test]
+fn a_kernel_says_what_it_was_made_from() {
+    use Op::*;
+    for op in [Sum, Product, Min, Max, Avg, ScaledSum(-3.0), And, Or, Xor] {
+        let kernel = Kernel::new(DataType::I16, op, 5).unwrap();
+        assert_eq!((kernel.data_type(), kernel.op()), (DataType::I16, op));
+        assert_eq!(kernel.contributions(), if op == Avg { 5 } else { 1 });
+    }
+    assert_eq!(Kernel::bytes().data_type(), DataType::U8);
+}
+
+#[test]
 fn the_byte_kernel_copies_between_any_forms() {
     let (input, mut output) = (*b"hello", *b"......");
     let from = Source { ptr: input.as_ptr(), form: Form::Input };

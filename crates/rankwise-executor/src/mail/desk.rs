@@ -1,0 +1,297 @@
+//! All of a rank's transfers. Nothing here blocks.
+
+use std::ptr::NonNull;
+use std::sync::Arc;
+
+use rankwise_transport::{self as transport, Lane, Span};
+
+use super::peer::{Limits, Peer};
+use super::rack::{Body, Posted, Rack, Taker, Unexpected, Wish};
+use super::transfer::{Filter, Letter, Owner, Status, Ticket, Transfer, Waiter};
+use crate::{Error, Result};
+
+pub(super) struct Desk {
+    rank: usize,
+    limits: Limits,
+    rack: Rack,
+    /// By rank. This rank's own entry only counts what it has sent itself.
+    peers: Vec<Option<Box<Peer>>>,
+    /// The peers that have work, or that a posted receive names.
+    active: Vec<usize>,
+    /// The sends to this rank itself that wait for a receive.
+    own_sends: usize,
+    probes: u64,
+    failure: Option<Error>,
+    closing: bool,
+}
+
+impl Desk {
+    pub(super) fn new(rank: usize, size: usize, lane: &Lane) -> Self {
+        Self {
+            rank,
+            limits: Limits::new(size, lane.endpoint().options().slot_size),
+            rack: Rack::default(),
+            peers: (0..size).map(|_| None).collect(),
+            active: Vec::new(),
+            own_sends: 0,
+            probes: 0,
+            failure: None,
+            closing: false,
+        }
+    }
+
+    /// Whether nothing is under way.
+    #[inline]
+    pub(super) fn is_idle(&self) -> bool {
+        self.active.is_empty() && self.rack.posted.is_empty() && self.own_sends == 0
+    }
+
+    /// Sends a small message, if it can go straight into the channel.
+    #[inline]
+    pub(super) fn send_at_once(
+        &mut self,
+        lane: &mut Lane,
+        to: usize,
+        tag: u64,
+        bytes: &[u8],
+    ) -> Result<Option<Status>> {
+        let Some(peer) = self.peers[to].as_deref_mut().filter(|_| lane.abort().check().is_ok())
+        else {
+            return Ok(None);
+        };
+        if peer.lacks_credit(bytes.len()) {
+            peer.catch_up(lane, &mut self.rack);
+        }
+        let sent = peer.send_at_once(lane, tag, bytes);
+        if sent.is_err() || peer.is_busy() {
+            self.activate(to);
+        }
+        Ok(sent?.then_some(Status { source: self.rank, tag, bytes: bytes.len() }))
+    }
+
+    /// # Safety
+    /// The letter's bytes stay borrowed until `waiter` is told. Its ranks exist.
+    #[inline]
+    pub(super) unsafe fn admit(&mut self, letter: &mut Letter, waiter: Waiter) {
+        // SAFETY: the caller vouches for the bytes.
+        let transfer = |bytes| unsafe { Transfer::new(bytes, waiter) };
+        match letter {
+            Letter::Send { to, tag, bytes } => self.send(*to, *tag, transfer(Span::of(bytes))),
+            Letter::Receive { filter, bytes } => {
+                self.receive(Wish::Any(*filter), transfer(Span::of_mut(bytes)))
+            }
+        }
+    }
+
+    pub(super) fn admit_owned(&mut self, lane: &mut Lane, mut owner: Box<dyn Owner>) {
+        if let Letter::Send { to, tag, bytes } = owner.letter()
+            && let Some(outcome) = self.send_at_once(lane, to, tag, bytes).transpose()
+        {
+            return owner.finish(outcome);
+        }
+        let mut owner = NonNull::from(Box::leak(owner));
+        // SAFETY: nothing else touches the owner until it is told.
+        let mut letter = unsafe { owner.as_mut() }.letter();
+        // SAFETY: as above.
+        unsafe { self.admit(&mut letter, Waiter::Owner(owner)) };
+    }
+
+    fn send(&mut self, to: usize, tag: u64, transfer: Transfer) {
+        let status = Status { source: self.rank, tag, bytes: transfer.bytes.len };
+        if let Some(failure) = &self.failure {
+            return transfer.finish(Err(failure.clone()));
+        } else if to != self.rank {
+            return self.activate(to).send(status, transfer);
+        }
+        match self.rack.offer(status) {
+            Taker::Receive(receive) => copy_own(status, transfer, receive),
+            Taker::Nobody(claim) => {
+                let body = if self.peer(to).take_credit(status.bytes) {
+                    // SAFETY: a send's bytes are readable.
+                    let bytes =
+                        unsafe { std::slice::from_raw_parts(transfer.bytes.ptr, status.bytes) }
+                            .to_vec();
+                    transfer.finish(Ok(status));
+                    Body::Held(bytes)
+                } else {
+                    self.own_sends += 1;
+                    Body::Own(transfer)
+                };
+                self.rack.keep(status, body, claim);
+            }
+        }
+    }
+
+    #[inline]
+    pub(super) fn receive(&mut self, wish: Wish, transfer: Transfer) {
+        if let Some(failure) = &self.failure {
+            return transfer.finish(Err(failure.clone()));
+        }
+        match (self.rack.receive(wish, transfer), wish) {
+            (Some((message, transfer)), _) => self.deliver(message, transfer),
+            (None, Wish::Any(filter)) => self.listen(filter),
+            (None, Wish::Claimed(_)) => {}
+        }
+    }
+
+    /// Starts a probe, and gives its number.
+    pub(super) fn probe(&mut self, filter: Filter, ticket: Arc<Ticket>) -> u64 {
+        // SAFETY: it has no bytes.
+        let transfer = unsafe { Transfer::new(Span::EMPTY, ticket.into()) };
+        self.probes += 1;
+        match &self.failure {
+            Some(failure) => transfer.finish(Err(failure.clone())),
+            None => {
+                self.rack.probe(filter, self.probes, transfer);
+                self.listen(filter);
+            }
+        }
+        self.probes
+    }
+
+    /// Ends a probe, and returns whether it had still found nothing.
+    pub(super) fn withdraw_probe(&mut self, number: u64) -> bool {
+        let found_nothing =
+            !self.rack.take_posted(|posted| posted.probe == Some(number)).is_empty();
+        self.retire_idle_peers();
+        found_nothing
+    }
+
+    pub(super) fn unclaim(&mut self, number: u64) {
+        if let Some((message, transfer)) = self.rack.unclaim(number) {
+            self.deliver(message, transfer);
+        }
+    }
+
+    /// Does all that can be done now, and returns whether that was anything.
+    #[inline]
+    pub(super) fn advance(&mut self, lane: &mut Lane) -> bool {
+        let mut moved = false;
+        for index in 0..self.active.len() {
+            let rank = self.active[index];
+            let peer = self.peers[rank].as_deref_mut().expect("it is active");
+            let is_awaited = |rack: &Rack| is_awaited(rack, rank);
+            match peer.advance(lane, &mut self.rack, is_awaited) {
+                Ok(any) => moved |= any,
+                Err(failure) => moved |= self.lose(lane, rank, failure),
+            }
+        }
+        if self.closing {
+            self.refuse_unexpected();
+        }
+        self.retire_idle_peers();
+        lane.push();
+        moved
+    }
+
+    /// Ends every transfer, now and from here on.
+    #[cold]
+    pub(super) fn fail(&mut self, lane: &mut Lane, failure: Error) {
+        // No buffer goes back before the channels have let go of it.
+        lane.cancel();
+        let failure = self.failure.get_or_insert(failure).clone();
+        (self.own_sends, self.active) = (0, Vec::new());
+        self.peers.iter_mut().flatten().for_each(|peer| peer.fail(failure.clone()));
+        let own = self.rack.take_unexpected().into_iter().filter_map(|it| match it.body {
+            Body::Own(transfer) => Some(transfer),
+            Body::Held(_) | Body::Offered(_) => None,
+        });
+        let posted = self.rack.take_posted(|_| true).into_iter().map(|it| it.transfer);
+        own.chain(posted).for_each(|transfer| transfer.finish(Err(failure.clone())));
+    }
+
+    /// From here on nothing is received, so that a peer which also closes needn't wait for us.
+    pub(super) fn close(&mut self) {
+        self.closing = true;
+        self.rack.take_posted(|_| true);
+        self.refuse_unexpected();
+    }
+
+    fn refuse_unexpected(&mut self) {
+        self.own_sends = 0;
+        for Unexpected { status, body, .. } in self.rack.take_unexpected() {
+            // Where we have nothing to send, the lane's closing tells the peer.
+            if let Body::Offered(number) = body
+                && self.peer(status.source).is_busy()
+            {
+                self.peer(status.source).refuse(number);
+            }
+        }
+    }
+
+    fn deliver(&mut self, Unexpected { status, body, .. }: Unexpected, receive: Transfer) {
+        match body {
+            Body::Held(bytes) => {
+                // SAFETY: the rack has seen that the receive has room.
+                unsafe { Span::of(&bytes).scatter(&[receive.bytes]) };
+                let is_own = status.source == self.rank;
+                self.peer(status.source).give_credit(status.bytes, is_own);
+                receive.finish(Ok(status));
+            }
+            Body::Offered(number) => self.activate(status.source).accept(number, status, receive),
+            Body::Own(send) => {
+                self.own_sends -= 1;
+                copy_own(status, send, receive);
+            }
+        }
+    }
+
+    /// Fails what needs `rank`. A receive from anyone fails only when no peer is left.
+    #[cold]
+    fn lose(&mut self, lane: &mut Lane, rank: usize, failure: Error) -> bool {
+        let is_gone = matches!(failure, Error::Transport(transport::Error::Lost { .. }));
+        let peer = self.peer(rank);
+        peer.stop(lane, is_gone);
+        peer.fail(failure.clone());
+        let is_lost = |(rank, peer): (usize, &Option<Box<Peer>>)| {
+            rank == self.rank || peer.as_ref().is_some_and(|peer| peer.has_failed())
+        };
+        let is_alone = self.peers.iter().enumerate().all(is_lost);
+        let needs_it = |it: &Posted| it.filter.source.map_or(is_alone, |source| source == rank);
+        for Posted { transfer, .. } in self.rack.take_posted(needs_it) {
+            transfer.finish(Err(failure.clone()));
+        }
+        true
+    }
+
+    #[inline]
+    fn listen(&mut self, filter: Filter) {
+        let ranks = filter.source.map_or(0..self.peers.len(), |source| source..source + 1);
+        let own = self.rank;
+        ranks.filter(|&rank| rank != own).for_each(|rank| _ = self.activate(rank));
+    }
+
+    #[inline]
+    fn retire_idle_peers(&mut self) {
+        self.active.retain(|&rank| {
+            let peer = self.peers[rank].as_deref_mut().expect("it is active");
+            peer.is_active = !peer.has_failed() && (peer.is_busy() || is_awaited(&self.rack, rank));
+            peer.is_active
+        });
+    }
+
+    #[inline]
+    fn peer(&mut self, rank: usize) -> &mut Peer {
+        self.peers[rank].get_or_insert_with(|| Box::new(Peer::new(rank, self.limits)))
+    }
+
+    #[inline]
+    fn activate(&mut self, rank: usize) -> &mut Peer {
+        if !std::mem::replace(&mut self.peer(rank).is_active, true) {
+            self.active.push(rank);
+        }
+        self.peer(rank)
+    }
+}
+
+#[inline]
+fn is_awaited(rack: &Rack, rank: usize) -> bool {
+    rack.posted.iter().any(|posted| posted.filter.source.is_none_or(|source| source == rank))
+}
+
+fn copy_own(status: Status, send: Transfer, receive: Transfer) {
+    // SAFETY: the one is readable, and the rack has seen that the other has room.
+    unsafe { send.bytes.scatter(&[receive.bytes]) };
+    send.finish(Ok(status));
+    receive.finish(Ok(status));
+}

@@ -1,0 +1,147 @@
+//! Messages between two ranks.
+
+use bytemuck::{cast_slice, cast_slice_mut};
+use rankwise_executor::{Claimed, Filter, Letter};
+
+use crate::{CallError, Communicator, Error, Pod, Result, Status};
+
+/// A send or a receive of a [batch](Communicator::batch).
+#[derive(Debug)]
+pub struct Message<'a>(Letter<'a>);
+
+impl<'a> Message<'a> {
+    /// As [`Communicator::send`].
+    pub fn send<T: Pod>(buffer: &'a [T], destination: usize, tag: u32) -> Self {
+        Self(Letter::Send { to: destination, tag: tag.into(), bytes: cast_slice(buffer) })
+    }
+
+    /// As [`Communicator::receive`].
+    pub fn receive<T: Pod>(
+        buffer: &'a mut [T],
+        source: impl Into<Option<usize>>,
+        tag: impl Into<Option<u32>>,
+    ) -> Self {
+        Self(Letter::Receive { filter: filter(source, tag), bytes: cast_slice_mut(buffer) })
+    }
+}
+
+/// A message that a [matched probe](Communicator::matched_probe) has set aside, so that no other
+/// thread can receive it. Dropping this puts it back.
+#[derive(Debug)]
+pub struct Matched<'a> {
+    rank: usize,
+    claimed: Claimed<'a>,
+}
+
+impl Matched<'_> {
+    /// Whose it is, and how long.
+    pub fn status(&self) -> Status {
+        self.claimed.status()
+    }
+
+    /// Receives it into the start of `buffer`. If it is too long, it is put back.
+    pub fn receive<T: Pod>(self, buffer: &mut [T]) -> Result<Status> {
+        self.claimed.receive(cast_slice_mut(buffer)).map_err(failed(self.rank))
+    }
+}
+
+impl Communicator {
+    /// Sends `buffer` to a rank, which may be this one. Messages from one rank with one tag are
+    /// received in the order sent.
+    ///
+    /// A small message is copied, and the call returns at once. A large one waits for its receive,
+    /// and so does any once the receiver holds its fill of unexpected ones.
+    pub fn send<T: Pod>(&self, buffer: &[T], destination: usize, tag: u32) -> Result<()> {
+        self.transfer(Message::send(buffer, destination, tag).0).map(drop)
+    }
+
+    /// Receives a message into the start of `buffer`. `None` stands for any source or any tag.
+    ///
+    /// A message that is too long is an error, and stays to be received.
+    pub fn receive<T: Pod>(
+        &self,
+        buffer: &mut [T],
+        source: impl Into<Option<usize>>,
+        tag: impl Into<Option<u32>>,
+    ) -> Result<Status> {
+        self.transfer(Message::receive(buffer, source, tag).0)
+    }
+
+    /// Sends and receives at once, with one tag, so that neither can block the other.
+    pub fn send_receive<T: Pod>(
+        &self,
+        input: &[T],
+        destination: usize,
+        output: &mut [T],
+        source: impl Into<Option<usize>>,
+        tag: u32,
+    ) -> Result<Status> {
+        let both = [Message::receive(output, source, tag), Message::send(input, destination, tag)];
+        Ok(self.batch(both)?[0])
+    }
+
+    /// Starts all `messages`, in order, and waits for all. None can block another, whatever their
+    /// order and size. Gives the status of each, or the first error.
+    pub fn batch<'a>(
+        &self,
+        messages: impl IntoIterator<Item = Message<'a>>,
+    ) -> Result<Vec<Status>> {
+        let mut letters: Vec<_> = messages.into_iter().map(|message| message.0).collect();
+        let outcomes = self.mailroom().batch(&mut letters);
+        outcomes.and_then(|all| all.into_iter().collect()).map_err(failed(self.rank()))
+    }
+
+    /// Waits for a message, and leaves it to be received.
+    pub fn probe(
+        &self,
+        source: impl Into<Option<usize>>,
+        tag: impl Into<Option<u32>>,
+    ) -> Result<Status> {
+        self.matched_probe(source, tag).map(|matched| matched.status())
+    }
+
+    /// As [`probe`](Self::probe), but it doesn't wait.
+    pub fn try_probe(
+        &self,
+        source: impl Into<Option<usize>>,
+        tag: impl Into<Option<u32>>,
+    ) -> Result<Option<Status>> {
+        Ok(self.try_matched_probe(source, tag)?.map(|matched| matched.status()))
+    }
+
+    /// Waits for a message, and sets it aside for this thread.
+    pub fn matched_probe(
+        &self,
+        source: impl Into<Option<usize>>,
+        tag: impl Into<Option<u32>>,
+    ) -> Result<Matched<'_>> {
+        Ok(self.claim(filter(source, tag), true)?.expect("it has waited"))
+    }
+
+    /// As [`matched_probe`](Self::matched_probe), but it doesn't wait.
+    pub fn try_matched_probe(
+        &self,
+        source: impl Into<Option<usize>>,
+        tag: impl Into<Option<u32>>,
+    ) -> Result<Option<Matched<'_>>> {
+        self.claim(filter(source, tag), false)
+    }
+
+    fn claim(&self, filter: Filter, wait: bool) -> Result<Option<Matched<'_>>> {
+        let (rank, claimed) = (self.rank(), self.mailroom().probe(filter, wait));
+        Ok(claimed.map_err(failed(rank))?.map(|claimed| Matched { rank, claimed }))
+    }
+
+    #[inline]
+    pub(crate) fn transfer(&self, letter: Letter) -> Result<Status> {
+        self.mailroom().transfer(letter).map_err(failed(self.rank()))
+    }
+}
+
+pub(crate) fn filter(source: impl Into<Option<usize>>, tag: impl Into<Option<u32>>) -> Filter {
+    Filter { source: source.into(), tag: tag.into().map(u64::from) }
+}
+
+fn failed(rank: usize) -> impl FnOnce(CallError) -> Error {
+    move |cause| Error::Message { rank, cause }
+}

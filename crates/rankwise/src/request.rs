@@ -1,0 +1,237 @@
+//! Operations that are under way.
+
+use std::fmt;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::pin::Pin;
+use std::sync::{Arc, Weak};
+use std::task::{Context, Poll, Wake, Waker};
+use std::thread::{self, Thread};
+
+use parking_lot::Mutex;
+use rankwise_executor::{Executor, Letter, Mailroom, Owner, Queue};
+
+use crate::operation::Kind;
+use crate::{
+    CallError, Collective, Communicator, Error, Operation, Result, Status, TransportError,
+};
+
+/// An [`Operation`] that is under way. It advances in the background until it is over.
+///
+/// [`wait`](Self::wait) for it, or `.await` it on any runtime. Requests may be waited for in any
+/// order. Dropping or forgetting one is safe: the operation goes on, and then drops its buffers.
+#[must_use = "its buffers and any error come back through it"]
+pub struct Request<B> {
+    slot: Arc<Slot<B>>,
+    driver: Driver,
+}
+
+/// A failed operation, which keeps its buffers. `?` turns it into its error.
+pub struct Failed<B> {
+    /// Why it failed.
+    pub error: Error,
+    /// The operation.
+    pub operation: Operation<B>,
+}
+
+type Outcome<B> = std::result::Result<Operation<B>, Box<Failed<B>>>;
+
+struct Slot<B>(Mutex<State<B>>);
+
+enum State<B> {
+    UnderWay(Option<Waker>),
+    Over(Outcome<B>),
+    Taken,
+}
+
+/// What a waiting thread can lend a hand to.
+enum Driver {
+    Queue(Weak<Queue>),
+    Mailroom(Weak<Mailroom>),
+}
+
+impl Communicator {
+    /// Starts `operation`, and returns at once.
+    ///
+    /// Collectives run in the order in which they were started or called, whether or not they block.
+    pub fn start<B: Send + 'static>(&self, mut operation: Operation<B>) -> Request<B> {
+        let (rank, slot) = (self.rank(), Arc::new(Slot(Mutex::new(State::UnderWay(None)))));
+        let theirs = slot.clone();
+        operation.status = None;
+        let driver = match operation.kind {
+            Kind::Message(..) => {
+                self.mailroom().start(Box::new(Message { rank, operation, slot: theirs }));
+                Driver::Mailroom(Arc::downgrade(self.mailroom()))
+            }
+            Kind::Collectives(..) => {
+                self.queue().push(Box::new(move |executor| {
+                    let outcome = run(rank, &mut operation, executor);
+                    theirs.fill(operation, outcome);
+                }));
+                Driver::Queue(Arc::downgrade(self.queue()))
+            }
+        };
+        Request { slot, driver }
+    }
+}
+
+fn run<B>(
+    rank: usize,
+    operation: &mut Operation<B>,
+    executor: std::result::Result<&mut Executor, CallError>,
+) -> Result<()> {
+    let mut collective = Collective::Barrier;
+    // A user's operator may panic, and this thread may not be the caller's.
+    let outcome = catch_unwind(AssertUnwindSafe(|| {
+        let mut calls = Vec::new();
+        let is_all_collectives = operation.bind(&mut calls);
+        collective = calls.first().map_or(collective, |call| call.collective());
+        if !is_all_collectives {
+            let problem = "has a message, but only collectives can be grouped".into();
+            return Err(CallError::Argument { name: "group", problem });
+        }
+        executor?.run_group(&mut calls)
+    }));
+    let panicked = || TransportError::Aborted("a call panicked".into()).into();
+    outcome.unwrap_or_else(|_| Err(panicked())).map_err(|cause| Error::Call {
+        rank,
+        collective,
+        cause,
+    })
+}
+
+struct Message<B> {
+    rank: usize,
+    operation: Operation<B>,
+    slot: Arc<Slot<B>>,
+}
+
+impl<B: Send> Owner for Message<B> {
+    fn letter(&mut self) -> Letter<'_> {
+        self.operation.letter().expect("it is a message")
+    }
+
+    fn finish(self: Box<Self>, outcome: std::result::Result<Status, CallError>) {
+        let Self { rank, mut operation, slot } = *self;
+        let outcome = outcome.map(|status| operation.status = Some(status));
+        slot.fill(operation, outcome.map_err(|cause| Error::Message { rank, cause }));
+    }
+}
+
+impl<B> Slot<B> {
+    fn fill(&self, operation: Operation<B>, outcome: Result<()>) {
+        let outcome = match outcome {
+            Ok(()) => Ok(operation),
+            Err(error) => Err(Box::new(Failed { error, operation })),
+        };
+        let before = std::mem::replace(&mut *self.0.lock(), State::Over(outcome));
+        if let State::UnderWay(Some(waker)) = before {
+            waker.wake();
+        }
+    }
+
+    /// Returns whether it is over, and if not has `waker` woken when it is.
+    fn watch(&self, waker: &Waker) -> bool {
+        let State::UnderWay(watcher) = &mut *self.0.lock() else { return true };
+        watcher.get_or_insert_with(|| waker.clone()).clone_from(waker);
+        false
+    }
+
+    fn take(&self) -> Outcome<B> {
+        match std::mem::replace(&mut *self.0.lock(), State::Taken) {
+            State::Over(outcome) => outcome,
+            State::UnderWay(_) | State::Taken => panic!("a request was polled after it had ended"),
+        }
+    }
+}
+
+impl<B> Request<B> {
+    /// Whether it is over, so that [`wait`](Self::wait) would return at once.
+    pub fn test(&self) -> bool {
+        !matches!(*self.slot.0.lock(), State::UnderWay(_))
+    }
+
+    /// Waits until it is over, and gives the operation back.
+    pub fn wait(self) -> std::result::Result<Operation<B>, Box<Failed<B>>> {
+        if !self.test() {
+            self.driver.help(|| self.test());
+        }
+        park_until(|waker| self.slot.watch(waker).then_some(()));
+        self.slot.take()
+    }
+
+    /// Waits until one of `requests` is over, and gives its index. `None` if there are none.
+    pub fn wait_any(requests: &[Self]) -> Option<usize> {
+        let first_over = |waker: &Waker| requests.iter().position(|it| it.slot.watch(waker));
+        (!requests.is_empty()).then(|| park_until(first_over))
+    }
+
+    /// Waits until all are over, and gives their outcomes in order.
+    pub fn wait_all(
+        requests: impl IntoIterator<Item = Self>,
+    ) -> Vec<std::result::Result<Operation<B>, Box<Failed<B>>>> {
+        // An iterator may be what starts them.
+        let started: Vec<_> = requests.into_iter().collect();
+        started.into_iter().map(Self::wait).collect()
+    }
+}
+
+impl<B> Future for Request<B> {
+    type Output = std::result::Result<Operation<B>, Box<Failed<B>>>;
+
+    fn poll(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
+        if self.slot.watch(context.waker()) { Poll::Ready(self.slot.take()) } else { Poll::Pending }
+    }
+}
+
+impl Driver {
+    fn help(&self, is_done: impl Fn() -> bool) {
+        match self {
+            Self::Queue(queue) => _ = queue.upgrade().inspect(|queue| queue.help(is_done)),
+            Self::Mailroom(mailroom) => _ = mailroom.upgrade().inspect(|it| it.help(is_done)),
+        }
+    }
+}
+
+struct Unpark(Thread);
+
+impl Wake for Unpark {
+    fn wake(self: Arc<Self>) {
+        self.0.unpark();
+    }
+}
+
+fn park_until<T>(mut look: impl FnMut(&Waker) -> Option<T>) -> T {
+    thread_local!(static WAKER: Waker = Arc::new(Unpark(thread::current())).into());
+    loop {
+        match WAKER.with(&mut look) {
+            Some(found) => return found,
+            None => thread::park(),
+        }
+    }
+}
+
+impl<B> From<Box<Failed<B>>> for Error {
+    fn from(failed: Box<Failed<B>>) -> Self {
+        failed.error
+    }
+}
+
+impl<B> fmt::Debug for Failed<B> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.error.fmt(f)
+    }
+}
+
+impl<B> fmt::Display for Failed<B> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.error.fmt(f)
+    }
+}
+
+impl<B> std::error::Error for Failed<B> {}
+
+impl<B> fmt::Debug for Request<B> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Request").field("is_over", &self.test()).finish()
+    }
+}
