@@ -6,6 +6,10 @@ use std::os::unix::net::UnixStream;
 use std::sync::Mutex;
 use std::task::{Poll, Waker};
 
+use proptest::collection::vec;
+use proptest::prelude::*;
+use proptest::sample::select;
+use proptest::test_runner::{Config, RngSeed};
 use rankwise_transport::{Connector, Endpoint, Error, InProcess, Lane, Route, Socket};
 
 use crate::pair::{SLOT, lane, options};
@@ -65,24 +69,48 @@ fn over_tcp_a_stream_that_breaks_off_anywhere_is_a_lost_peer() {
     }
 }
 
-#[test]
-fn over_tcp_random_frames_end_in_an_error() {
-    let mut state = 1u64;
-    let mut random = || {
-        state = state.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1);
-        (state >> 32) as u32
-    };
-    for _ in 0..200 {
-        let mut bytes = Vec::new();
-        for _ in 0..6 {
-            let len = [0, 1, 40, 4097, u64::MAX, u64::MAX - 1][random() as usize % 6];
-            bytes.extend(header(random() % 3, random(), len));
-            // One payload in eight is a byte short, which puts the stream out of step.
-            let payload = len.min(4097).saturating_sub((random() % 8 == 0).into());
-            bytes.extend((0..payload).filter(|_| len <= 4097).map(|_| random() as u8));
-        }
-        let error = failure_after(&bytes);
-        assert!(matches!(error, Error::Lost { .. } | Error::Protocol { .. }), "{error}");
+/// A frame of any kind, for any lane, whose length may be a lie.
+fn frame() -> impl Strategy<Value = Vec<u8>> {
+    let edges = [0, 1, 40, 4096, 4097, SLOT as u64 + 1, u64::MAX - 2, u64::MAX - 1, u64::MAX];
+    let len = prop_oneof![6 => select(edges.to_vec()), 3 => 0..5000u64, 1 => any::<u64>()];
+    let lane = prop_oneof![4 => 0..3u32, 1 => any::<u32>()];
+    // A payload that is a byte short puts the stream out of step.
+    let shortfall = prop_oneof![7 => Just(0), 1 => Just(1)];
+    (lane, any::<u32>(), len, shortfall, any::<u8>()).prop_map(
+        |(lane, credit, len, short, fill)| {
+            let sent = if len < 5000 { len.saturating_sub(short) } else { 0 };
+            [header(lane, credit, len), vec![fill; sent as usize]].concat()
+        },
+    )
+}
+
+proptest! {
+    #![proptest_config(Config {
+        cases: 500,
+        rng_seed: RngSeed::Fixed(1),
+        failure_persistence: None,
+        ..Config::default()
+    })]
+
+    #[test]
+    fn over_tcp_any_frames_end_in_an_error(
+        frames in vec(frame(), 0..8),
+        noise in vec(any::<u8>(), 0..100),
+    ) {
+        let error = failure_after(&[frames.concat(), noise].concat());
+        prop_assert!(matches!(error, Error::Lost { .. } | Error::Protocol { .. }), "{}", error);
+    }
+
+    #[test]
+    fn over_tcp_any_length_beyond_a_slot_is_refused_after_any_sound_frames(
+        sound in vec((0..3u32, 0..5000usize), 0..4),
+        (lane, credit, len) in (0..3u32, any::<u32>(), SLOT as u64 + 1..u64::MAX - 1),
+    ) {
+        let message = |(lane, len)| [header(lane, 0, len as u64), vec![0xff; len]].concat();
+        let frames: Vec<_> = sound.into_iter().map(message).collect();
+        let error = failure_after(&[frames.concat(), header(lane, credit, len)].concat());
+        let expected = "rank 1 broke the protocol: a message is longer than a slot";
+        prop_assert_eq!(error.to_string(), expected);
     }
 }
 
