@@ -70,7 +70,6 @@ pub(crate) fn nvrtc_suite(workspace: &Workspace) -> Result<()> {
             .run()
             .context("cannot fetch NVRTC, which needs Python with pip")?;
     }
-    // The whole workspace's features, so that the other suites' build is reused.
-    let tests = workspace.cargo("test --workspace --lib -- --ignored compiler::tests::nvrtc_");
+    let tests = workspace.cargo("test --package rankwise-gpu --lib -- --ignored nvrtc_");
     test::run_tests(tests.env("RANKWISE_NVRTC", library))
 }
