@@ -97,6 +97,9 @@ pub enum Error {
     /// The operator does not apply.
     #[error(transparent)]
     Unsupported(#[from] Unsupported),
+    /// The kernel is that of a user's operator.
+    #[error("a user's operator runs only on the CPU")]
+    UsersOperator,
     /// NVRTC refused a kernel.
     #[error("NVRTC cannot compile {file}: {log}")]
     Compile {

@@ -9,7 +9,7 @@ use crate::geometry::{FOLD_FEW, FOLD_MANY, FOLD_THREADS, FoldCut, VECTOR, elemen
 use crate::module::{Function, Module};
 use crate::program::{Family, Program};
 use crate::span::check_alignment;
-use crate::{Gpu, Result};
+use crate::{Error, Gpu, Result};
 
 /// The most partial results that wait between the launches of a very wide fold.
 const SPILL_BYTES: usize = 4 << 20;
@@ -40,8 +40,8 @@ impl Gpu {
     ///
     /// # Errors
     ///
-    /// If a pointer is not aligned to its element (or to 8 bytes, for a wider one), the stream is
-    /// of another context, or the kernels cannot be loaded or launched.
+    /// If the operator is a user's, a pointer is not aligned to its element (or to 8 bytes, for a
+    /// wider one), the stream is of another context, or the kernels cannot be loaded or launched.
     pub unsafe fn fold(
         &self,
         stream: &CudaStream,
@@ -50,6 +50,7 @@ impl Gpu {
         destinations: &[Destination],
         count: usize,
     ) -> Result<()> {
+        check_built_in(kernel)?;
         if sources.is_empty() || count == 0 {
             return Ok(());
         }
@@ -83,8 +84,9 @@ impl Gpu {
     ///
     /// # Errors
     ///
-    /// If the kernels cannot be compiled or loaded.
+    /// If the operator is a user's, or the kernels cannot be compiled or loaded.
     pub fn prepare_fold(&self, kernel: &Kernel) -> Result<()> {
+        check_built_in(kernel)?;
         self.context().bind_to_thread()?;
         self.fold_module(&Kernel::bytes())?;
         self.fold_module(kernel).map(drop)
@@ -93,6 +95,10 @@ impl Gpu {
     fn fold_module(&self, kernel: &Kernel) -> Result<Module> {
         self.module(Program::new(Family::Fold, kernel.data_type(), kernel.op()))
     }
+}
+
+fn check_built_in(kernel: &Kernel) -> Result<()> {
+    if kernel.is_users() { Err(Error::UsersOperator) } else { Ok(()) }
 }
 
 #[derive(Clone, Copy)]
@@ -244,5 +250,20 @@ impl<const CAPACITY: usize> List<CAPACITY> {
             list.length += 1;
         }
         list
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use rankwise_reduce::{Operator, Reduction, UserOp};
+
+    use super::*;
+
+    #[test]
+    fn a_users_operator_is_not_mistaken_for_the_byte_kernel() {
+        let op = UserOp::commutative(u8::wrapping_add);
+        let Reduction::User(combiner) = op.reduction() else { panic!("it is a user's") };
+        assert_eq!(check_built_in(&Kernel::of_user(&combiner)), Err(Error::UsersOperator));
+        assert_eq!(check_built_in(&Kernel::bytes()), Ok(()));
     }
 }
