@@ -29,3 +29,8 @@ pub use device::stream;
 pub use job::Job;
 pub use processes::{Ranks, as_rank, report};
 pub use scalar::{Scalar, ops_of};
+
+/// Runs the samples of the manual.
+#[cfg(doctest)]
+#[doc = include_str!("../../docs/communicator.md")]
+struct Manual;

@@ -10,6 +10,7 @@ use serde::Serialize;
 
 use super::case::Case;
 use super::element::{self, ElementType};
+use super::subject::{BARRIER, Subject};
 use crate::hosts::{self, Hosts};
 use crate::size;
 
@@ -33,8 +34,9 @@ pub(super) const OPS: [(Op, &[&str]); 9] = [
 #[derive(clap::Args)]
 pub(crate) struct Args {
     /// all_reduce, all_gather, reduce_scatter, all_to_all, broadcast, reduce, gather, scatter,
-    /// scan, exclusive_scan or barrier
-    pub(super) collective: Collective,
+    /// scan, exclusive_scan, barrier or send_recv
+    #[arg(value_name = "COLLECTIVE")]
+    pub(super) subject: Subject,
 
     /// The number of ranks [default: 2]
     #[arg(long, value_name = "N", value_parser = hosts::rank_count())]
@@ -213,37 +215,38 @@ enum Step {
 impl Args {
     /// The sweep for a job of this size, or what is wrong with the flags.
     pub(super) fn sweep(&self, ranks: usize) -> Result<Sweep> {
-        let (collective, range) = (self.collective, &self.range);
-
+        let range = &self.range;
         let [min_bytes, max_bytes] =
             size::range(range.minbytes, range.maxbytes, DEFAULT_MAX_BYTES)?;
         ensure!(range.stepbytes != Some(0), "--stepbytes must be at least one byte");
         let step = range.stepbytes.map_or(Step::Multiply(range.stepfactor), Step::Add);
 
         let series = self.series(ranks)?;
-        Ok(match collective {
-            Collective::Barrier => Sweep { series, min_bytes: 0, max_bytes: 0, step },
+        Ok(match self.subject {
+            BARRIER => Sweep { series, min_bytes: 0, max_bytes: 0, step },
             _ => Sweep { series, min_bytes, max_bytes, step },
         })
     }
 
     /// Each combination of type, operator and root, leaving out those that the collective lacks.
     fn series(&self, ranks: usize) -> Result<Vec<Case>> {
-        let Self { collective, range: Range { datatype, op, root, .. }, .. } = *self;
+        let Self { subject, range: Range { datatype, op, root, .. }, .. } = *self;
         if let Choice::One(root) = root {
             ensure!(root < ranks, "--root {root} is not a rank: they are 0 to {}", ranks - 1);
         }
         let mut types = datatype.among(&element::ALL);
-        if collective == Collective::Barrier {
+        if subject == BARRIER {
             types.truncate(1);
         }
-        let ops = if_used(collective.reduces(), op.among(OPS.map(|(op, _)| op)));
-        let roots = if_used(collective.has_root(), root.among(0..ranks));
+        let collective = subject.collective();
+        let ops =
+            if_used(collective.is_some_and(Collective::reduces), op.among(OPS.map(|(op, _)| op)));
+        let roots = if_used(collective.is_some_and(Collective::has_root), root.among(0..ranks));
 
         let mut series = Vec::new();
         for &ty in &types {
             for &op in ops.iter().filter(|op| op.is_none_or(|op| ty.has(op))) {
-                let case = |&root| Case { collective, ranks, ty, op, root, count: 0 };
+                let case = |&root| Case { subject, ranks, ty, op, root, count: 0 };
                 series.extend(roots.iter().map(case));
             }
         }

@@ -6,6 +6,7 @@ use rankwise::{Collective, Communicator, Element, Op, Result};
 use super::args::Buffers;
 use super::case::Case;
 use super::check::Trial;
+use super::subject::Subject;
 
 /// Where calls find their data.
 pub(super) enum Place {
@@ -59,7 +60,13 @@ struct OnHost<'a> {
 impl<'a> Caller<'a> for OnHost<'a> {
     fn call(&mut self, times: u32) -> anyhow::Result<()> {
         let Self { comm, case, trial: Trial { input, buffer, .. } } = self;
-        Ok((0..times).try_for_each(|_| collective(comm, case, input.as_deref(), buffer))?)
+        let input = input.as_deref();
+        Ok(match case.subject {
+            Subject::Collective(it) => {
+                (0..times).try_for_each(|_| collective(comm, it, case, input, buffer))
+            }
+            Subject::SendRecv => shift(comm, case, input, buffer, times),
+        }?)
     }
 
     fn finish(self: Box<Self>) -> anyhow::Result<Trial<'a>> {
@@ -67,22 +74,42 @@ impl<'a> Caller<'a> for OnHost<'a> {
     }
 }
 
-/// An instance of [`reduce`].
-pub(super) type Reducer = fn(&Communicator, &Case, Op, Option<&[u8]>, &mut [u8]) -> Result<()>;
+/// Passes data one step round the ring, `times` times. In place, it sends a copy.
+fn shift(
+    comm: &Communicator,
+    case: &Case,
+    input: Option<&[u8]>,
+    buffer: &mut [u8],
+    times: u32,
+) -> Result<()> {
+    let ([before, after], mut copy) = (case.neighbours(comm.rank()), Vec::new());
+    (0..times).try_for_each(|_| {
+        let input = input.unwrap_or_else(|| {
+            (*buffer).clone_into(&mut copy);
+            &copy
+        });
+        comm.send_receive(input, after, buffer, before, 0).map(drop)
+    })
+}
 
-/// Calls the case's collective from `input` into `buffer`, or in place if there is no input.
+/// An instance of [`reduce`].
+pub(super) type Reducer =
+    fn(&Communicator, Collective, &Case, Op, Option<&[u8]>, &mut [u8]) -> Result<()>;
+
+/// Calls a collective from `input` into `buffer`, or in place if there is no input.
 fn collective(
     comm: &Communicator,
+    collective: Collective,
     case: &Case,
     input: Option<&[u8]>,
     buffer: &mut [u8],
 ) -> Result<()> {
     use Collective::*;
     if let Some(op) = case.op {
-        return (case.ty.reducer)(comm, case, op, input, buffer);
+        return (case.ty.reducer)(comm, collective, case, op, input, buffer);
     }
     let root = case.root.unwrap_or_default();
-    match (case.collective, input) {
+    match (collective, input) {
         (Broadcast, Some(input)) => comm.broadcast_into(input, buffer, root),
         (Broadcast, None) => comm.broadcast(buffer, root),
         (AllGather, Some(input)) => comm.all_gather(input, buffer),
@@ -100,6 +127,7 @@ fn collective(
 
 pub(super) fn reduce<T: Element>(
     comm: &Communicator,
+    collective: Collective,
     case: &Case,
     op: Op,
     input: Option<&[u8]>,
@@ -108,7 +136,7 @@ pub(super) fn reduce<T: Element>(
     use Collective::*;
     let buffer: &mut [T] = cast_slice_mut(buffer);
     let root = case.root.unwrap_or_default();
-    match (case.collective, input.map(cast_slice::<u8, T>)) {
+    match (collective, input.map(cast_slice::<u8, T>)) {
         (AllReduce, Some(input)) => comm.all_reduce_into(input, buffer, op),
         (AllReduce, None) => comm.all_reduce(buffer, op),
         (Reduce, Some(input)) => comm.reduce_into(input, buffer, op, root),

@@ -2,15 +2,16 @@
 //!
 //! Buffers are made of *blocks* of `count` elements: one block, or one for each rank.
 
-use rankwise::Collective::{self, *};
+use rankwise::Collective::*;
 use rankwise::Op;
 
 use super::element::ElementType;
+use super::subject::Subject;
 use crate::size;
 
 #[derive(Clone, Copy)]
 pub(super) struct Case {
-    pub(super) collective: Collective,
+    pub(super) subject: Subject,
     pub(super) ranks: usize,
     pub(super) ty: &'static ElementType,
     pub(super) op: Option<Op>,
@@ -44,25 +45,30 @@ impl Case {
     }
 
     fn blocks(&self) -> usize {
-        size::blocks(self.collective, self.ranks)
+        self.subject.collective().map_or(1, |collective| size::blocks(collective, self.ranks))
     }
 
     /// The bytes that the busiest rank must send or receive, over [`bytes`](Self::bytes).
     pub(super) fn bus_factor(&self) -> f64 {
         let others_share = (self.ranks - 1) as f64 / self.ranks as f64;
-        match self.collective {
-            AllReduce => 2.0 * others_share,
-            AllGather | ReduceScatter | AllToAll | Gather | Scatter => others_share,
+        match self.subject.collective() {
+            Some(AllReduce) => 2.0 * others_share,
+            Some(AllGather | ReduceScatter | AllToAll | Gather | Scatter) => others_share,
             _ => 1.0,
         }
     }
 
+    /// The ranks before and after `rank`, in a ring.
+    pub(super) fn neighbours(&self, rank: usize) -> [usize; 2] {
+        [self.ranks - 1, 1].map(|step| (rank + step) % self.ranks)
+    }
+
     /// The blocks that `rank` gives.
     pub(super) fn input(&self, rank: usize) -> Vec<Content> {
-        let blocks = match self.collective {
-            Barrier => 0,
-            Broadcast | Scatter if self.root != Some(rank) => 0,
-            AllGather | Gather => 1,
+        let blocks = match self.subject.collective() {
+            Some(Barrier) => 0,
+            Some(Broadcast | Scatter) if self.root != Some(rank) => 0,
+            Some(AllGather | Gather) => 1,
             _ => self.blocks(),
         };
         (0..blocks).map(|block| Content::Input { rank, block }).collect()
@@ -73,7 +79,10 @@ impl Case {
         let root = self.root.unwrap_or_default();
         let from = |rank, block| Content::Input { rank, block };
         let reduced = |ranks, block| vec![Content::Reduced { ranks, block }];
-        match self.collective {
+        let Subject::Collective(collective) = self.subject else {
+            return vec![from(self.neighbours(rank)[0], 0)];
+        };
+        match collective {
             Barrier => vec![],
             Reduce | Gather if rank != root => vec![],
             AllReduce | Reduce => reduced(self.ranks, 0),

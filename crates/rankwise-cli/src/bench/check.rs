@@ -109,14 +109,15 @@ mod tests {
 
     use super::super::element;
     use super::super::pattern::PERIOD;
+    use super::super::subject::Subject;
     use super::*;
 
     const COUNT: usize = 2 * PERIOD + 5;
 
     /// What rank 0 of two finds wrong after `call`, which gets both inputs and the output.
     fn wrong_after(call: impl Fn(&mut [u32], &[u32], &mut [u32])) -> u64 {
-        let (collective, ty) = (Collective::AllReduce, element::named("u32"));
-        let case = Case { collective, ranks: 2, ty, op: Some(Op::Sum), root: None, count: COUNT };
+        let (subject, ty) = (Subject::Collective(Collective::AllReduce), element::named("u32"));
+        let case = Case { subject, ranks: 2, ty, op: Some(Op::Sum), root: None, count: COUNT };
         let mut memory = [(); 4].map(|()| vec![0_u32; COUNT]);
         let [a, b, c, d] = memory.each_mut().map(|words| cast_slice_mut(words));
         let mut ours = Trial::new(&case, 0, Placement::OutOfPlace, 0, [a, b]);

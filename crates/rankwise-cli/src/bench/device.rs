@@ -73,7 +73,7 @@ impl<'a, T: Element + DeviceRepr> Mirror<'a, T> {
         use Collective::*;
         let (on, buffer) = (self.comm.on(self.stream), &mut self.buffer);
         let (op, root) = (self.case.op.unwrap_or(Op::Sum), self.case.root.unwrap_or_default());
-        match (self.case.collective, &self.input) {
+        match (self.case.subject.collective().expect("send_recv was refused"), &self.input) {
             (AllReduce, Some(input)) => on.all_reduce_into(input, buffer, op),
             (AllReduce, None) => on.all_reduce(buffer, op),
             (Reduce, Some(input)) => on.reduce_into(input, buffer, op, root),

@@ -13,6 +13,7 @@ pub(crate) mod element;
 mod measure;
 mod pattern;
 mod report;
+mod subject;
 
 use std::io;
 use std::process::ExitCode;
@@ -22,9 +23,11 @@ use rankwise::schedule::Volume;
 use rankwise::{Communicator, Config, Query, Topology, Transport};
 
 pub(crate) use self::args::Args;
+use self::args::Buffers;
 use self::call::Place;
 use self::measure::Bench;
 use self::report::Report;
+use self::subject::Subject;
 use crate::hosts;
 use crate::launch::{self, Job};
 
@@ -45,9 +48,13 @@ impl Args {
     fn config(&self) -> Result<Config> {
         let mut config = Config::from_env()?;
         config.transport = self.transport.unwrap_or(config.transport);
-        if let Some(template) = &self.template {
+        if self.subject == Subject::SendRecv {
+            ensure!(self.template.is_none(), "send_recv has no templates: leave out --template");
+            let is_on_host = !matches!(self.method.buffers, Buffers::Cuda);
+            ensure!(is_on_host, "send_recv takes host memory: use --buffers private or shared");
+        } else if let Some(template) = &self.template {
             // Tied to a collective, a template that doesn't suit it is an error and not passed over.
-            config.template = Some(format!("{}={template}", self.collective));
+            config.template = Some(format!("{}={template}", self.subject.name()));
         }
         Ok(config)
     }
@@ -62,7 +69,9 @@ impl Args {
         }
         let hosts = self.hosts.as_ref().map(|hosts| hosts.topology.clone());
         let selector = config.selector(hosts.unwrap_or_else(|| Topology::one_host(ranks)))?;
-        selector.select(&Query::new(self.collective, Volume::new(1, 1)))?;
+        if let Subject::Collective(collective) = self.subject {
+            selector.select(&Query::new(collective, Volume::new(1, 1)))?;
+        }
 
         Job::of_this_command(ranks, self.hosts)?.run()
     }
@@ -94,7 +103,7 @@ impl Args {
         }
         if let Some(report) = report {
             report.finish().context("can't write the results")?;
-            ensure!(wrong == 0, "{} gave {wrong} wrong values", self.collective);
+            ensure!(wrong == 0, "{} gave {wrong} wrong values", self.subject.name());
         }
         Ok(ExitCode::SUCCESS)
     }

@@ -180,10 +180,18 @@ mod tests {
 
     use super::super::args::OPS;
     use super::super::element::{self, ElementType};
+    use super::super::subject::Subject;
     use super::*;
 
     fn all_reduce(ty: &'static ElementType, op: Op, ranks: usize) -> Case {
-        Case { collective: Collective::AllReduce, ranks, ty, op: Some(op), root: None, count: 400 }
+        Case {
+            subject: Subject::Collective(Collective::AllReduce),
+            ranks,
+            ty,
+            op: Some(op),
+            root: None,
+            count: 400,
+        }
     }
 
     /// Reduces the inputs in the order that strains the type most, the largest first, and rounds

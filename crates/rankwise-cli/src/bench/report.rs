@@ -3,11 +3,12 @@
 use std::fmt::{self, Display};
 use std::io::{self, ErrorKind, Write};
 
-use rankwise::{Collective, Config, Topology};
+use rankwise::{Config, Topology};
 use serde::Serialize;
 
 use super::args::{Args, Buffers, Method};
 use super::case::Case;
+use super::subject::BARRIER;
 
 const COLUMNS: &str = "\
 #                                                                 out-of-place                        in-place
@@ -26,7 +27,7 @@ pub(super) struct Report {
 impl Report {
     pub(super) fn new(args: &Args, config: &Config, topology: &Topology) -> Self {
         let setup = Setup {
-            collective: args.collective.name(),
+            collective: args.subject.name(),
             ranks: topology.size(),
             hosts: topology.hosts().len(),
             transport: format!("{:?}", config.transport).to_lowercase(),
@@ -121,7 +122,7 @@ impl Row {
         Self {
             size: case.bytes(),
             count: case.count,
-            r#type: (case.collective != Collective::Barrier).then(|| case.ty.name()),
+            r#type: (case.subject != BARRIER).then(|| case.ty.name()),
             redop: case.op.map(|op| op.name()),
             root: case.root,
             out_of_place,

@@ -60,7 +60,7 @@ fn what_does_not_apply_keeps_its_column() {
 fn sizes_counts_and_bandwidths_are_those_of_nccl_tests() {
     for (collectives, size, count, bus_factor) in [
         (&["all_reduce"][..], 1000, 250, 4.0 / 3.0),
-        (&["broadcast", "reduce", "scan", "exclusive_scan"], 1000, 250, 1.0),
+        (&["broadcast", "reduce", "scan", "exclusive_scan", "send_recv"], 1000, 250, 1.0),
         (&["all_gather", "reduce_scatter", "all_to_all", "gather", "scatter"], 996, 83, 2.0 / 3.0),
     ] {
         for collective in collectives {
@@ -84,7 +84,8 @@ fn sizes_counts_and_bandwidths_are_those_of_nccl_tests() {
 /// Sweeps every collective from nothing to a size that spans several periods of the check data.
 fn every_collective(flags: &str) -> Value {
     let sweep = |name| bench(&format!("{name} {flags} -b 0 -e 400k -f 23 -r all"));
-    let mut reports: Vec<_> = Collective::ALL.iter().map(sweep).collect();
+    let mut reports: Vec<_> =
+        Collective::ALL.iter().map(|it| it.name()).chain(["send_recv"]).map(sweep).collect();
     reports.swap_remove(0)
 }
 
@@ -178,6 +179,8 @@ fn bad_arguments_are_refused_once() {
         ("all_reduce --template spiral", "spiral"),
         ("scan --template star", "scan can't be done by star"),
         ("all_reduce --template pipeline:host=mesh", "can't be done by pipeline:host=mesh"),
+        ("send_recv --template ring", "send_recv has no templates"),
+        ("send_recv --buffers cuda", "send_recv takes host memory"),
         ("all_reduce -b 8q", "--minbytes"),
         ("all_reduce -b 2k -e 1k", "--minbytes 2048 is above --maxbytes 1024"),
         ("all_reduce -i 0", "--stepbytes"),
