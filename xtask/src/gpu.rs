@@ -18,6 +18,11 @@ use crate::workspace::Workspace;
 const PROGRAMS: &[(&str, &str)] = &[
     ("tests/primitives", "test --no-run --package rankwise-gpu --lib"),
     ("tests/kernels", "test --no-run --package rankwise-gpu --test kernels"),
+    (
+        "tests/collectives",
+        "test --no-run --package rankwise-tests --features cuda --test processes",
+    ),
+    ("bin/rankwise", "build --package rankwise-cli --features cuda"),
     ("bin/cub", "build --package rankwise-gpu --bench cub"),
 ];
 

@@ -8,7 +8,7 @@ set -uo pipefail
 cd "$(dirname "$0")" || exit
 
 # Each is a function `part_NAME` below.
-PARTS=(tests sanitizers conflicts bench)
+PARTS=(tests sanitizers conflicts bench collectives)
 
 # The seconds after which a program counts as hung.
 LIMIT=${LIMIT:-600}
@@ -90,6 +90,24 @@ part_bench() {
     nvidia-smi --query-gpu=name,driver_version --format=csv,noheader &&
         nvcc -O3 -arch=native -shared -Xcompiler -fPIC cub_peer.cu -o "$work/cub_peer.so" &&
         timeout "$LIMIT" bin/cub "$work/cub_peer.so"
+}
+
+# Checks every collective on device memory in several layouts, and times the all-reduce.
+part_collectives() {
+    local collective layout job jobs failed=0
+    for collective in all_reduce reduce broadcast all_gather reduce_scatter all_to_all gather \
+        scatter scan exclusive_scan barrier; do
+        jobs=()
+        for layout in --ranks={2,3,4} --hosts=2,2; do
+            timeout "$LIMIT" bin/rankwise bench "$collective" "$layout" --buffers cuda \
+                -b 12 -e 32M -f 39 -n 2 -w 1 >/dev/null &
+            jobs+=($!)
+        done
+        for job in "${jobs[@]}"; do
+            wait "$job" || { echo "FAILED: $collective"; failed=1; }
+        done
+    done
+    timeout "$LIMIT" bin/rankwise bench all_reduce --buffers cuda -b 1k -e 256M -f 8 && return $failed
 }
 
 (($#)) || set -- "${PARTS[@]}"

@@ -5,14 +5,14 @@ use std::sync::Arc;
 
 use rankwise_transport::{self as transport, Lane, Span};
 
-use super::peer::{Limits, Peer};
+use super::peer::Peer;
 use super::rack::{Body, Posted, Rack, Taker, Unexpected, Wish};
 use super::transfer::{Filter, Letter, Owner, Status, Ticket, Transfer, Waiter};
 use crate::{Error, Result};
 
 pub(super) struct Desk {
     rank: usize,
-    limits: Limits,
+    slot_size: usize,
     rack: Rack,
     /// By rank. This rank's own entry only counts what it has sent itself.
     peers: Vec<Option<Box<Peer>>>,
@@ -29,7 +29,7 @@ impl Desk {
     pub(super) fn new(rank: usize, size: usize, lane: &Lane) -> Self {
         Self {
             rank,
-            limits: Limits::new(size, lane.endpoint().options().slot_size),
+            slot_size: lane.endpoint().options().slot_size,
             rack: Rack::default(),
             peers: (0..size).map(|_| None).collect(),
             active: Vec::new(),
@@ -59,7 +59,7 @@ impl Desk {
         else {
             return Ok(None);
         };
-        if peer.lacks_credit(bytes.len()) {
+        if peer.credit.lacks(bytes.len()) {
             peer.catch_up(lane, &mut self.rack);
         }
         let sent = peer.send_at_once(lane, tag, bytes);
@@ -67,6 +67,25 @@ impl Desk {
             self.activate(to);
         }
         Ok(sent?.then_some(Status { source: self.rank, tag, bytes: bytes.len() }))
+    }
+
+    /// Receives a small message straight from the channel, if nothing else is under way or kept.
+    #[inline]
+    pub(super) fn receive_at_once(
+        &mut self,
+        lane: &mut Lane,
+        filter: Filter,
+        bytes: &mut [u8],
+        gives_up: impl Fn() -> bool,
+    ) -> Result<Option<Status>> {
+        let is_clear = self.is_idle() && !self.rack.holds_any();
+        let peer = filter.source.filter(|_| is_clear).and_then(|it| self.peers[it].as_deref_mut());
+        let Some(peer) = peer else { return Ok(None) };
+        peer.receive_at_once(lane, filter, bytes, gives_up).map_err(|failure| {
+            let failure = Error::from(failure);
+            self.fail(lane, failure.clone());
+            failure
+        })
     }
 
     /// # Safety
@@ -106,7 +125,7 @@ impl Desk {
         match self.rack.offer(status) {
             Taker::Receive(receive) => copy_own(status, transfer, receive),
             Taker::Nobody(claim) => {
-                let body = if self.peer(to).take_credit(status.bytes) {
+                let body = if self.peer(to).credit.spend(status.bytes) {
                     // SAFETY: a send's bytes are readable.
                     let bytes =
                         unsafe { std::slice::from_raw_parts(transfer.bytes.ptr, status.bytes) }
@@ -225,7 +244,7 @@ impl Desk {
                 // SAFETY: the rack has seen that the receive has room.
                 unsafe { Span::of(&bytes).scatter(&[receive.bytes]) };
                 let is_own = status.source == self.rank;
-                self.peer(status.source).give_credit(status.bytes, is_own);
+                self.peer(status.source).credit.free(status.bytes, is_own);
                 receive.finish(Ok(status));
             }
             Body::Offered(number) => self.activate(status.source).accept(number, status, receive),
@@ -272,7 +291,8 @@ impl Desk {
 
     #[inline]
     fn peer(&mut self, rank: usize) -> &mut Peer {
-        self.peers[rank].get_or_insert_with(|| Box::new(Peer::new(rank, self.limits)))
+        let ranks = self.peers.len();
+        self.peers[rank].get_or_insert_with(|| Box::new(Peer::new(rank, ranks, self.slot_size)))
     }
 
     #[inline]

@@ -8,6 +8,7 @@
 //! latest caller takes over from whoever drove before, and when none is left a background thread
 //! carries on with what is still under way.
 
+mod credit;
 mod desk;
 mod peer;
 mod rack;
@@ -48,6 +49,13 @@ struct Shared {
     driver: Waker,
 }
 
+impl Shared {
+    #[inline]
+    fn is_wanted(&self) -> bool {
+        self.callers.load(SeqCst) > 0
+    }
+}
+
 /// A message that a [probe](Mailroom::probe) has set aside. Dropping it puts the message back.
 pub struct Claimed<'a> {
     mailroom: &'a Mailroom,
@@ -75,15 +83,30 @@ impl Mailroom {
         self.check(&letter)?;
         let mut post = self.take_over();
         let (lane, desk) = &mut *post;
-        if let Letter::Send { to, tag, bytes } = letter
-            && let Some(outcome) = desk.send_at_once(lane, to, tag, bytes).transpose()
-        {
-            self.leave(post);
-            return outcome;
+        let at_once = match &mut letter {
+            Letter::Send { to, tag, bytes } => desk.send_at_once(lane, *to, *tag, bytes),
+            Letter::Receive { filter, bytes } => {
+                desk.receive_at_once(lane, *filter, bytes, || self.shared.is_wanted())
+            }
+        };
+        match at_once.transpose() {
+            Some(outcome) => {
+                self.leave(post);
+                outcome
+            }
+            None => self.transfer_in_turn(post, letter),
         }
+    }
+
+    #[inline(never)]
+    fn transfer_in_turn(
+        &self,
+        mut post: MutexGuard<(Lane, Desk)>,
+        mut letter: Letter,
+    ) -> Result<Status> {
         let ticket = Ticket::new();
         // SAFETY: the letter is borrowed until the ticket is done.
-        unsafe { desk.admit(&mut letter, ticket.clone().into()) };
+        unsafe { post.1.admit(&mut letter, ticket.clone().into()) };
         self.finish(post, &[ticket]).remove(0)
     }
 
@@ -137,6 +160,7 @@ impl Mailroom {
         Ok(Some(Claimed { mailroom: self, number, status }))
     }
 
+    #[inline]
     fn check(&self, letter: &Letter) -> Result<()> {
         match *letter {
             Letter::Send { to, .. } => self.check_rank("destination", Some(to)),
@@ -144,6 +168,7 @@ impl Mailroom {
         }
     }
 
+    #[inline]
     fn check_rank(&self, name: &'static str, rank: Option<usize>) -> Result<()> {
         let last = self.shared.size - 1;
         match rank.filter(|&rank| rank > last) {
@@ -201,13 +226,11 @@ fn drive(shared: &Shared, (lane, desk): &mut (Lane, Desk), mut is_done: impl FnM
     let outcome = catch_unwind(AssertUnwindSafe(|| {
         lane.drive(|lane| {
             let moved = desk.advance(lane);
-            Ok::<_, transport::Error>(
-                match (is_done(desk) || shared.callers.load(SeqCst) > 0, moved) {
-                    (true, _) => Progress::Done(()),
-                    (false, true) => Progress::Moved,
-                    (false, false) => Progress::Stuck,
-                },
-            )
+            Ok::<_, transport::Error>(match (is_done(desk) || shared.is_wanted(), moved) {
+                (true, _) => Progress::Done(()),
+                (false, true) => Progress::Moved,
+                (false, false) => Progress::Stuck,
+            })
         })
     }));
     match outcome {

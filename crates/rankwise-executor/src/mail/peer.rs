@@ -3,34 +3,16 @@
 use std::collections::{HashMap, VecDeque};
 
 use rankwise_reduce::{Destination, Form, Kernel, Source};
-use rankwise_transport::{self as transport, Envelope, Lane, Message, Port, Span};
+use rankwise_transport::{self as transport, Envelope, Lane, Message, Port, Progress, Span};
 
+use super::credit::Credit;
 use super::rack::{Body, Rack, Taker};
-use super::transfer::{Status, Transfer};
+use super::transfer::{Filter, Status, Transfer};
 use crate::{Error, Result};
 
-/// What keeping a message costs besides its bytes.
-const OVERHEAD: usize = 128;
 /// A copied message goes in about this many pieces, so that the two ends copy side by side.
 const PIECES: usize = 8;
 const LEAST_PIECE: usize = 16 << 10;
-
-/// The same on all ranks.
-#[derive(Clone, Copy)]
-pub(super) struct Limits {
-    /// The longest message that goes without an offer.
-    eager: usize,
-    /// The most that one peer's unexpected messages may cost.
-    credit: usize,
-    slot_size: usize,
-}
-
-impl Limits {
-    pub(super) fn new(ranks: usize, slot_size: usize) -> Self {
-        let credit = ((8 << 20) / ranks).clamp(16 << 10, 512 << 10);
-        Self { eager: (credit / 4).min(64 << 10).min(slot_size), credit, slot_size }
-    }
-}
 
 /// What a channel's message is. Each also carries all the credit that its sender has given back.
 #[derive(Clone, Copy, PartialEq)]
@@ -58,26 +40,20 @@ struct Flow {
     done: usize,
 }
 
+#[derive(Default)]
 pub(super) struct Peer {
     rank: usize,
-    limits: Limits,
+    slot_size: usize,
+    pub(super) credit: Credit,
     port: Option<Port>,
     pub(super) is_active: bool,
     failure: Option<Error>,
-
-    /// The cost of all our eager messages, and of those that the peer no longer keeps.
-    spent: u64,
-    regained: u64,
-    /// The same for the peer's, and how much of the latter it has been told.
-    charged: u64,
-    freed: u64,
-    reported: u64,
 
     /// A send goes through these in turn, unless it is eager.
     unannounced: VecDeque<(Kind, Flow)>,
     offered: HashMap<u64, Flow>,
     outflows: VecDeque<Flow>,
-    unflushed: Vec<Flow>,
+    unflushed: VecDeque<Flow>,
     must_flush: bool,
     offers_made: u64,
 
@@ -87,30 +63,8 @@ pub(super) struct Peer {
 }
 
 impl Peer {
-    pub(super) fn new(rank: usize, limits: Limits) -> Self {
-        let [spent, regained, charged, freed, reported, offers_made, offers_heard] = [0; 7];
-        let (unannounced, offered, outflows, unflushed, answers, inflows) = Default::default();
-        Self {
-            rank,
-            limits,
-            port: None,
-            is_active: false,
-            failure: None,
-            spent,
-            regained,
-            charged,
-            freed,
-            reported,
-            unannounced,
-            offered,
-            outflows,
-            unflushed,
-            must_flush: false,
-            offers_made,
-            answers,
-            inflows,
-            offers_heard,
-        }
+    pub(super) fn new(rank: usize, ranks: usize, slot_size: usize) -> Self {
+        Self { rank, slot_size, credit: Credit::new(ranks, slot_size), ..Self::default() }
     }
 
     pub(super) fn has_failed(&self) -> bool {
@@ -132,46 +86,66 @@ impl Peer {
         !(self.unannounced.is_empty() && self.outflows.is_empty())
     }
 
-    /// Returns whether a message of `len` bytes may go eagerly, and if so charges it.
-    #[inline]
-    pub(super) fn take_credit(&mut self, len: usize) -> bool {
-        let affordable = self.affords(len);
-        self.spent += if affordable { cost(len) } else { 0 };
-        affordable
-    }
-
-    #[inline]
-    fn affords(&self, len: usize) -> bool {
-        len <= self.limits.eager
-            && self.spent + cost(len) - self.regained <= self.limits.credit as u64
-    }
-
-    /// An eager message of `len` bytes has been received. A rank's own needs no word to be sent.
-    #[inline]
-    pub(super) fn give_credit(&mut self, len: usize, is_own: bool) {
-        *(if is_own { &mut self.regained } else { &mut self.freed }) += cost(len);
-    }
-
     /// Returns whether the message was small and has gone.
     #[inline]
     pub(super) fn send_at_once(&mut self, lane: &mut Lane, tag: u64, bytes: &[u8]) -> Result<bool> {
         let is_next = self.failure.is_none() && self.unannounced.is_empty();
-        let Some(port) = self.port.filter(|_| is_next && self.affords(bytes.len())) else {
+        let Some(port) = self.port.filter(|_| is_next && self.credit.affords(bytes.len())) else {
             return Ok(false);
         };
         // SAFETY: the bytes are borrowed.
         let sent = unsafe { self.put(lane, port, Kind::Eager, [tag, 0], Span::of(bytes))? };
         if sent {
-            self.spent += cost(bytes.len());
+            self.credit.spend(bytes.len());
             self.flush(lane, port)?;
         }
         Ok(sent)
     }
 
-    /// Whether a message would be eager but for credit, which may be waiting in the channel.
-    #[inline]
-    pub(super) fn lacks_credit(&self, len: usize) -> bool {
-        len <= self.limits.eager && !self.affords(len)
+    /// Waits for the next message until `gives_up`, and receives it if it is eager and suits. All
+    /// else, a failure of the channel too, stays for [`advance`](Self::advance) to find.
+    #[inline(always)]
+    pub(super) fn receive_at_once(
+        &mut self,
+        lane: &mut Lane,
+        filter: Filter,
+        bytes: &mut [u8],
+        gives_up: impl Fn() -> bool,
+    ) -> transport::Result<Option<Status>> {
+        let Some(port) = self.port.filter(|_| self.failure.is_none()) else { return Ok(None) };
+        // The message is looked at again below, which is quicker than carrying it out of the loop.
+        lane.drive(
+            #[inline(always)]
+            |lane| {
+                lane.push();
+                let is_over = !matches!(lane.peek(port), Ok(None)) || gives_up();
+                Ok::<_, transport::Error>(if is_over {
+                    Progress::Done(())
+                } else {
+                    Progress::Stuck
+                })
+            },
+        )?;
+        let Ok(Some(Message { envelope, len, payload: Some(payload), .. })) = lane.peek(port)
+        else {
+            return Ok(None);
+        };
+        let Envelope([head, tag, _]) = envelope;
+        let status = Status { source: self.rank, tag, bytes: len };
+        if head as u8 != Kind::Eager as u8 || !filter.passes(&status) || len > bytes.len() {
+            return Ok(None);
+        }
+        // SAFETY: the payload lives until the release, and there is room.
+        unsafe { bytes.as_mut_ptr().copy_from_nonoverlapping(payload, len) };
+        self.credit.regain(head >> 8);
+        self.credit.charge(len);
+        self.credit.free(len, false);
+        match lane.release(port) {
+            Ok(()) => self.report_credit(lane, port),
+            Err(failure) => self.fail(failure.into()),
+        }
+        lane.push();
+        Ok(Some(status))
     }
 
     /// Reads what has come. A failure shows again when the channel is next needed.
@@ -186,10 +160,9 @@ impl Peer {
     pub(super) fn send(&mut self, status: Status, transfer: Transfer) {
         let entry = match &self.failure {
             Some(failure) => return transfer.finish(Err(failure.clone())),
-            None if self.affords(status.bytes) => (Kind::Eager, transfer.buffered(status)),
+            None if self.credit.spend(status.bytes) => (Kind::Eager, transfer.buffered(status)),
             None => (Kind::Offer, transfer),
         };
-        self.spent += if entry.0 == Kind::Eager { cost(status.bytes) } else { 0 };
         self.unannounced.push_back((entry.0, Flow { status, transfer: entry.1, done: 0 }));
     }
 
@@ -274,7 +247,7 @@ impl Peer {
     ) -> Result<bool> {
         let Envelope([head, first, second]) = message.envelope;
         let kind = KINDS.into_iter().find(|&kind| kind as u8 == head as u8);
-        self.regained = (head >> 8).clamp(self.regained, self.spent);
+        self.credit.regain(head >> 8);
         let status = |bytes| Status { source: self.rank, tag: first, bytes };
         match kind.ok_or_else(|| self.protocol("it sent a note of no known kind"))? {
             Kind::Eager => {
@@ -320,15 +293,14 @@ impl Peer {
 
     #[inline]
     fn read_eager(&mut self, status: Status, bytes: &[u8], rack: &mut Rack) -> Result<()> {
-        self.charged += cost(bytes.len());
-        if self.charged - self.freed > self.limits.credit as u64 {
+        if !self.credit.charge(bytes.len()) {
             return Err(self.protocol("it sent a message without credit"));
         }
         match rack.offer(status) {
             Taker::Receive(transfer) => {
                 // SAFETY: the rack has seen that the receive has room.
                 unsafe { transfer.bytes.ptr.copy_from_nonoverlapping(bytes.as_ptr(), bytes.len()) };
-                self.give_credit(bytes.len(), false);
+                self.credit.free(bytes.len(), false);
                 transfer.finish(Ok(status));
             }
             Taker::Nobody(claim) => rack.keep(status, Body::Held(bytes.to_vec()), claim),
@@ -356,7 +328,7 @@ impl Peer {
     /// Tries once. If it fails, the sender's next offer fetches the credit with its answer.
     #[inline]
     fn report_credit(&mut self, lane: &mut Lane, port: Port) {
-        if self.freed - self.reported >= self.limits.credit as u64 / 2 {
+        if self.credit.is_due() {
             // SAFETY: it has no bytes.
             _ = unsafe { self.put(lane, port, Kind::Credit, [0; 2], Span::EMPTY) };
         }
@@ -394,7 +366,7 @@ impl Peer {
     fn write_piece(&mut self, lane: &mut Lane, port: Port) -> Result<bool> {
         let Flow { status, ref transfer, done } = self.outflows[0];
         let (rest, channel) = (transfer.bytes.skip(done), lane.channel(port));
-        let loan = Span { len: rest.len.min(self.limits.slot_size), ..rest };
+        let loan = Span { len: rest.len.min(self.slot_size), ..rest };
         let lends = channel.borrows(&[loan]);
         let len =
             if lends { loan.len } else { loan.len.min((status.bytes / PIECES).max(LEAST_PIECE)) };
@@ -422,7 +394,9 @@ impl Peer {
         self.must_flush = true;
         if lane.channel(port).flush()? {
             self.must_flush = false;
-            self.unflushed.drain(..).for_each(|flow| flow.transfer.finish(Ok(flow.status)));
+            while let Some(flow) = self.unflushed.pop_front() {
+                flow.transfer.finish(Ok(flow.status));
+            }
         }
         Ok(!self.must_flush)
     }
@@ -440,22 +414,19 @@ impl Peer {
     ) -> Result<bool> {
         // SAFETY: the contracts are the same.
         let sent = unsafe { lane.send_copy(port, self.seal(kind, words), bytes)? };
-        self.reported = if sent { self.freed } else { self.reported };
+        if sent {
+            self.credit.mark_reported();
+        }
         Ok(sent)
     }
 
     #[inline]
     fn seal(&self, kind: Kind, [first, second]: [u64; 2]) -> Envelope {
-        Envelope([kind as u64 | self.freed << 8, first, second])
+        Envelope([kind as u64 | self.credit.freed() << 8, first, second])
     }
 
     #[cold]
     fn protocol(&self, what: &'static str) -> Error {
         transport::Error::Protocol { peer: self.rank, what }.into()
     }
-}
-
-#[inline]
-fn cost(len: usize) -> u64 {
-    (len + OVERHEAD) as u64
 }

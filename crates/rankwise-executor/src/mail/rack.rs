@@ -69,6 +69,11 @@ impl Rack {
         Taker::Nobody(None)
     }
 
+    #[inline]
+    pub(super) fn holds_any(&self) -> bool {
+        !self.unexpected.is_empty()
+    }
+
     pub(super) fn keep(&mut self, status: Status, body: Body, claim: Option<u64>) {
         self.unexpected.push_back(Unexpected { status, body, claim });
     }

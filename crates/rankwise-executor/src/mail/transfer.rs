@@ -39,6 +39,7 @@ pub struct Filter {
 }
 
 impl Filter {
+    #[inline]
     pub(super) fn passes(self, status: &Status) -> bool {
         self.source.is_none_or(|source| source == status.source)
             && self.tag.map_or(status.tag <= u32::MAX.into(), |tag| tag == status.tag)
