@@ -95,6 +95,7 @@ part_bench() {
 # Checks every collective on device memory in several layouts, and times the all-reduce.
 part_collectives() {
     local collective layout job jobs failed=0
+    local -x RANKWISE_TIMEOUT=30
     for collective in all_reduce reduce broadcast all_gather reduce_scatter all_to_all gather \
         scatter scan exclusive_scan barrier; do
         jobs=()

@@ -181,7 +181,7 @@ impl Relay {
         let receives = action.receives.iter().enumerate();
         let receives = receives.map(|(nth, &peer)| parcel(peer, form_of(nth), false)).collect();
         let sends = action.sends.iter().map(|&peer| parcel(peer, action.form, true)).collect();
-        Some((pass, Step { receives, sends }))
+        Some((pass, Step::new(receives, sends)))
     }
 }
 

@@ -3,6 +3,7 @@
 //! Staged bytes cross the channel, a channel's slot at a time. For bytes that the peer reads in
 //! place, an empty message says that a slot is full, and a *receipt* that it is free again.
 
+use std::collections::btree_map::Entry;
 use std::collections::{BTreeMap, VecDeque};
 
 use rankwise_transport::{self as transport, Envelope, Lane, Port, Progress, Span};
@@ -14,6 +15,7 @@ use crate::{Error, Result, Signature};
 /// No call has the number zero.
 const RECEIPT: Envelope = Envelope([0; 3]);
 
+#[derive(Default)]
 pub(super) struct Post {
     peer: usize,
     staged: bool,
@@ -37,12 +39,16 @@ struct Outgoing {
 }
 
 impl Post {
-    pub(super) fn of<'a>(posts: &'a mut BTreeMap<usize, Self>, parcel: &Parcel) -> &'a mut Self {
+    /// Returns whether the parcel's peer is new.
+    pub(super) fn add(posts: &mut BTreeMap<usize, Self>, parcel: &Parcel) -> bool {
         let &Parcel { peer, staged, .. } = parcel;
-        posts.entry(peer).or_insert_with(|| {
-            let (outgoing, announced) = Default::default();
-            Self { peer, staged, port: None, taken: 0, outgoing, announced, held: 0, filled: 0 }
-        })
+        let Entry::Vacant(entry) = posts.entry(peer) else { return false };
+        entry.insert(Self { peer, staged, ..Self::default() });
+        true
+    }
+
+    pub(super) fn of<'a>(posts: &'a mut BTreeMap<usize, Self>, parcel: &Parcel) -> &'a mut Self {
+        posts.get_mut(&parcel.peer).expect("it was added with its call")
     }
 
     /// Returns whether the channel is open. The other methods need that.

@@ -27,9 +27,15 @@ const FOR_GOOD: u64 = i64::MAX as u64;
 pub(super) struct Step {
     pub(super) receives: Vec<Parcel>,
     pub(super) sends: Vec<Parcel>,
+    /// In a call's first step, the first message with each peer that no earlier call had.
+    firsts: Vec<Parcel>,
 }
 
 impl Step {
+    pub(super) fn new(receives: Vec<Parcel>, sends: Vec<Parcel>) -> Self {
+        Self { receives, sends, firsts: Vec::new() }
+    }
+
     pub(super) fn has_messages(&self) -> bool {
         !(self.receives.is_empty() && self.sends.is_empty())
     }
@@ -170,12 +176,20 @@ impl Work {
             }
         };
         self.moved_at = Instant::now();
-        order.map(|steps| self.steps.extend(steps)).is_some()
+        order.map(|steps| self.accept(steps)).is_some()
+    }
+
+    fn accept(&mut self, mut steps: Vec<Step>) {
+        let parcels = steps.iter().flat_map(|step| step.receives.iter().chain(&step.sends));
+        steps[0].firsts = parcels.filter(|it| Post::add(&mut self.posts, it)).copied().collect();
+        self.steps.extend(steps);
     }
 
     fn advance(&mut self, lane: &mut Lane) -> Result<Progress> {
         lane.abort().check()?;
-        self.steps.extend(self.orders.try_iter().flatten());
+        while let Ok(steps) = self.orders.try_recv() {
+            self.accept(steps);
+        }
         let mut moved = self.complete(lane)?;
         for post in self.posts.values_mut() {
             moved |= post.push(lane)?;
@@ -207,7 +221,7 @@ impl Work {
         // Acquires what the stream has written to staged slots.
         let done = (*self.counters).as_ref().done.load(Acquire).min(self.granted);
         let any = self.completed < done;
-        for Step { receives, sends } in self.steps.drain(..(done - self.completed) as usize) {
+        for Step { receives, sends, .. } in self.steps.drain(..(done - self.completed) as usize) {
             self.completed += 1;
             for parcel in receives {
                 Post::of(&mut self.posts, &parcel).consumed(self.completed, lane)?;
@@ -223,9 +237,9 @@ impl Work {
     fn grant(&mut self, lane: &mut Lane) -> Result<bool> {
         let mut moved = false;
         while let Some(step) = self.steps.get((self.granted - self.completed) as usize) {
-            // All at once, since each channel needs its peer's help to open.
+            // All of a call's at once, since each channel needs its peer's help to open.
             let mut ready = true;
-            for parcel in step.receives.iter().chain(&step.sends) {
+            for parcel in &step.firsts {
                 ready &= Post::of(&mut self.posts, parcel).open(lane)?;
             }
             while ready && let Some(parcel) = step.receives.get(self.arrived) {

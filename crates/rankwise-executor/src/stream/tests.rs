@@ -194,6 +194,19 @@ fn each_template_is_right_and_no_call_waits_for_a_peer() {
     }
 }
 
+/// Each rank's first step only sends, to a peer whose own first step has no use for their channel.
+#[test]
+fn a_ring_may_be_the_first_call() {
+    let mut ranks = ranks("3");
+    let ring =
+        |rank: &mut Rank| rank.all_reduce(&rankwise_templates::Ring, Op::Sum, vec![1u32; 99]);
+    for (pending, sums) in ranks.iter_mut().map(ring).collect::<Vec<_>>() {
+        pending.wait().unwrap();
+        // SAFETY: the buffer is leaked, and its call is over.
+        assert_eq!(unsafe { &*sums }, [3; 99]);
+    }
+}
+
 #[test]
 fn a_lost_peer_or_an_abort_lets_the_stream_go_and_spares_earlier_calls() {
     for (hosts, aborts) in [("2", false), ("2", true), ("1,1", false), ("1,1", true)] {
