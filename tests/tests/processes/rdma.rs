@@ -171,7 +171,8 @@ fn messages_travel_in_a_subgroup() {
         for len in [0, 5, 3000, 300_001] {
             let (mut input, mut output) = (comm.alloc::<u32>(len)?, vec![0; len]);
             input.iter_mut().zip(comm.rank() as u32..).for_each(|(it, value)| *it = value);
-            for input in [&*input, &input.to_vec()] {
+            let private = input.to_vec();
+            for input in [&*input, &private] {
                 comm.send_receive(input, next, &mut output, None, 0)?;
                 assert!(output.iter().copied().eq((previous as u32..).take(len)));
                 output.fill(0);
