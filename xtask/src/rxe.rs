@@ -75,7 +75,8 @@ fn run_tests(workspace: &Workspace, filter: Option<&str>) -> Result<()> {
             script += &(shlex::try_join(flags.into_iter().chain(names))? + " || failed=1\n");
         }
     }
-    script += "exit $failed";
+    // Soft-RoCE has faults of its own, which show only there.
+    script += "[ $failed = 0 ] || { rdma link; dmesg | tail -n 60; }\nexit $failed";
     let passed = if on_host {
         let (status, passed) = test::count_passes(Command::new("sh").args(["-c", &script]))?;
         ensure!(status.success(), "the RDMA tests failed");
@@ -103,7 +104,8 @@ fn build_tests(workspace: &Workspace) -> Result<Vec<String>> {
         _ => None,
     });
     let mut programs: Vec<_> = programs.map(String::from).collect();
-    programs.sort();
+    // The one that takes links down comes last.
+    programs.sort_by_key(|program| (program.contains("/deps/conformance-"), program.clone()));
     Ok(programs)
 }
 
