@@ -7,7 +7,7 @@ use std::time::Duration;
 use rankwise_platform::Socket;
 use rankwise_topology::Topology;
 
-use crate::handshake::Credentials;
+use crate::handshake::{self, Credentials};
 use crate::network::Contact;
 use crate::switchboard::Inbox;
 use crate::{dial, door};
@@ -95,9 +95,14 @@ impl Directory {
                         Err(failures) if failures.was_cut_off() => call(),
                         outcome => outcome,
                     });
-                    report(outcome.map(|(socket, _)| socket).map_err(|failures| {
+                    let won = outcome.map_err(|failures| {
                         let refusal = failures.amount_to_refusal(is_proof).then_some(is_proof);
                         Miss { text: failures.to_string(), refusal }
+                    });
+                    // No second call follows, since the peer may have admitted the first.
+                    report(won.and_then(|(mut socket, _)| {
+                        handshake::await_welcome(&mut socket, &ours.identity, limit)?;
+                        Ok(socket)
                     }));
                 });
                 started.map_or_else(|cause| done(Err(cause.into())), drop);

@@ -155,7 +155,12 @@ impl Caller {
         match &next {
             // A new socket has room for these few bytes.
             Next::Say(answer) | Next::Refuse(answer, _) => stream.write_all(answer)?,
-            Next::Admit(_) => wire::options(&self.socket).set_nonblocking(false)?,
+            Next::Admit(caller) => {
+                if caller.is_welcomed(&self.socket) {
+                    wire::stream(&mut self.socket).write_all(&[1])?;
+                }
+                wire::options(&self.socket).set_nonblocking(false)?;
+            }
             Next::Ignore => {}
         }
         Ok(next)

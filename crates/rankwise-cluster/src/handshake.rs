@@ -6,6 +6,7 @@
 //! caller → host   its proof
 //! host → caller   its proof, or zeros for a refusal
 //! caller → host   one byte: of the addresses that it tried, it keeps this one
+//! host → caller   one byte, for a link over the network: it is admitted
 //! ```
 //!
 //! A proof is an HMAC of the greeting, the challenge, the prover's side and the rank that was
@@ -45,6 +46,13 @@ pub(crate) struct Identity {
     pub(crate) errand: u64,
 }
 
+impl Identity {
+    /// Whether the host confirms this caller's admission. On other errands a caller keeps listening.
+    pub(crate) fn is_welcomed(&self, socket: &Socket) -> bool {
+        self.errand != 0 && matches!(socket, Socket::Network(_))
+    }
+}
+
 /// An identity, and the means to prove it.
 #[derive(Clone, Debug)]
 pub(crate) struct Credentials {
@@ -73,10 +81,7 @@ pub(crate) fn call(
     limit: Duration,
 ) -> io::Result<u64> {
     check_user(socket)?;
-    if let Socket::Network(stream) = socket {
-        // The host's end may be reset with nothing of ours under way, and only a probe would tell.
-        rankwise_platform::socket::keep_alive(stream, Duration::from_secs(1))?;
-    }
+    probe(socket)?;
     let start = Instant::now();
     let left = || limit.saturating_sub(start.elapsed());
     let greeting = ours.greeting(secret::nonce()?);
@@ -96,6 +101,26 @@ pub(crate) fn call(
 pub(crate) fn stay(socket: &mut Socket) -> io::Result<()> {
     wire::options(socket).set_keepalive(false)?;
     wire::stream(socket).write_all(&[1])
+}
+
+/// Waits until the host has admitted us, if it is to say so. Otherwise we might send, go on, and never
+/// notice a reset, while the host waits for a call that it hasn't seen end.
+pub(crate) fn await_welcome(
+    socket: &mut Socket,
+    ours: &Identity,
+    limit: Duration,
+) -> io::Result<()> {
+    if !ours.is_welcomed(socket) {
+        return Ok(());
+    }
+    probe(socket)?;
+    wire::read_within::<1>(socket, limit).map(drop)
+}
+
+/// The host's end may be reset with nothing of ours under way, and only a probe would tell.
+fn probe(socket: &Socket) -> io::Result<()> {
+    let Socket::Network(stream) = socket else { return Ok(()) };
+    rankwise_platform::socket::keep_alive(stream, Duration::from_secs(1))
 }
 
 /// The host's side. It does no I/O.

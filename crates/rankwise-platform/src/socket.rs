@@ -155,11 +155,13 @@ pub fn unacknowledged(socket: &TcpStream) -> io::Result<usize> {
     Ok(bytes as usize)
 }
 
-/// Has the kernel probe an idle connection at this interval, brought to whole seconds.
+/// Has the kernel probe an idle connection at this interval, brought to whole seconds. A probe
+/// draws a reset if the other end is gone. Silence ends it only after 127, the most that Linux allows.
 pub fn keep_alive(socket: &TcpStream, interval: Duration) -> io::Result<()> {
     let seconds = interval.as_secs().clamp(1, i16::MAX as u64) as u32;
     setsockopt(socket, sockopt::TcpKeepIdle, &seconds)?;
     setsockopt(socket, sockopt::TcpKeepInterval, &seconds)?;
+    setsockopt(socket, sockopt::TcpKeepCount, &127)?;
     Ok(setsockopt(socket, sockopt::KeepAlive, &true)?)
 }
 

@@ -5,7 +5,7 @@ use std::task::{Poll, Waker};
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use rankwise_platform::Socket;
+use rankwise_platform::{Socket, socket};
 
 use crate::context::{self, Contexts, View};
 use crate::counters::Meters;
@@ -37,6 +37,9 @@ pub struct Options {
     /// How long dropping a lane or the endpoint waits for sent messages to arrive, and never longer
     /// than `timeout`. Nothing waits for those of a lane that was aborted or cancelled.
     pub linger: Duration,
+    /// How long a network link may be idle before it is probed, at least a second. Nothing else shows
+    /// a receiver that the sender's end was reset. A silent host is borne for 127 times as long.
+    pub probe_interval: Duration,
     /// How often a broken network link is tried anew before it fails. 0 switches retry off, which
     /// all ranks must do or none.
     pub retries: u32,
@@ -56,6 +59,7 @@ impl Default for Options {
             timeout: Duration::from_secs(1800),
             while_waiting: None,
             linger: Duration::from_secs(60),
+            probe_interval: Duration::from_secs(1),
             retries: 0,
             retry_wait: Duration::from_secs(2),
             nic: None,
@@ -237,7 +241,7 @@ impl Endpoint {
         Connections { keepers, connector, .. }: &Connections,
     ) -> io::Result<Arc<dyn Link>> {
         tracing::debug!(peer, ?socket, "link opened");
-        let Options { slot_size, linger, ref nic, .. } = *self.options();
+        let Options { slot_size, linger, probe_interval, ref nic, .. } = *self.options();
         let contexts = self.contexts().clone();
         let stream = match socket {
             Ok(Socket::Local(it)) => return Ok(Arc::new(shm::Link::new(peer, it, contexts)?)),
@@ -248,7 +252,11 @@ impl Endpoint {
         let slot_size = if nic.is_some() { LEAST_SLOT } else { slot_size };
         let link = |stream, upkeep| tcp::Link::new(peer, stream, slot_size, upkeep, contexts);
         let (link, of_channels) = match keepers {
-            None => (Arc::new(link(Some(stream?), Upkeep::Linger(linger))?), None),
+            None => {
+                let stream = stream?;
+                socket::keep_alive(&stream, probe_interval)?;
+                (Arc::new(link(Some(stream), Upkeep::Linger(linger))?), None)
+            }
             Some(Keepers { of_channels, of_links, policy }) => {
                 let desk = &of_links.desk;
                 let link = Arc::new(link(None, Upkeep::Retry(desk.bell.clone()))?);

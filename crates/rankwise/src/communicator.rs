@@ -93,8 +93,11 @@ impl Communicator {
         let executor = Executor::new(rank, lane(COLLECTIVE_LANE)?, selector.clone())?;
         #[cfg(feature = "cuda")]
         let executor = executor.allowing_devices(DEVICE_LANE, shares_memory);
-        let mailroom = Arc::new(Mailroom::new(rank, size, lane(MESSAGE_LANE)?));
+        let mailroom = Mailroom::new(rank, size, lane(MESSAGE_LANE)?);
         let (health, watch) = Health::start(rank, executor.board().clone(), abort, enter);
+        let witness = health.clone();
+        let mailroom =
+            Arc::new(mailroom.reporting_losses(move |it| _ = witness.message_failed(it)));
         let (queue, one_sided) = (Arc::new(Queue::new(executor)), Mutex::default());
         Ok(Self {
             rank,

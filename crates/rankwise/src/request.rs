@@ -26,22 +26,20 @@ use crate::{
 ///
 /// A message has a time limit only while a thread waits for it. A task that awaits one needs a
 /// timer of its runtime's.
-///
-/// # Panics
-/// If a forked child waits for its parent's request, whose buffers it can't be given.
 #[must_use = "its buffers and any error come back through it"]
 pub struct Request<B> {
     slot: Arc<Slot<B>>,
     driver: Driver,
     birthplace: Birthplace,
+    rank: usize,
 }
 
 /// A failed operation, which keeps its buffers. `?` turns it into its error.
 pub struct Failed<B> {
     /// Why it failed.
     pub error: Error,
-    /// The operation.
-    pub operation: Operation<B>,
+    /// The operation. A forked child doesn't get its parent's, which a thread may have been using.
+    pub operation: Option<Operation<B>>,
 }
 
 type Outcome<B> = std::result::Result<Operation<B>, Box<Failed<B>>>;
@@ -67,11 +65,11 @@ impl Communicator {
     pub fn start<B: Send + 'static>(&self, mut operation: Operation<B>) -> Request<B> {
         let slot = Arc::new(Slot(Mutex::new(State::UnderWay(None))));
         let (health, theirs) = (self.health().clone(), slot.clone());
-        let birthplace = Birthplace::here();
+        let (birthplace, rank) = (Birthplace::here(), self.rank());
         operation.status = None;
         if let Err(forked) = health.check_process() {
             theirs.fill(operation, Err(forked))();
-            return Request { slot, driver: Driver::Queue(Weak::new()), birthplace };
+            return Request { slot, driver: Driver::Queue(Weak::new()), birthplace, rank };
         }
         let driver = match operation.kind {
             Kind::Message(..) => {
@@ -91,7 +89,7 @@ impl Communicator {
                 Driver::Queue(Arc::downgrade(self.queue()))
             }
         };
-        Request { slot, driver, birthplace }
+        Request { slot, driver, birthplace, rank }
     }
 }
 
@@ -142,7 +140,7 @@ impl<B> Slot<B> {
     fn fill(self: Arc<Self>, operation: Operation<B>, outcome: Result<()>) -> impl FnOnce() {
         let outcome = match outcome {
             Ok(()) => Ok(operation),
-            Err(error) => Err(Box::new(Failed { error, operation })),
+            Err(error) => Err(Box::new(Failed { error, operation: Some(operation) })),
         };
         let before = std::mem::replace(&mut *self.0.lock(), State::Over(outcome));
         move || {
@@ -169,14 +167,22 @@ impl<B> Slot<B> {
 }
 
 impl<B> Request<B> {
-    fn slot(&self) -> &Slot<B> {
-        assert!(!self.birthplace.is_parent(), "a forked child waited for its parent's request");
-        &self.slot
+    /// In a forked child it is over, and its lock may be held for good.
+    fn watch(&self, waker: &Waker) -> bool {
+        self.birthplace.is_parent() || self.slot.watch(waker)
+    }
+
+    fn take(&self) -> Outcome<B> {
+        if self.birthplace.is_parent() {
+            let error = Error::Forked { rank: self.rank };
+            return Err(Box::new(Failed { error, operation: None }));
+        }
+        self.slot.take()
     }
 
     /// Whether it is over, so that [`wait`](Self::wait) would return at once.
     pub fn test(&self) -> bool {
-        !matches!(*self.slot().0.lock(), State::UnderWay(_))
+        self.birthplace.is_parent() || !matches!(*self.slot.0.lock(), State::UnderWay(_))
     }
 
     /// Waits until it is over, and gives the operation back.
@@ -184,13 +190,13 @@ impl<B> Request<B> {
         if !self.test() {
             self.driver.help(|| self.test());
         }
-        park_until(|waker| self.slot.watch(waker).then_some(()), || None);
-        self.slot.take()
+        park_until(|waker| self.watch(waker).then_some(()), || None);
+        self.take()
     }
 
     /// Waits until one of `requests` is over, and gives its index. `None` if there are none.
     pub fn wait_any(requests: &[Self]) -> Option<usize> {
-        let first_over = |waker: &Waker| requests.iter().position(|it| it.slot().watch(waker));
+        let first_over = |waker: &Waker| requests.iter().position(|it| it.watch(waker));
         let mut watches = None;
         let keep_time = || {
             let watch_all = || Vec::from_iter(requests.iter().filter_map(|it| it.driver.watch()));
@@ -213,11 +219,7 @@ impl<B> Future for Request<B> {
     type Output = std::result::Result<Operation<B>, Box<Failed<B>>>;
 
     fn poll(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
-        if self.slot().watch(context.waker()) {
-            Poll::Ready(self.slot.take())
-        } else {
-            Poll::Pending
-        }
+        if self.watch(context.waker()) { Poll::Ready(self.take()) } else { Poll::Pending }
     }
 }
 

@@ -67,6 +67,8 @@ impl Config {
         options.single_copy = self.single_copy.unwrap_or(options.crowded);
         (options.timeout, options.while_waiting) = (self.timeout, self.while_waiting);
         options.linger = self.limits().silence;
+        // So an outage is for the heartbeats to judge, and idle links cost little.
+        options.probe_interval = self.limits().silence / 10;
         (options.retries, options.retry_wait) = (self.retries, self.retry_wait);
         options
     }

@@ -26,10 +26,12 @@ pub(crate) fn fork_between_calls(config: Config) -> Result<()> {
         window.read(0, &mut note)?;
         assert_eq!(note, [previous + round as usize]);
 
+        let request = comm.start(Operation::barrier());
         // SAFETY: the child uses only the allocator, which glibc keeps sound across a fork.
         match unsafe { fork() }.unwrap() {
             ForkResult::Parent { child } => {
                 assert_eq!(waitpid(child, None), Ok(WaitStatus::Exited(child, 0)));
+                request.wait()?;
             }
             ForkResult::Child => {
                 let intact = private.iter().all(|&sum| sum == expected);
@@ -39,6 +41,7 @@ pub(crate) fn fork_between_calls(config: Config) -> Result<()> {
                     comm.all_reduce(&mut private, Op::Sum),
                     comm.send(&private, previous, 0),
                     comm.start(Operation::barrier()).wait().map(drop).map_err(Error::from),
+                    request.wait().map(drop).map_err(Error::from),
                     comm.duplicate().map(drop),
                     comm.alloc::<u8>(1).map(drop),
                     comm.shrink().map(drop),

@@ -220,10 +220,12 @@ fn a_wrong_argument_gives_the_buffers_back_and_does_no_harm() {
         ] {
             let failed = comm.start(Operation::group(vec![good(), bad])).wait().unwrap_err();
             assert!(failed.to_string().contains(cause), "{failed}");
-            assert!(failed.operation.buffers().iter().map(Operation::buffers).eq([&[1], &[7]]));
+            assert!(
+                failed.operation.unwrap().buffers().iter().map(Operation::buffers).eq([&[1], &[7]])
+            );
         }
         let failed = comm.start(Operation::send(vec![7u8], 5, 0)).wait().unwrap_err();
-        assert_eq!(failed.operation.into_buffers(), [7]);
+        assert_eq!(failed.operation.unwrap().into_buffers(), [7]);
         assert_eq!(comm.start(good()).wait()?.into_buffers(), [2]);
         Ok(())
     });
@@ -258,7 +260,7 @@ fn a_request_may_outlive_its_communicator() {
     let mut outlived = Job::on(1).run(|comm| Ok(comm.start(Operation::receive(vec![3u8], 0, 0))));
     let failed = outlived.remove(0).wait().unwrap_err();
     assert!(failed.to_string().ends_with("the communicator was dropped"), "{failed}");
-    assert_eq!(failed.operation.into_buffers(), [3]);
+    assert_eq!(failed.operation.unwrap().into_buffers(), [3]);
 }
 
 #[test]

@@ -8,7 +8,7 @@ use rankwise_transport::{self as transport, Lane, Span};
 use super::peer::Peer;
 use super::rack::{Body, Posted, Probe, Rack, Taker, Unexpected, Wish};
 use super::transfer::{Excess, Filter, Letter, Owner, Status, Ticket, Transfer, Waiter};
-use super::tray::Tray;
+use super::tray::{Tray, Witness};
 use crate::{Error, Result};
 
 pub(super) struct Desk {
@@ -16,6 +16,7 @@ pub(super) struct Desk {
     slot_size: usize,
     rack: Rack,
     pub(super) tray: Arc<Tray>,
+    pub(super) witness: Option<Witness>,
     /// By rank. This rank's own entry only counts what it has sent itself.
     peers: Vec<Option<Box<Peer>>>,
     /// The peers that have work, or that a posted receive names.
@@ -34,6 +35,7 @@ impl Desk {
             slot_size: lane.endpoint().options().slot_size,
             rack: Rack::default(),
             tray: Arc::default(),
+            witness: None,
             peers: (0..size).map(|_| None).collect(),
             active: Vec::new(),
             own_sends: 0,
@@ -316,6 +318,9 @@ impl Desk {
     #[cold]
     fn lose(&mut self, lane: &mut Lane, rank: usize, failure: Error) -> bool {
         let is_gone = matches!(failure, Error::Transport(transport::Error::Lost { .. }));
+        if let Some(witness) = self.witness.clone().filter(|_| self.peer(rank).holds_copies()) {
+            self.tray.put_loss(witness, failure.clone());
+        }
         let peer = self.peer(rank);
         peer.stop(lane, is_gone);
         peer.fail(failure.clone());

@@ -64,6 +64,13 @@ impl Mailroom {
         Self { background: Background::new("rankwise mail", move || served.serve()), driver, size }
     }
 
+    /// Has `witness` told when a link fails with small messages still to leave. Their sends have
+    /// returned, so no one else would learn of it.
+    pub fn reporting_losses(self, witness: impl Fn(Error) + Send + Sync + 'static) -> Self {
+        self.driver.take_over().1.witness = Some(Arc::new(witness));
+        self
+    }
+
     /// Sends or receives, and waits until the buffer is the caller's again. A small send returns
     /// once its bytes are copied.
     #[inline]

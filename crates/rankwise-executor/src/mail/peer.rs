@@ -78,6 +78,11 @@ impl Peer {
         self.must_flush || self.needs_input() || !self.answers.is_empty() || self.has_sends()
     }
 
+    /// Whether messages may be here that their senders take for gone.
+    pub(super) fn holds_copies(&self) -> bool {
+        self.must_flush || self.unannounced.iter().any(|it| it.0 == Kind::Eager)
+    }
+
     #[inline]
     fn needs_input(&self) -> bool {
         !(self.offered.is_empty() && self.inflows.is_empty())

@@ -1,13 +1,17 @@
 //! Where owners wait to be told of their transfers' ends, until the desk is unlocked.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
 use parking_lot::Mutex;
 
 use super::transfer::{Owner, Status};
-use crate::Result;
+use crate::{Error, Result};
+
+/// Hears of a failure that has swallowed messages whose senders have gone on.
+pub(super) type Witness = Arc<dyn Fn(Error) + Send + Sync>;
 
 /// The desk shares it with its transfers, and the desk's lock orders all that they do with it.
 #[derive(Default)]
@@ -18,11 +22,19 @@ pub(super) struct Tray {
 
 #[derive(Default)]
 #[must_use]
-pub(super) struct Ended(Vec<(Box<dyn Owner>, Result<Status>)>);
+pub(super) struct Ended {
+    transfers: Vec<(Box<dyn Owner>, Result<Status>)>,
+    losses: Vec<(Witness, Error)>,
+}
 
 impl Tray {
     pub(super) fn put(&self, owner: Box<dyn Owner>, outcome: Result<Status>) {
-        self.ended.lock().0.push((owner, outcome));
+        self.ended.lock().transfers.push((owner, outcome));
+        self.holds_any.store(true, Relaxed);
+    }
+
+    pub(super) fn put_loss(&self, witness: Witness, failure: Error) {
+        self.ended.lock().losses.push((witness, failure));
         self.holds_any.store(true, Relaxed);
     }
 
@@ -39,8 +51,11 @@ impl Tray {
 
 impl Ended {
     pub(super) fn tell(self) {
-        for (owner, outcome) in self.0 {
-            // Its panic must not unwind through a caller whose own buffers are still out.
+        // No panic may unwind through a caller whose own buffers are still out.
+        for (witness, failure) in self.losses {
+            let _ = catch_unwind(AssertUnwindSafe(|| witness(failure)));
+        }
+        for (owner, outcome) in self.transfers {
             let _ = catch_unwind(AssertUnwindSafe(|| owner.finish(outcome)));
         }
     }
