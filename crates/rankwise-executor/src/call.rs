@@ -280,6 +280,10 @@ impl<'a> Call<'a> {
     #[inline(always)]
     fn kernel(&self, reduction: &Reduction, rank: usize, size: usize) -> Result<Kernel> {
         let kernel = match *reduction {
+            Reduction::User(_) if reduction.element_size() > Reduction::MAX_ELEMENT_SIZE => {
+                let most = Reduction::MAX_ELEMENT_SIZE;
+                return Err(Error::argument("op", format_args!("has elements over {most} bytes")));
+            }
             Reduction::User(ref combiner) => Kernel::of_user(combiner),
             Reduction::BuiltIn(data_type, op) => {
                 let contributions = match self.collective {

@@ -48,7 +48,7 @@ pub enum Error {
         theirs: Box<Signature>,
     },
     /// A message doesn't fit the buffer of its receive. It stays to be received, unless the receive
-    /// was in a batch.
+    /// was in a batch or was told to drop it.
     #[error(
         "the message from rank {peer} with tag {tag} has {len} bytes, but the buffer has {room}"
     )]
@@ -62,6 +62,9 @@ pub enum Error {
         /// The buffer's bytes.
         room: usize,
     },
+    /// A receive was cancelled before any message matched it.
+    #[error("the receive was cancelled")]
+    Cancelled,
     /// A stream didn't get to work that was ready for it.
     #[error("the stream made no progress in {after:?}; earlier work on it is stuck or has failed")]
     Stalled {

@@ -6,7 +6,7 @@ use crate::arithmetic::Scalars;
 use crate::fold::Job;
 use crate::path::fence;
 use crate::table::{COPY, Entry, USERS};
-use crate::{Combiner, DataType, Destination, Form, Op, Path, Source, Unsupported};
+use crate::{Combiner, DataType, Destination, Form, Op, Path, Reduction, Source, Unsupported};
 
 const CACHE_LINE: usize = 64;
 
@@ -89,7 +89,8 @@ impl Kernel {
     pub fn of_user(combiner: &Combiner) -> Self {
         let scalars =
             Scalars { combiner: ptr::from_ref(combiner).expose_provenance(), ..Scalars::NONE };
-        Self { entry: &USERS, scalars, sizes: [combiner.size; 2], ..Self::bytes() }
+        assert!(combiner.size <= Reduction::MAX_ELEMENT_SIZE, "its elements are too large");
+        Self { entry: &USERS, scalars, sizes: [combiner.size as u16; 2], ..Self::bytes() }
     }
 
     /// Whether it is that of a user's operator. Its type and operator then mean nothing.

@@ -41,8 +41,13 @@ impl Arguments {
 
     /// A call that takes an operator.
     pub fn reducing(collective: Collective, data_type: DataType, op: Op) -> Self {
-        let reduction = Some(Reduction::BuiltIn(data_type, op));
-        Self { reduction, ..Self::moving(collective, data_type.size()) }
+        Self::reducing_by(collective, Reduction::BuiltIn(data_type, op))
+    }
+
+    /// A call that takes an operator, which may be the program's own.
+    pub fn reducing_by(collective: Collective, reduction: Reduction) -> Self {
+        let element_size = Some(reduction.element_size());
+        Self { reduction: Some(reduction), element_size, ..Self::of(collective) }
     }
 
     /// Sets the root, which is otherwise rank 0.

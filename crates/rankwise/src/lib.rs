@@ -55,7 +55,9 @@ pub use rankwise_cluster::{Address, Fault, GroupStatus, JobId, Loss, RankStatus,
 pub use rankwise_executor::{Candidate, Error as CallError, Query, Selector, Signature, Status};
 #[cfg(feature = "cuda")]
 pub use rankwise_gpu as gpu;
-pub use rankwise_reduce::{DataType, Element, F8E4M3, F8E5M2, Op, Operator, UserOp, bf16, f16};
+pub use rankwise_reduce::{
+    DataType, Element, F8E4M3, F8E5M2, Op, Operator, Reduction, UserOp, bf16, f16,
+};
 pub use rankwise_schedule::{self as schedule, Collective};
 pub use rankwise_topology::{self as topology, Topology};
 pub use rankwise_transport::{

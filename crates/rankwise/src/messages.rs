@@ -5,14 +5,14 @@ use rankwise_executor::{Claimed, Filter, Letter, Mailroom};
 
 use crate::{CallError, Communicator, Pod, Result, Status};
 
-/// A send or a receive of a [batch](Communicator::batch).
+/// A send or a receive, for a [batch](Communicator::batch) or a [transfer](Communicator::transfer).
 #[derive(Debug)]
 pub struct Message<'a>(Letter<'a>);
 
 impl<'a> Message<'a> {
     /// As [`Communicator::send`].
     pub fn send<T: Pod>(buffer: &'a [T], destination: usize, tag: u32) -> Self {
-        Self(Letter::Send { to: destination, tag: tag.into(), bytes: cast_slice(buffer) })
+        Self(Letter::send(cast_slice(buffer), destination, tag.into()))
     }
 
     /// As [`Communicator::receive`].
@@ -21,7 +21,21 @@ impl<'a> Message<'a> {
         source: impl Into<Option<usize>>,
         tag: impl Into<Option<u32>>,
     ) -> Self {
-        Self(Letter::Receive { filter: filter(source, tag), bytes: cast_slice_mut(buffer) })
+        Self(Letter::receive(cast_slice_mut(buffer), filter(source, tag)))
+    }
+
+    /// Has a send wait until a receive has matched it, however small it is.
+    #[inline]
+    pub fn synchronous(mut self) -> Self {
+        self.0.make_synchronous();
+        self
+    }
+
+    /// Has a receive drop a message that is too long for it. That is still an error.
+    #[inline]
+    pub fn dropping_excess(mut self) -> Self {
+        self.0.drop_excess();
+        self
     }
 }
 
@@ -54,7 +68,7 @@ impl Communicator {
     /// A small message is copied, and the call returns at once. A large one waits for its receive,
     /// and so does any once the receiver holds its fill of unexpected ones.
     pub fn send<T: Pod>(&self, buffer: &[T], destination: usize, tag: u32) -> Result<()> {
-        self.transfer(Message::send(buffer, destination, tag).0).map(drop)
+        self.transfer(Message::send(buffer, destination, tag)).map(drop)
     }
 
     /// Receives a message into the start of `buffer`. `None` stands for any source or any tag.
@@ -66,7 +80,13 @@ impl Communicator {
         source: impl Into<Option<usize>>,
         tag: impl Into<Option<u32>>,
     ) -> Result<Status> {
-        self.transfer(Message::receive(buffer, source, tag).0)
+        self.transfer(Message::receive(buffer, source, tag))
+    }
+
+    /// Sends or receives as `message` says.
+    #[inline]
+    pub fn transfer(&self, message: Message) -> Result<Status> {
+        self.post(message.0)
     }
 
     /// Sends and receives at once, with one tag, so that neither can block the other. It is a
@@ -150,7 +170,7 @@ impl Communicator {
     }
 
     #[inline]
-    pub(crate) fn transfer(&self, letter: Letter) -> Result<Status> {
+    pub(crate) fn post(&self, letter: Letter) -> Result<Status> {
         self.by_mail(|mailroom| match &self.trace {
             None => mailroom.transfer(letter),
             Some(trace) => trace.transfer(mailroom, letter),

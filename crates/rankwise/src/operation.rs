@@ -50,10 +50,12 @@ pub(crate) enum Kind<B> {
 type Bind<B> = for<'a> fn(&'a mut B, &'a Arguments, &mut Vec<Call<'a>>) -> Bound;
 type Bound = Result<(), CallError>;
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 pub(crate) struct Address {
     peer: Option<usize>,
     tag: Option<u32>,
+    is_synchronous: bool,
+    drops_excess: bool,
 }
 
 impl Arguments {
@@ -85,6 +87,22 @@ impl<B> Operation<B> {
     /// What it has last sent or received, if it is a message and that succeeded.
     pub fn status(&self) -> Option<Status> {
         self.status
+    }
+
+    /// As [`Message::synchronous`](crate::Message::synchronous).
+    pub fn synchronous(mut self) -> Self {
+        if let Kind::Message(address, _) = &mut self.kind {
+            address.is_synchronous = true;
+        }
+        self
+    }
+
+    /// As [`Message::dropping_excess`](crate::Message::dropping_excess).
+    pub fn dropping_excess(mut self) -> Self {
+        if let Kind::Message(address, _) = &mut self.kind {
+            address.drops_excess = true;
+        }
+        self
     }
 
     /// A [`group`](Operation::group) of two, whose buffers may have different types.
@@ -143,13 +161,16 @@ impl<T: Pod, B: Deref<Target = [T]>> Operation<B> {
     /// [`Communicator::send`](crate::Communicator::send) as an operation.
     pub fn send(buffer: B, destination: usize, tag: u32) -> Self {
         let letter: for<'a> fn(&'a mut B, Address) -> Letter<'a> =
-            |buffer, Address { peer, tag }| {
+            |buffer, Address { peer, tag, is_synchronous, .. }| {
                 let (to, tag) = (peer.unwrap_or_default(), tag.unwrap_or_default().into());
-                Letter::Send { to, tag, bytes: cast_slice(buffer) }
+                Letter::Send { to, tag, bytes: cast_slice(buffer), is_synchronous }
             };
         Self::new(
             buffer,
-            Kind::Message(Address { peer: Some(destination), tag: Some(tag) }, letter),
+            Kind::Message(
+                Address { peer: Some(destination), tag: Some(tag), ..Address::default() },
+                letter,
+            ),
         )
     }
 }
@@ -196,11 +217,18 @@ impl<T: Pod, B: DerefMut<Target = [T]>> Operation<B> {
         tag: impl Into<Option<u32>>,
     ) -> Self {
         let letter: for<'a> fn(&'a mut B, Address) -> Letter<'a> =
-            |buffer, Address { peer, tag }| Letter::Receive {
+            |buffer, Address { peer, tag, drops_excess, .. }| Letter::Receive {
                 filter: filter(peer, tag),
                 bytes: cast_slice_mut(buffer),
+                drops_excess,
             };
-        Self::new(buffer, Kind::Message(Address { peer: source.into(), tag: tag.into() }, letter))
+        Self::new(
+            buffer,
+            Kind::Message(
+                Address { peer: source.into(), tag: tag.into(), ..Address::default() },
+                letter,
+            ),
+        )
     }
 
     fn in_place(buffer: B, arguments: Arguments) -> Self {

@@ -1,6 +1,7 @@
 //! Operations that are under way.
 
 use std::fmt;
+use std::ops::ControlFlow::{self, Break, Continue};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::pin::Pin;
 use std::sync::{Arc, Weak};
@@ -168,7 +169,7 @@ impl<B> Slot<B> {
 
 impl<B> Request<B> {
     /// In a forked child it is over, and its lock may be held for good.
-    fn watch(&self, waker: &Waker) -> bool {
+    fn is_over_or_wakes(&self, waker: &Waker) -> bool {
         self.birthplace.is_parent() || self.slot.watch(waker)
     }
 
@@ -187,22 +188,50 @@ impl<B> Request<B> {
 
     /// Waits until it is over, and gives the operation back.
     pub fn wait(self) -> std::result::Result<Operation<B>, Box<Failed<B>>> {
+        self.settle();
+        self.take()
+    }
+
+    /// Waits until it is over, and keeps the outcome. Another thread may [cancel](Self::cancel) it
+    /// meanwhile.
+    pub fn settle(&self) {
         if !self.test() {
             self.driver.help(|| self.test());
         }
-        park_until(|waker| self.watch(waker).then_some(()), || None);
-        self.take()
+        park_until(|waker| if self.is_over_or_wakes(waker) { Break(()) } else { Continue(None) });
+    }
+
+    /// Ends a receive with [`CallError::Cancelled`], unless a message has matched it. Any other
+    /// operation goes on.
+    pub fn cancel(&self) {
+        if let (false, Driver::Mailroom(mailroom, receipt)) = (self.test(), &self.driver) {
+            mailroom.upgrade().inspect(|it| it.cancel(receipt));
+        }
+    }
+
+    /// For a thread that waits for several things at once, and still wants the time limit.
+    ///
+    /// It calls the result whenever it wakes. That breaks once the request is over. Until then it
+    /// has the waker woken at the end, and may say how long the thread can sleep.
+    pub fn watch(&self) -> impl FnMut(&Waker) -> ControlFlow<(), Option<Duration>> + use<'_, B> {
+        let mut keep_time = None;
+        move |waker| {
+            if self.is_over_or_wakes(waker) {
+                return Break(());
+            }
+            Continue(keep_time.get_or_insert_with(|| self.driver.watch()).as_mut().map(|it| it()))
+        }
     }
 
     /// Waits until one of `requests` is over, and gives its index. `None` if there are none.
     pub fn wait_any(requests: &[Self]) -> Option<usize> {
-        let first_over = |waker: &Waker| requests.iter().position(|it| it.watch(waker));
-        let mut watches = None;
-        let keep_time = || {
-            let watch_all = || Vec::from_iter(requests.iter().filter_map(|it| it.driver.watch()));
-            watches.get_or_insert_with(watch_all).iter_mut().map(|watch| watch()).min()
+        let mut watches: Vec<_> = requests.iter().map(Self::watch).collect();
+        let first_over = |waker: &Waker| {
+            watches.iter_mut().enumerate().try_fold(None, |sleep, (index, watch)| {
+                Continue(watch(waker).map_break(|()| index)?.into_iter().chain(sleep).min())
+            })
         };
-        (!requests.is_empty()).then(|| park_until(first_over, keep_time))
+        (!requests.is_empty()).then(|| park_until(first_over))
     }
 
     /// Waits until all are over, and gives their outcomes in order.
@@ -219,7 +248,11 @@ impl<B> Future for Request<B> {
     type Output = std::result::Result<Operation<B>, Box<Failed<B>>>;
 
     fn poll(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
-        if self.watch(context.waker()) { Poll::Ready(self.take()) } else { Poll::Pending }
+        if self.is_over_or_wakes(context.waker()) {
+            Poll::Ready(self.take())
+        } else {
+            Poll::Pending
+        }
     }
 }
 
@@ -248,16 +281,13 @@ impl Wake for Unpark {
     }
 }
 
-/// `keep_time` runs before each sleep, and may limit it.
-fn park_until<T>(
-    mut look: impl FnMut(&Waker) -> Option<T>,
-    mut keep_time: impl FnMut() -> Option<Duration>,
-) -> T {
+/// `look` may limit each sleep.
+fn park_until<T>(mut look: impl FnMut(&Waker) -> ControlFlow<T, Option<Duration>>) -> T {
     thread_local!(static WAKER: Waker = Arc::new(Unpark(thread::current())).into());
     loop {
         match WAKER.with(&mut look) {
-            Some(found) => return found,
-            None => keep_time().map_or_else(thread::park, thread::park_timeout),
+            Break(found) => return found,
+            Continue(limit) => limit.map_or_else(thread::park, thread::park_timeout),
         }
     }
 }

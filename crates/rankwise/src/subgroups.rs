@@ -54,16 +54,20 @@ impl Communicator {
     ///
     /// Threads may make subgroups of different lists at once.
     pub fn subgroup(&self, ranks: &[usize]) -> Result<Self> {
+        self.tagged_subgroup(ranks, 0)
+    }
+
+    /// As [`subgroup`](Self::subgroup), but threads with different tags may have the same list.
+    pub fn tagged_subgroup(&self, ranks: &[usize], tag: u64) -> Result<Self> {
         self.health().check_process()?;
         self.check_members(ranks)?;
         let (leader, context) = (ranks[0], self.endpoint().new_context());
         // The same in all processes, and beyond the tags of users.
-        let tag = rustc_hash::FxBuildHasher.hash_one(ranks) | 1 << 63;
-        let send =
-            |to, words: &[u32]| self.transfer(Letter::Send { to, tag, bytes: cast_slice(words) });
+        let tag = rustc_hash::FxBuildHasher.hash_one((tag, ranks)) | 1 << 63;
+        let send = |to, words: &[u32]| self.post(Letter::send(cast_slice(words), to, tag));
         let receive = |source, words: &mut [u32]| {
             let filter = Filter { source: Some(source), tag: Some(tag) };
-            self.transfer(Letter::Receive { filter, bytes: cast_slice_mut(words) })
+            self.post(Letter::receive(cast_slice_mut(words), filter))
         };
         let all_gather = |own: u32| -> Result<Vec<u32>> {
             let mut all = vec![own; ranks.len()];

@@ -7,7 +7,7 @@ use rankwise_transport::{self as transport, Lane, Span};
 
 use super::peer::Peer;
 use super::rack::{Body, Posted, Probe, Rack, Taker, Unexpected, Wish};
-use super::transfer::{Excess, Filter, Letter, Owner, Status, Ticket, Transfer, Waiter};
+use super::transfer::{Filter, Letter, Owner, Status, Ticket, Transfer, Waiter};
 use super::tray::{Tray, Witness};
 use crate::{Error, Result};
 
@@ -107,23 +107,17 @@ impl Desk {
     /// # Safety
     /// The letter's bytes stay borrowed until `waiter` is told. Its ranks exist.
     #[inline]
-    pub(super) unsafe fn admit(
-        &mut self,
-        lane: &mut Lane,
-        letter: &mut Letter,
-        waiter: Waiter,
-        excess: Excess,
-    ) {
+    pub(super) unsafe fn admit(&mut self, lane: &mut Lane, letter: &mut Letter, waiter: Waiter) {
         self.heed_abort(lane);
         // SAFETY: the caller vouches for the bytes.
         let transfer = |bytes| unsafe { Transfer::new(bytes, waiter) };
         match letter {
-            Letter::Send { to, tag, bytes } => {
-                self.send(lane, *to, *tag, transfer(Span::of(bytes)))
+            Letter::Send { to, tag, bytes, is_synchronous } => {
+                self.send(lane, *to, *tag, transfer(Span::of(bytes)), *is_synchronous)
             }
-            Letter::Receive { filter, bytes } => {
+            Letter::Receive { filter, bytes, drops_excess } => {
                 let mut transfer = transfer(Span::of_mut(bytes));
-                transfer.excess = excess;
+                transfer.drops_excess = *drops_excess;
                 self.receive(Wish::Any(*filter), transfer)
             }
         }
@@ -135,7 +129,7 @@ impl Desk {
         // SAFETY: nothing else touches the owner until it is told.
         let mut letter = unsafe { owner.as_mut() }.letter();
         // SAFETY: as above.
-        unsafe { self.admit(lane, &mut letter, waiter, Excess::Stays) };
+        unsafe { self.admit(lane, &mut letter, waiter) };
         ticket
     }
 
@@ -147,7 +141,14 @@ impl Desk {
         }
     }
 
-    fn send(&mut self, lane: &mut Lane, to: usize, tag: u64, transfer: Transfer) {
+    fn send(
+        &mut self,
+        lane: &mut Lane,
+        to: usize,
+        tag: u64,
+        transfer: Transfer,
+        is_synchronous: bool,
+    ) {
         let status = Status { source: self.rank, tag, bytes: transfer.bytes.len };
         if let Some(failure) = &self.failure {
             return transfer.finish(Err(failure.clone()));
@@ -155,12 +156,12 @@ impl Desk {
             if let Some(peer) = self.peers[to].as_mut().filter(|it| it.credit.lacks(status.bytes)) {
                 peer.catch_up(lane, &mut self.rack);
             }
-            return self.activate(to).send(status, transfer);
+            return self.activate(to).send(status, transfer, is_synchronous);
         }
         match self.rack.offer(status) {
             Taker::Receive(receive) => copy_own(status, transfer, receive),
             Taker::Nobody(claim) => {
-                let body = if self.peer(to).credit.spend(status.bytes) {
+                let body = if !is_synchronous && self.peer(to).credit.spend(status.bytes) {
                     // SAFETY: a send's bytes are readable.
                     let bytes =
                         unsafe { std::slice::from_raw_parts(transfer.bytes.ptr, status.bytes) }
@@ -216,6 +217,14 @@ impl Desk {
         let found_nothing = !self.rack.take_posted(is_it).is_empty();
         self.retire_idle_peers();
         found_nothing
+    }
+
+    /// Ends a receive, unless a message has matched it.
+    pub(super) fn cancel(&mut self, ticket: &Arc<Ticket>) {
+        for Posted { transfer, .. } in self.rack.take_posted(|it| it.transfer.has(ticket)) {
+            transfer.finish(Err(Error::Cancelled));
+        }
+        self.retire_idle_peers();
     }
 
     pub(super) fn unclaim(&mut self, number: u64) {

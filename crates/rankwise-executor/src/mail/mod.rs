@@ -22,8 +22,8 @@ use rankwise_transport::{self as transport, Lane, Span};
 use self::desk::Desk;
 use self::driver::{Driver, Post, release};
 use self::rack::Wish;
-use self::transfer::{Excess, Ticket, Transfer};
 pub use self::transfer::{Filter, Letter, Owner, Status};
+use self::transfer::{Ticket, Transfer};
 use crate::background::Background;
 use crate::{Error, Result};
 
@@ -79,8 +79,9 @@ impl Mailroom {
         let mut post = self.driver.take_over();
         let (lane, desk) = &mut *post;
         let at_once = match &mut letter {
-            Letter::Send { to, tag, bytes } => desk.send_at_once(lane, *to, *tag, bytes),
-            Letter::Receive { filter, bytes } => {
+            Letter::Send { is_synchronous: true, .. } => Ok(None),
+            Letter::Send { to, tag, bytes, .. } => desk.send_at_once(lane, *to, *tag, bytes),
+            Letter::Receive { filter, bytes, .. } => {
                 desk.receive_at_once(lane, *filter, bytes, || self.driver.is_wanted())
             }
         };
@@ -97,7 +98,7 @@ impl Mailroom {
     fn transfer_in_turn<'a>(&'a self, mut post: Post<'a>, mut letter: Letter) -> Result<Status> {
         let (ticket, (lane, desk)) = (Ticket::new(), &mut *post);
         // SAFETY: the letter is borrowed until the ticket is done.
-        unsafe { desk.admit(lane, &mut letter, ticket.clone().into(), Excess::Stays) };
+        unsafe { desk.admit(lane, &mut letter, ticket.clone().into()) };
         self.finish_one(post, ticket)
     }
 
@@ -112,8 +113,9 @@ impl Mailroom {
         let mut post = self.driver.take_over();
         let (lane, desk) = &mut *post;
         for (letter, ticket) in letters.iter_mut().zip(&tickets) {
+            letter.drop_excess();
             // SAFETY: the letters are borrowed until all tickets are done.
-            unsafe { desk.admit(lane, letter, ticket.clone().into(), Excess::Dropped) };
+            unsafe { desk.admit(lane, letter, ticket.clone().into()) };
         }
         self.finish(post, &tickets);
         Ok(tickets.iter().map(|ticket| ticket.outcome()).collect())
@@ -127,7 +129,7 @@ impl Mailroom {
         }
         let mut post = self.driver.take_over();
         let (lane, desk) = &mut *post;
-        if let Letter::Send { to, tag, bytes } = owner.letter()
+        if let Letter::Send { to, tag, bytes, is_synchronous: false } = owner.letter()
             && let Some(outcome) = desk.send_at_once(lane, to, tag, bytes).transpose()
         {
             self.leave(post);
@@ -144,6 +146,13 @@ impl Mailroom {
     /// threads. Another thread may still be about to tell its owner.
     pub fn wait(&self, receipt: &Receipt) {
         self.finish(self.driver.take_over(), receipt.0.as_slice());
+    }
+
+    /// Ends a receive with [`Error::Cancelled`], unless a message has matched it. A send goes on.
+    pub fn cancel(&self, receipt: &Receipt) {
+        let mut post = self.driver.take_over();
+        receipt.0.iter().for_each(|ticket| post.1.cancel(ticket));
+        self.leave(post);
     }
 
     /// Applies the time limit to a transfer for a thread that waits by other means. That thread

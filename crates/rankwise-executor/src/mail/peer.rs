@@ -164,10 +164,12 @@ impl Peer {
         {}
     }
 
-    pub(super) fn send(&mut self, status: Status, transfer: Transfer) {
+    pub(super) fn send(&mut self, status: Status, transfer: Transfer, is_synchronous: bool) {
         let entry = match &self.failure {
             Some(failure) => return transfer.finish(Err(failure.clone())),
-            None if self.credit.spend(status.bytes) => (Kind::Eager, transfer.buffered(status)),
+            None if !is_synchronous && self.credit.spend(status.bytes) => {
+                (Kind::Eager, transfer.buffered(status))
+            }
             None => (Kind::Offer, transfer),
         };
         self.unannounced.push_back((entry.0, Flow { status, transfer: entry.1, done: 0 }));

@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 
-use super::transfer::{Excess, Filter, Status, Transfer};
+use super::transfer::{Filter, Status, Transfer};
 
 /// Which message a receive wants.
 #[derive(Clone, Copy)]
@@ -161,8 +161,5 @@ impl Rack {
 
 #[inline]
 fn unless_too_short(transfer: Transfer, status: Status) -> Option<Transfer> {
-    match transfer.excess {
-        Excess::Stays => transfer.with_room_for(status),
-        Excess::Dropped => Some(transfer),
-    }
+    if transfer.drops_excess { Some(transfer) } else { transfer.with_room_for(status) }
 }

@@ -23,6 +23,8 @@ pub enum Letter<'a> {
         tag: u64,
         /// The message.
         bytes: &'a [u8],
+        /// Whether it waits for its receive, however small it is.
+        is_synchronous: bool,
     },
     /// Receives into the start of `bytes`.
     Receive {
@@ -30,7 +32,39 @@ pub enum Letter<'a> {
         filter: Filter,
         /// Room for it. A message that is too long is an error.
         bytes: &'a mut [u8],
+        /// Whether such a message is dropped. Otherwise it stays to be received.
+        drops_excess: bool,
     },
+}
+
+impl<'a> Letter<'a> {
+    /// A send that returns early if it is small.
+    #[inline]
+    pub fn send(bytes: &'a [u8], to: usize, tag: u64) -> Self {
+        Self::Send { to, tag, bytes, is_synchronous: false }
+    }
+
+    /// A receive that leaves a message which is too long.
+    #[inline]
+    pub fn receive(bytes: &'a mut [u8], filter: Filter) -> Self {
+        Self::Receive { filter, bytes, drops_excess: false }
+    }
+
+    /// Sets `is_synchronous`, if it is a send.
+    #[inline]
+    pub fn make_synchronous(&mut self) {
+        if let Self::Send { is_synchronous, .. } = self {
+            *is_synchronous = true;
+        }
+    }
+
+    /// Sets `drops_excess`, if it is a receive.
+    #[inline]
+    pub fn drop_excess(&mut self) {
+        if let Self::Receive { drops_excess, .. } = self {
+            *drops_excess = true;
+        }
+    }
 }
 
 /// Which messages a receive or a probe takes.
@@ -142,18 +176,11 @@ impl From<Arc<Ticket>> for Waiter {
     }
 }
 
-/// What becomes of a message that is too long for a receive.
-#[derive(Clone, Copy, PartialEq)]
-pub(super) enum Excess {
-    Stays,
-    Dropped,
-}
-
 /// A buffer that is the mailroom's until it [finishes](Self::finish) this. Dropping it finishes it
 /// too, so that no caller waits for ever after a panic.
 pub(super) struct Transfer {
     pub(super) bytes: Span,
-    pub(super) excess: Excess,
+    pub(super) drops_excess: bool,
     waiter: Option<Waiter>,
 }
 
@@ -161,7 +188,7 @@ impl Transfer {
     /// # Safety
     /// The bytes are readable, and for a receive writable and unused, until the waiter is told.
     pub(super) unsafe fn new(bytes: Span, waiter: Waiter) -> Self {
-        Self { bytes, excess: Excess::Stays, waiter: Some(waiter) }
+        Self { bytes, drops_excess: false, waiter: Some(waiter) }
     }
 
     /// Finishes a send, and gives a copy that takes its place.
@@ -171,7 +198,7 @@ impl Transfer {
         unsafe { copy.as_mut_ptr().copy_from_nonoverlapping(self.bytes.ptr, self.bytes.len) };
         let bytes = Span { ptr: copy.as_mut_ptr(), len: self.bytes.len };
         self.finish(Ok(status));
-        Self { bytes, excess: Excess::Stays, waiter: Some(Waiter::Copy(copy)) }
+        Self { bytes, drops_excess: false, waiter: Some(Waiter::Copy(copy)) }
     }
 
     /// Gives a receive back if it has room for a message, and else fails it.
@@ -193,6 +220,10 @@ impl Transfer {
             unsafe { receive.bytes.ptr.copy_from_nonoverlapping(bytes.as_ptr(), bytes.len()) };
             receive.finish(Ok(status));
         }
+    }
+
+    pub(super) fn has(&self, ticket: &Arc<Ticket>) -> bool {
+        matches!(&self.waiter, Some(Waiter::Owner(_, own, _)) if Arc::ptr_eq(own, ticket))
     }
 
     /// Puts off the deadline of whoever waits for it.

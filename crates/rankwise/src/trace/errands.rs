@@ -54,7 +54,7 @@ impl Trace {
 
     pub(crate) fn letter(self: &Arc<Self>, letter: &Letter) -> Stopwatch {
         match *letter {
-            Letter::Send { to, tag, bytes } => {
+            Letter::Send { to, tag, bytes, .. } => {
                 self.errand("send", Some(to), Some(tag), Some(bytes.len()))
             }
             Letter::Receive { filter, .. } => {
