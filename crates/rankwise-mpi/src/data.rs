@@ -1,0 +1,309 @@
+//! A program's buffers, as the bytes that `rankwise` moves.
+//!
+//! Values that lie end to end are lent as they are. Others pass through a packed copy.
+
+use std::ops::{Deref, DerefMut};
+use std::ptr::{self, NonNull};
+use std::sync::Arc;
+
+use crate::abi::*;
+use crate::datatype::{Datatype, Shape};
+use crate::error::{Error, Outcome};
+use crate::export::Count;
+use crate::handle::{Handle, Held};
+use crate::pointer::Array;
+
+/// An address from C. MPI requires that what a call describes there is valid until it is complete.
+#[derive(Clone, Copy)]
+#[repr(transparent)]
+pub(crate) struct Buffer(usize);
+
+impl Buffer {
+    #[inline]
+    pub(crate) fn is_in_place(self) -> bool {
+        self.0 == IN_PLACE
+    }
+
+    /// The address, if `len` bytes can be there.
+    #[inline]
+    pub(crate) fn address(self, len: usize) -> Outcome<usize> {
+        let what = if self.is_in_place() { "MPI_IN_PLACE, which it can't be here" } else { "null" };
+        ensure!(self.0 > IN_PLACE || len == 0, ERR_BUFFER, "a buffer is {what}");
+        Ok(self.0)
+    }
+}
+
+#[inline(always)]
+pub(crate) fn memory(address: usize, len: usize) -> *mut [u8] {
+    let start = if len == 0 {
+        NonNull::dangling().as_ptr()
+    } else {
+        ptr::with_exposed_provenance_mut(address)
+    };
+    ptr::slice_from_raw_parts_mut(start, len)
+}
+
+/// Bytes for `rankwise`.
+pub(crate) enum Bytes {
+    /// The program's own, by address and length.
+    Lent(usize, usize),
+    Copy(Vec<u8>),
+}
+
+impl Bytes {
+    pub(crate) const NONE: Self = Self::Lent(0, 0);
+
+    pub(crate) fn zeroed(len: usize) -> Outcome<Self> {
+        let bytes = bytemuck::try_zeroed_vec(len);
+        bytes
+            .map(Self::Copy)
+            .map_err(|()| Error::new(ERR_NO_MEM, format!("there are no {len} bytes to pack in")))
+    }
+}
+
+impl Deref for Bytes {
+    type Target = [u8];
+
+    #[inline]
+    fn deref(&self) -> &[u8] {
+        match *self {
+            // SAFETY: see `Buffer`.
+            Self::Lent(address, len) => unsafe { &*memory(address, len) },
+            Self::Copy(ref bytes) => bytes,
+        }
+    }
+}
+
+impl DerefMut for Bytes {
+    #[inline]
+    fn deref_mut(&mut self) -> &mut [u8] {
+        match *self {
+            // SAFETY: see `Buffer`.
+            Self::Lent(address, len) => unsafe { &mut *memory(address, len) },
+            Self::Copy(ref mut bytes) => bytes,
+        }
+    }
+}
+
+/// Some values in a program's memory.
+pub(crate) trait Values {
+    /// Their bytes when packed.
+    fn len(&self) -> usize;
+    /// Their address, if they lie end to end.
+    fn run(&self) -> Option<usize>;
+    fn pack(&self, packed: &mut [u8]);
+    fn unpack(&self, packed: &[u8]);
+
+    fn copied(&self) -> Outcome<Bytes> {
+        let mut copy = Bytes::zeroed(self.len())?;
+        self.pack(&mut copy);
+        Ok(copy)
+    }
+
+    #[inline]
+    fn contents(&self) -> Outcome<Bytes> {
+        self.run().map_or_else(|| self.copied(), |address| Ok(Bytes::Lent(address, self.len())))
+    }
+
+    /// MPI forbids an input that overlaps its output, but programs have them, and Rust must not.
+    #[inline]
+    fn contents_apart_from(&self, output: &[u8]) -> Outcome<Bytes> {
+        let (len, start) = (self.len(), output.as_ptr().addr());
+        let is_apart = |&it: &usize| it.wrapping_add(len) <= start || start + output.len() <= it;
+        self.run().filter(is_apart).map_or_else(|| self.copied(), |it| Ok(Bytes::Lent(it, len)))
+    }
+
+    /// Where to receive them, before they are [stored](Self::store).
+    #[inline]
+    fn room(&self) -> Outcome<Bytes> {
+        let len = self.len();
+        self.run().map_or_else(|| Bytes::zeroed(len), |address| Ok(Bytes::Lent(address, len)))
+    }
+
+    #[inline]
+    fn store(&self, room: &Bytes, len: usize) {
+        if let Bytes::Copy(packed) = room {
+            self.unpack(&packed[..len]);
+        }
+    }
+}
+
+/// Copies of a datatype, one after another.
+#[derive(Clone)]
+pub(crate) struct Data {
+    pub(crate) address: usize,
+    pub(crate) count: usize,
+    datatype: Held<Datatype>,
+}
+
+impl Data {
+    #[inline]
+    pub(crate) fn new(
+        buffer: Buffer,
+        count: impl Count,
+        datatype: Handle<Datatype>,
+    ) -> Outcome<Self> {
+        Self::of(buffer, count.count()?, datatype.committed()?)
+    }
+
+    #[inline]
+    pub(crate) fn of(buffer: Buffer, count: usize, datatype: Held<Datatype>) -> Outcome<Self> {
+        Self::at(buffer, 0, count, datatype)
+    }
+
+    #[inline]
+    fn at(buffer: Buffer, offset: isize, count: usize, datatype: Held<Datatype>) -> Outcome<Self> {
+        let len = count.saturating_mul(datatype.shape.size);
+        ensure!(
+            len <= isize::MAX as usize,
+            ERR_COUNT,
+            "a count of {count} is more than memory holds"
+        );
+        // From `MPI_BOTTOM`, which is null, a datatype may have absolute addresses.
+        if buffer.0 != 0 || offset == 0 && datatype.shape.true_lower == 0 {
+            buffer.address(len)?;
+        }
+        Ok(Self { address: buffer.0.wrapping_add_signed(offset), count, datatype })
+    }
+
+    #[inline]
+    pub(crate) fn shape(&self) -> &Arc<Shape> {
+        &self.datatype.shape
+    }
+
+    /// Those from `start`, of which there are at least `count`.
+    pub(crate) fn part(&self, start: usize, count: usize) -> Self {
+        let address = self.address.wrapping_add(start.wrapping_mul(self.shape().extent as usize));
+        Self { address, count, datatype: self.datatype.clone() }
+    }
+
+    pub(crate) fn split(&self, blocks: usize) -> Vec<Self> {
+        let count = self.count / blocks.max(1);
+        (0..blocks).map(|block| self.part(block * count, count)).collect()
+    }
+
+    /// The blocks of a `v` form, whose offsets are in extents.
+    pub(crate) fn listed<C: Count>(
+        buffer: Buffer,
+        counts: Array<C>,
+        offsets: Array<C>,
+        datatype: Handle<Datatype>,
+        blocks: usize,
+    ) -> Outcome<Vec<Self>> {
+        let datatype = datatype.committed()?;
+        let block = |(count, offset): (&C, &C)| {
+            let offset = offset.offset().wrapping_mul(datatype.shape.extent);
+            Self::at(buffer, offset, count.count()?, datatype.clone())
+        };
+        counts.first(blocks)?.iter().zip(offsets.first(blocks)?).map(block).collect()
+    }
+
+    /// The blocks of a `w` form, whose offsets are in bytes. An empty one needs no datatype.
+    pub(crate) fn typed(
+        buffer: Buffer,
+        counts: Array<impl Count>,
+        offsets: Array<impl Count>,
+        types: Array<Handle<Datatype>>,
+        blocks: usize,
+    ) -> Outcome<Vec<Self>> {
+        let (counts, offsets, types) =
+            (counts.first(blocks)?, offsets.first(blocks)?, types.first(blocks)?);
+        let block = |index: usize| match counts[index].count()? {
+            0 => Ok(Self::none()),
+            count => Self::at(buffer, offsets[index].offset(), count, types[index].committed()?),
+        };
+        (0..blocks).map(block).collect()
+    }
+
+    pub(crate) fn none() -> Self {
+        Self { address: 0, count: 0, datatype: Datatype::byte() }
+    }
+}
+
+impl Values for Data {
+    #[inline]
+    fn len(&self) -> usize {
+        self.count * self.shape().size
+    }
+
+    #[inline]
+    fn run(&self) -> Option<usize> {
+        let shape = self.shape();
+        shape.is_dense(self.count).then(|| self.address.wrapping_add_signed(shape.true_lower))
+    }
+
+    fn pack(&self, packed: &mut [u8]) {
+        // SAFETY: see `Buffer`.
+        unsafe { self.shape().pack(self.address, self.count, packed) }
+    }
+
+    fn unpack(&self, packed: &[u8]) {
+        // SAFETY: see `Buffer`.
+        unsafe { self.shape().unpack(self.address, self.count, packed) }
+    }
+}
+
+/// One side of a collective call.
+pub(crate) enum Blocks {
+    Even(Data),
+    /// One for each rank.
+    Listed(Vec<Data>),
+}
+
+impl Blocks {
+    pub(crate) fn lengths(&self) -> Option<Vec<usize>> {
+        if let Self::Listed(all) = self { Some(all.iter().map(Data::len).collect()) } else { None }
+    }
+
+    pub(crate) fn into_list(self, blocks: usize) -> Vec<Data> {
+        match self {
+            Self::Even(all) => all.split(blocks),
+            Self::Listed(all) => all,
+        }
+    }
+
+    fn all(&self) -> &[Data] {
+        match self {
+            Self::Even(all) => std::slice::from_ref(all),
+            Self::Listed(all) => all,
+        }
+    }
+}
+
+impl Values for Blocks {
+    #[inline]
+    fn len(&self) -> usize {
+        match self {
+            Self::Even(all) => all.len(),
+            Self::Listed(all) => all.iter().map(Data::len).fold(0, usize::saturating_add),
+        }
+    }
+
+    #[inline]
+    fn run(&self) -> Option<usize> {
+        match self {
+            Self::Even(all) => all.run(),
+            Self::Listed(all) => joined_run(all),
+        }
+    }
+
+    fn pack(&self, mut packed: &mut [u8]) {
+        for block in self.all() {
+            block.pack(packed.split_off_mut(..block.len()).expect("there is room"));
+        }
+    }
+
+    fn unpack(&self, mut packed: &[u8]) {
+        for block in self.all() {
+            block.unpack(packed.split_off(..block.len()).expect("all blocks are there"));
+        }
+    }
+}
+
+fn joined_run(blocks: &[Data]) -> Option<usize> {
+    let mut filled = blocks.iter().filter(|block| block.len() > 0).peekable();
+    let start = filled.peek().map_or(Some(0), |first| first.run())?;
+    let abuts =
+        |end: usize, block: &Data| (block.run()? == end).then(|| end.wrapping_add(block.len()));
+    filled.try_fold(start, abuts).map(|_| start)
+}

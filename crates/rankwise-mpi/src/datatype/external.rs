@@ -1,0 +1,39 @@
+//! The portable representation, `external32`: big-endian, with IEEE floats.
+
+use rustc_apfloat::ieee::{Quad, X87DoubleExtended};
+use rustc_apfloat::{Float, FloatConvert};
+
+use super::basic::{Basic, Format};
+
+/// Converts one value that is in `from`'s representation, and has its length, to the other.
+pub(super) fn convert(basic: Basic, from: &[u8], to: &mut [u8], is_leaving: bool) {
+    let parts = basic.size() / basic.part_size();
+    for (from, to) in from.chunks(from.len() / parts).zip(to.chunks_mut(to.len() / parts)) {
+        let is_big = |is_external| is_external || cfg!(target_endian = "big");
+        let push = |bits: u128, &byte: &u8| bits << 8 | u128::from(byte);
+        let bits = if is_big(!is_leaving) {
+            from.iter().fold(0, push)
+        } else {
+            from.iter().rfold(0, push)
+        };
+        let spare = 128 - 8 * from.len();
+        let bits = match basic {
+            Basic::Signed(_) => ((bits << spare) as i128 >> spare) as u128,
+            Basic::Real(Format::Extended) | Basic::Complex(Format::Extended) if is_leaving => {
+                recode::<X87DoubleExtended, Quad>(bits & ((1 << 80) - 1))
+            }
+            Basic::Real(Format::Extended) | Basic::Complex(Format::Extended) => {
+                recode::<Quad, X87DoubleExtended>(bits)
+            }
+            _ => bits,
+        };
+        to.copy_from_slice(&bits.to_le_bytes()[..to.len()]);
+        if is_big(is_leaving) {
+            to.reverse();
+        }
+    }
+}
+
+fn recode<A: FloatConvert<B>, B: Float>(bits: u128) -> u128 {
+    A::from_bits(bits).convert(&mut false).value.to_bits()
+}

@@ -1,0 +1,229 @@
+//! Where a datatype's values lie. It is a tree, so a vector of a billion blocks is as small as any.
+
+use std::sync::Arc;
+
+use super::basic::{Basic, Element};
+use super::recipe::Recipe;
+use crate::abi::ERR_VALUE_TOO_LARGE;
+use crate::error::{Error, Outcome};
+
+#[derive(Default)]
+pub(crate) struct Shape {
+    /// The bytes of its values.
+    pub(crate) size: usize,
+    /// The bounds by which copies of it follow one another.
+    pub(crate) lower: isize,
+    pub(crate) extent: isize,
+    /// The bounds of its values.
+    pub(crate) true_lower: isize,
+    pub(crate) true_extent: isize,
+    /// What all its values are, if they are alike.
+    pub(crate) element: Option<Element>,
+    pub(super) alignment: usize,
+    /// Whether the program has set bounds, which then override those of plain values beside it.
+    pub(super) is_resized: bool,
+    /// Whether its values lie end to end, in order.
+    pub(super) is_run: bool,
+    /// The number of basic values, and their bytes in the portable representation.
+    pub(super) values: usize,
+    pub(super) external_size: usize,
+    /// It is this, or else made of pieces.
+    pub(super) basic: Option<Basic>,
+    pub(super) pieces: Vec<Piece>,
+    pub(super) recipe: Recipe,
+}
+
+/// `blocks` blocks, `stride` bytes apart, each of `len` copies of a shape.
+pub(super) struct Piece {
+    pub(super) offset: isize,
+    pub(super) blocks: usize,
+    pub(super) stride: isize,
+    pub(super) len: usize,
+    pub(super) of: Arc<Shape>,
+}
+
+/// The least and the greatest of some addresses.
+type Bounds = (isize, isize);
+
+impl Piece {
+    pub(super) fn block(offset: isize, len: usize, of: &Arc<Shape>) -> Self {
+        Self { offset, blocks: 1, stride: 0, len, of: of.clone() }
+    }
+
+    fn copies(&self) -> usize {
+        self.blocks.saturating_mul(self.len)
+    }
+
+    /// The bounds of all its copies, given those of one.
+    fn reach(&self, lower: isize, extent: isize) -> Option<Bounds> {
+        let span = |count: usize, step: isize| step.checked_mul((count - 1).try_into().ok()?);
+        let (across, within) = (span(self.blocks, self.stride)?, span(self.len, self.of.extent)?);
+        let sum = |terms: [isize; 4]| terms.into_iter().try_fold(self.offset, isize::checked_add);
+        Some((
+            sum([lower, 0, across.min(0), within.min(0)])?,
+            sum([lower, extent, across.max(0), within.max(0)])?,
+        ))
+    }
+
+    fn is_run(&self) -> bool {
+        let abuts = self.blocks == 1 || self.stride == (self.len * self.of.size) as isize;
+        abuts && self.of.is_dense(self.len)
+    }
+}
+
+/// The lower bound and the extent of all `reaches`.
+fn hull(mut reaches: impl Iterator<Item = Option<Bounds>>) -> Option<(isize, isize)> {
+    let first = reaches.next().unwrap_or(Some((0, 0)))?;
+    let widen = |all: Bounds, it: Option<Bounds>| it.map(|it| (all.0.min(it.0), all.1.max(it.1)));
+    let (low, high) = reaches.try_fold(first, widen)?;
+    Some((low, high.checked_sub(low)?))
+}
+
+pub(super) fn too_large() -> Error {
+    Error::new(ERR_VALUE_TOO_LARGE, "the datatype is larger than memory can be")
+}
+
+impl Shape {
+    pub(super) fn basic(basic: Basic, external_size: usize) -> Self {
+        let (size, alignment, element) = (basic.size(), basic.part_size(), Element::Single(basic));
+        Self {
+            size,
+            extent: size as isize,
+            true_extent: size as isize,
+            element: Some(element),
+            alignment,
+            is_run: true,
+            values: 1,
+            external_size,
+            basic: Some(basic),
+            ..Self::default()
+        }
+    }
+
+    pub(super) fn of(pieces: impl IntoIterator<Item = Piece>) -> Outcome<Self> {
+        let counts = |it: &Piece| it.copies() > 0 && (it.of.size > 0 || it.of.is_resized);
+        Self::measure(pieces.into_iter().filter(counts).collect()).ok_or_else(too_large)
+    }
+
+    fn measure(mut pieces: Vec<Piece>) -> Option<Self> {
+        let is_resized = pieces.iter().any(|it| it.of.is_resized);
+        let bounding = pieces.iter().filter(|it| it.of.is_resized == is_resized);
+        let (lower, extent) = hull(bounding.map(|it| it.reach(it.of.lower, it.of.extent)))?;
+
+        pieces.retain(|it| it.of.size > 0);
+        let reaches = pieces.iter().map(|it| it.reach(it.of.true_lower, it.of.true_extent));
+        let (true_lower, true_extent) = hull(reaches.clone())?;
+        let total = |of_one: fn(&Self) -> usize| {
+            let sum = pieces.iter().map(|it| it.copies().saturating_mul(of_one(&it.of)));
+            Some(sum.fold(0, usize::saturating_add)).filter(|&it| it <= isize::MAX as usize)
+        };
+        let size = total(|it| it.size)?;
+        let abuts =
+            reaches.clone().zip(reaches.skip(1)).all(|(a, b)| a.map(|it| it.1) == b.map(|it| it.0));
+        let element = pieces.first().and_then(|first| first.of.element);
+        Some(Self {
+            size,
+            lower,
+            extent,
+            true_lower,
+            true_extent,
+            element: element.filter(|_| pieces.iter().all(|it| it.of.element == element)),
+            alignment: pieces.iter().map(|it| it.of.alignment).max().unwrap_or(1),
+            is_resized,
+            is_run: abuts && pieces.iter().all(Piece::is_run),
+            values: total(|it| it.values)?,
+            external_size: total(|it| it.external_size)?,
+            pieces,
+            ..Self::default()
+        })
+    }
+
+    pub(super) fn repeated(self: &Arc<Self>, count: usize) -> Outcome<Self> {
+        Self::of([Piece::block(0, count, self)])
+    }
+
+    /// With the padding that C puts at the end of a struct.
+    pub(super) fn padded(self) -> Outcome<Self> {
+        if self.is_resized {
+            return Ok(self);
+        }
+        let extent = (self.extent as usize).next_multiple_of(self.alignment);
+        Ok(Self { extent: extent.try_into().map_err(|_| too_large())?, ..self })
+    }
+
+    pub(super) fn resized(self, lower: isize, extent: isize) -> Self {
+        Self { lower, extent, is_resized: true, ..self }
+    }
+
+    pub(super) fn made_by(self, recipe: Recipe) -> Self {
+        Self { recipe, ..self }
+    }
+
+    /// Whether the values of `count` copies lie end to end, in order.
+    #[inline]
+    pub(crate) fn is_dense(&self, count: usize) -> bool {
+        self.is_run && (self.extent == self.size as isize || count <= 1 || self.size == 0)
+    }
+
+    /// Visits, in order, the largest parts of `count` copies at `address` that `is_whole`.
+    pub(super) fn walk(
+        &self,
+        address: usize,
+        count: usize,
+        is_whole: &impl Fn(&Self, usize) -> bool,
+        visit: &mut impl FnMut(&Self, usize, usize),
+    ) {
+        let step = |from: usize, steps: usize, by: isize| {
+            from.wrapping_add(steps.wrapping_mul(by as usize))
+        };
+        if is_whole(self, count) {
+            return visit(self, step(address, 1, self.true_lower), count);
+        }
+        for copy in (0..count).map(|index| step(address, index, self.extent)) {
+            if is_whole(self, 1) {
+                visit(self, step(copy, 1, self.true_lower), 1);
+                continue;
+            }
+            for Piece { offset, blocks, stride, len, of } in &self.pieces {
+                for block in (0..*blocks).map(|index| step(step(copy, 1, *offset), index, *stride))
+                {
+                    // The commonest case is spared a call.
+                    if is_whole(of, *len) {
+                        visit(of, step(block, 1, of.true_lower), *len);
+                    } else {
+                        of.walk(block, *len, is_whole, visit);
+                    }
+                }
+            }
+        }
+    }
+
+    /// The basic values in the first `bytes` of a message, unless they end within one.
+    pub(crate) fn elements_in(&self, bytes: usize) -> Option<usize> {
+        self.convert(bytes, |it| it.size, |it| it.values)
+    }
+
+    /// The bytes of a message's first `values`.
+    pub(crate) fn bytes_of(&self, values: usize) -> Option<usize> {
+        self.convert(values, |it| it.values, |it| it.size)
+    }
+
+    /// Takes a length from one measure to another.
+    fn convert(
+        &self,
+        len: usize,
+        from: fn(&Self) -> usize,
+        to: fn(&Self) -> usize,
+    ) -> Option<usize> {
+        let Some(copies) = len.checked_div(from(self)) else { return Some(0) };
+        let (mut rest, mut total) = (len % from(self), copies.checked_mul(to(self))?);
+        for piece in &self.pieces {
+            let taken = rest.min(piece.copies() * from(&piece.of));
+            if taken > 0 {
+                (rest, total) =
+                    (rest - taken, total.checked_add(piece.of.convert(taken, from, to)?)?);
+            }
+        }
+        (rest == 0).then_some(total)
+    }
+}

@@ -1,0 +1,147 @@
+//! Error codes, their classes and their strings.
+//!
+//! A code of ours has its class in the low six bits, and above them the place of its text in a ring.
+
+use std::collections::BTreeMap;
+use std::ffi::c_int;
+use std::sync::atomic::AtomicI32;
+use std::sync::atomic::Ordering::Relaxed;
+
+use parking_lot::Mutex;
+
+use crate::abi::*;
+use crate::error::{Error, Outcome};
+use crate::pointer::{Out, Text};
+
+/// The names of the classes from 1 up.
+pub(crate) const CLASSES: &str = "BUFFER COUNT TYPE TAG COMM RANK REQUEST ROOT GROUP OP TOPOLOGY DIMS ARG UNKNOWN TRUNCATE \
+    OTHER INTERN PENDING IN_STATUS ACCESS AMODE ASSERT BAD_FILE BASE CONVERSION DISP \
+    DUP_DATAREP FILE_EXISTS FILE_IN_USE FILE INFO_KEY INFO_NOKEY INFO_VALUE INFO IO KEYVAL \
+    LOCKTYPE NAME NO_MEM NOT_SAME NO_SPACE NO_SUCH_FILE PORT QUOTA READ_ONLY RMA_ATTACH \
+    RMA_CONFLICT RMA_RANGE RMA_SHARED RMA_SYNC SERVICE SIZE SPAWN UNSUPPORTED_DATAREP \
+    UNSUPPORTED_OPERATION WIN RMA_FLAVOR PROC_ABORTED VALUE_TOO_LARGE SESSION ERRHANDLER ABI";
+
+const CLASS_BITS: u32 = 6;
+/// The places lie above the codes of the tools interface, and below `MPI_ERR_LASTCODE`.
+const FIRST_PLACE: c_int = (T_ERR_PVAR_NO_ATOMIC >> CLASS_BITS) + 1;
+const PLACES: usize = ((ERR_LASTCODE >> CLASS_BITS) + 1 - FIRST_PLACE) as usize;
+
+/// The number of codes made so far, and the latest with their texts.
+static RING: Mutex<(usize, [(c_int, String); PLACES])> =
+    Mutex::new((0, [const { (0, String::new()) }; PLACES]));
+
+/// The program's own classes and codes. A class is its own class.
+static ADDED: Mutex<BTreeMap<c_int, Added>> = Mutex::new(BTreeMap::new());
+pub(crate) static LAST_USED_CLASS: AtomicI32 = AtomicI32::new(ERR_LASTCODE);
+
+struct Added {
+    class: c_int,
+    text: Option<Vec<u8>>,
+}
+
+/// Gives an error of the function `name` a code whose string is its text.
+pub(crate) fn register(name: &str, error: &Error) -> c_int {
+    // Programs compare a code with this class directly.
+    let (Some(text), false) = (&error.0.text, error.0.code == ERR_IN_STATUS) else {
+        return error.0.code;
+    };
+    let (count, texts) = &mut *RING.lock();
+    let place = *count % PLACES;
+    let code = (place as c_int + FIRST_PLACE) << CLASS_BITS | error.0.code;
+    (*count, texts[place]) = (*count + 1, (code, format!("{name}: {text}")));
+    code
+}
+
+fn class_of(code: c_int) -> Outcome<c_int> {
+    let low = code & ((1 << CLASS_BITS) - 1);
+    let class = match code {
+        SUCCESS..=ERR_ABI | T_ERR_CANNOT_INIT..=T_ERR_PVAR_NO_ATOMIC | ERR_LASTCODE => Some(code),
+        ..ERR_LASTCODE => Some(low).filter(|_| code >> CLASS_BITS >= FIRST_PLACE && low <= ERR_ABI),
+        _ => ADDED.lock().get(&code).map(|added| added.class),
+    };
+    class.ok_or_else(|| Error::new(ERR_ARG, format!("{code} is no error code")))
+}
+
+pub(crate) fn text_of(code: c_int) -> Outcome<Vec<u8>> {
+    let class = class_of(code)?;
+    if let Some(added) = ADDED.lock().get(&code) {
+        return Ok(added.text.clone().unwrap_or_default());
+    }
+    let text = match RING.lock().1.iter().find(|it| it.0 == code) {
+        _ if class == SUCCESS => "MPI_SUCCESS".into(),
+        Some((_, text)) => text[..text.floor_char_boundary(MAX_ERROR_STRING - 1)].into(),
+        None => CLASSES
+            .split(' ')
+            .nth(class as usize - 1)
+            .map_or(format!("MPI's error class {class}"), |name| format!("MPI_ERR_{name}")),
+    };
+    Ok(text.into_bytes())
+}
+
+fn add(class: Option<c_int>, out: Out<c_int>) -> Outcome {
+    let mut added = ADDED.lock();
+    let code = added.last_key_value().map_or(ERR_LASTCODE, |it| *it.0) + 1;
+    out.set(code)?;
+    added.insert(code, Added { class: class.unwrap_or(code), text: None });
+    note_last_class(&added);
+    Ok(())
+}
+
+fn remove(code: c_int, is_class: bool) -> Outcome {
+    let mut added = ADDED.lock();
+    let it =
+        added.get(&code).filter(|it| (it.class == code) == is_class).ok_or_else(|| alien(code))?;
+    let has_codes = added.iter().any(|(&other, it)| other != code && it.class == code);
+    ensure!(it.text.is_none() && !has_codes, ERR_ARG, "{code} still has a string or codes");
+    added.remove(&code);
+    note_last_class(&added);
+    Ok(())
+}
+
+fn note_last_class(added: &BTreeMap<c_int, Added>) {
+    let classes = added.values().map(|it| it.class);
+    LAST_USED_CLASS.store(classes.fold(ERR_LASTCODE, c_int::max), Relaxed);
+}
+
+fn set_text(code: c_int, text: Option<Vec<u8>>) -> Outcome {
+    ADDED.lock().get_mut(&code).map(|added| added.text = text).ok_or_else(|| alien(code))
+}
+
+fn alien(code: c_int) -> Error {
+    Error::new(ERR_ARG, format!("the program hasn't added {code} as such"))
+}
+
+export!(
+    fn MPI_Error_class(code: c_int, class: Out<c_int>) -> Outcome {
+        class.set(class_of(code)?)
+    }
+
+    fn MPI_Error_string(code: c_int, text: Out<u8>, len: Out<c_int>) -> Outcome {
+        len.set(text.set_text(&text_of(code)?, MAX_ERROR_STRING)? as c_int)
+    }
+
+    fn MPI_Add_error_class(class: Out<c_int>) -> Outcome {
+        add(None, class)
+    }
+
+    fn MPI_Add_error_code(class: c_int, code: Out<c_int>) -> Outcome {
+        ensure!(class_of(class)? == class, ERR_ARG, "{class} is no error class");
+        add(Some(class), code)
+    }
+
+    fn MPI_Add_error_string(code: c_int, text: Text) -> Outcome {
+        set_text(code, Some(text.bytes()?.into()))
+    }
+
+    fn MPI_Remove_error_class(class: c_int) -> Outcome {
+        remove(class, true)
+    }
+
+    fn MPI_Remove_error_code(code: c_int) -> Outcome {
+        remove(code, false)
+    }
+
+    fn MPI_Remove_error_string(code: c_int) -> Outcome {
+        set_text(code, None)
+    }
+);

@@ -1,0 +1,156 @@
+//! The boundary with C: the symbols of a function, and the way out for errors and panics.
+
+use std::any::Any;
+use std::ffi::c_int;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
+use crate::abi::{ERR_COUNT, ERR_INTERN, SUCCESS, UNDEFINED};
+use crate::comm::Comm;
+use crate::errhandler;
+use crate::error::{Error, Outcome};
+use crate::handle::Handle;
+
+/// Exports each function under its name and its `PMPI_` name.
+///
+/// One with a type parameter is exported for `int`, and with `_c` for `MPI_Count`. One that is
+/// marked as a `collective` or a `send` returns a [`Task`](crate::request::Task), and is exported
+/// as blocking, under the given name as non-blocking, and with `_init` as persistent. An
+/// `alias` is a deprecated name for the widest form.
+macro_rules! export {
+    ($(
+        $(#[doc = $doc:literal])* $(#[form($kind:ident, $nonblocking:ident)])?
+        fn $name:ident $(<$count:ident>)? ($($arg:ident: $type:ty),* $(,)?) -> $result:ty $body:block
+    )*) => {$(
+        $(#[doc = $doc])*
+        #[allow(non_snake_case, clippy::too_many_arguments, clippy::extra_unused_type_parameters)]
+        #[inline]
+        fn $name $(<$count: $crate::export::Count>)? ($($arg: $type),*) -> $result $body
+
+        forms!([$($kind $nonblocking)?] $name [$($count)?] [$($arg: $type),*]);
+    )*};
+}
+
+macro_rules! forms {
+    ([] $name:ident $count:tt $args:tt) => {
+        widths!($count [$name ""] $name $args [] |outcome| outcome);
+    };
+    ([alias $old:ident] $name:ident [$($count:ident)?] $args:tt) => {
+        forms!([] $name [$($count)?] $args);
+        const _: () = {
+            $(type $count = i64;)?
+            guarded!(stringify!($old), [$name $(::<$count>)?] $args [] |outcome| outcome);
+        };
+    };
+    ([$kind:ident $nonblocking:ident] $name:ident $count:tt $args:tt) => {
+        const _: () = {
+            use $crate::request::{Request, RequestOut, Task};
+            widths!($count [$name ""] $name $args [] |task| task?.run());
+            widths!($count [$nonblocking ""] $name $args [out: RequestOut]
+                |task| Request::started(task?, out));
+            forms!(@$kind $name $count $args);
+        };
+    };
+    (@send $name:ident $count:tt $args:tt) => {
+        widths!($count [$name "_init"] $name $args [out: RequestOut]
+            |task| Request::persistent(task?, out));
+    };
+    (@collective $name:ident $count:tt $args:tt) => {
+        widths!($count [$name "_init"] $name $args
+            [info: $crate::handle::Handle<$crate::info::Info>, out: RequestOut]
+            |task| info.optional().and_then(|_| Request::persistent(task?, out)));
+    };
+}
+
+macro_rules! widths {
+    ([] [$symbol:ident $form:literal] $name:ident $($rest:tt)*) => {
+        guarded!(concat!(stringify!($symbol), $form), [$name] $($rest)*);
+    };
+    ([$count:ident] [$symbol:ident $form:literal] $name:ident $($rest:tt)*) => {
+        const _: () = {
+            type $count = std::ffi::c_int;
+            guarded!(concat!(stringify!($symbol), $form), [$name::<$count>] $($rest)*);
+        };
+        const _: () = {
+            type $count = i64;
+            guarded!(concat!(stringify!($symbol), $form, "_c"), [$name::<$count>] $($rest)*);
+        };
+    };
+}
+
+macro_rules! guarded {
+    (
+        $symbol:expr, [$function:expr] [$($arg:ident: $type:ty),*] [$($more:ident: $more_type:ty),*]
+        |$result:ident| $sequel:expr
+    ) => {
+        symbols!($symbol, ($($arg: $type,)* $($more: $more_type,)*) -> std::ffi::c_int {
+            let call = move || {
+                let $result = $function($($arg),*);
+                $sequel
+            };
+            $crate::export::guard($symbol, call, move || $crate::export::first_comm(&[$(&$arg),*]))
+        });
+    };
+}
+
+/// A function and its profiling twin. Neither calls the other's symbol, which a tool may replace.
+macro_rules! symbols {
+    ($symbol:expr, ($($arg:ident: $type:ty),* $(,)?) -> $result:ty $body:block) => {
+        const _: () = {
+            #[inline(never)]
+            extern "C" fn both($($arg: $type),*) -> $result $body
+
+            #[unsafe(export_name = $symbol)]
+            extern "C" fn plain($($arg: $type),*) -> $result {
+                both($($arg),*)
+            }
+
+            #[unsafe(export_name = concat!("P", $symbol))]
+            extern "C" fn profiled($($arg: $type),*) -> $result {
+                both($($arg),*)
+            }
+        };
+    };
+}
+
+/// Makes a call, and takes its error or panic to the error handler of `comm`.
+#[inline(always)]
+pub(crate) fn guard(
+    name: &str,
+    call: impl FnOnce() -> Outcome,
+    comm: impl FnOnce() -> Option<Handle<Comm>>,
+) -> c_int {
+    match catch_unwind(AssertUnwindSafe(call)) {
+        Ok(Ok(())) => SUCCESS,
+        Ok(Err(error)) => errhandler::raise(name, error, comm()),
+        Err(_) => errhandler::raise(name, Error::new(ERR_INTERN, "it panicked"), comm()),
+    }
+}
+
+#[cold]
+pub(crate) fn first_comm(arguments: &[&dyn Any]) -> Option<Handle<Comm>> {
+    arguments.iter().find_map(|it| it.downcast_ref().copied())
+}
+
+/// `int`, or the `MPI_Count` and `MPI_Aint` that replace it in a large-count form.
+pub(crate) trait Count: Copy + Into<i64> + TryFrom<usize> + From<c_int> + 'static {
+    const IS_LARGE: bool = size_of::<Self>() == 8;
+
+    #[inline]
+    fn count(self) -> Outcome<usize> {
+        let count: i64 = self.into();
+        count.try_into().map_err(|_| Error::new(ERR_COUNT, format!("a count is {count}")))
+    }
+
+    #[inline]
+    fn offset(self) -> isize {
+        self.into() as isize
+    }
+
+    /// What MPI gives for a number that may be missing, or may not fit.
+    fn or_undefined(number: impl Into<Option<usize>>) -> Self {
+        number.into().and_then(|it| it.try_into().ok()).unwrap_or(UNDEFINED.into())
+    }
+}
+
+impl Count for c_int {}
+impl Count for i64 {}

@@ -1,0 +1,180 @@
+//! Handles: numbers that are looked up, so that a wrong or stale one is an error and no crash.
+
+use std::borrow::Cow;
+use std::collections::hash_map::Entry;
+use std::ffi::c_int;
+use std::marker::PhantomData;
+use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
+
+use parking_lot::RwLock;
+use rustc_hash::{FxBuildHasher, FxHashMap};
+
+use crate::error::{Error, Outcome};
+use crate::pointer::Out;
+
+/// The binary interface keeps all below for predefined objects.
+const FIRST: usize = 4096;
+
+/// An object in use. A predefined one costs no reference count.
+pub(crate) type Held<T> = Cow<'static, Arc<T>>;
+
+/// Something that C names by a handle.
+pub(crate) trait Object: Sized + Send + Sync + 'static {
+    const NULL: usize;
+    /// The error class of a bad handle.
+    const CLASS: c_int;
+    const NOUN: &str;
+
+    fn table() -> &'static Table<Self>;
+
+    fn predefined(_handle: usize) -> Option<&'static Arc<Self>> {
+        None
+    }
+}
+
+/// Implements [`Object`], and exports the handle's conversions from and to `int`.
+macro_rules! object {
+    ($type:ty, $noun:literal, $null:expr, $class:expr, $prefix:literal $(, $predefined:expr)?) => {
+        impl $crate::handle::Object for $type {
+            const NULL: usize = $null;
+            const CLASS: std::ffi::c_int = $class;
+            const NOUN: &str = $noun;
+
+            fn table() -> &'static $crate::handle::Table<Self> {
+                static TABLE: $crate::handle::Table<$type> = $crate::handle::Table::new();
+                &TABLE
+            }
+
+            $(#[inline]
+            fn predefined(handle: usize) -> Option<&'static std::sync::Arc<Self>> {
+                $predefined(handle)
+            })?
+        }
+
+        $crate::handle::conversions!($prefix);
+    };
+}
+
+macro_rules! conversions {
+    ($prefix:literal) => {
+        symbols!(concat!($prefix, "_toint"), (handle: usize) -> std::ffi::c_int { handle as _ });
+        symbols!(concat!($prefix, "_fromint"), (number: std::ffi::c_int) -> usize { number as _ });
+    };
+}
+
+pub(crate) use {conversions, object};
+
+/// The live objects of one kind.
+pub(crate) struct Table<T>(RwLock<FxHashMap<usize, Arc<T>>>);
+
+impl<T> Table<T> {
+    pub(crate) const fn new() -> Self {
+        Self(RwLock::new(FxHashMap::with_hasher(FxBuildHasher)))
+    }
+
+    /// Gives an object a number that fits an `int`. All kinds count together, and use a number again
+    /// only after two billion others.
+    pub(crate) fn insert(&self, make: impl FnOnce(usize) -> Arc<T>) -> usize {
+        static COUNT: AtomicUsize = AtomicUsize::new(0);
+        let mut objects = self.0.write();
+        loop {
+            let number = FIRST + COUNT.fetch_add(1, Relaxed) % (c_int::MAX as usize - FIRST);
+            if let Entry::Vacant(place) = objects.entry(number) {
+                place.insert(make(number));
+                return number;
+            }
+        }
+    }
+
+    pub(crate) fn put(&self, number: usize, object: Arc<T>) {
+        self.0.write().insert(number, object);
+    }
+
+    pub(crate) fn get(&self, number: usize) -> Option<Arc<T>> {
+        self.0.read().get(&number).cloned()
+    }
+
+    pub(crate) fn remove(&self, number: usize) -> Option<Arc<T>> {
+        self.0.write().remove(&number)
+    }
+
+    /// Empties it, and gives the objects with the newest first.
+    pub(crate) fn drain(&self) -> Vec<Arc<T>> {
+        let mut all: Vec<_> = self.0.write().drain().collect();
+        all.sort_unstable_by_key(|it| std::cmp::Reverse(it.0));
+        all.into_iter().map(|it| it.1).collect()
+    }
+}
+
+#[repr(transparent)]
+pub(crate) struct Handle<T>(pub(crate) usize, PhantomData<fn() -> T>);
+
+impl<T> Clone for Handle<T> {
+    fn clone(&self) -> Self {
+        *self
+    }
+}
+
+impl<T> Copy for Handle<T> {}
+
+impl<T: Object> Handle<T> {
+    pub(crate) const NULL: Self = Self::at(T::NULL);
+
+    pub(crate) const fn at(number: usize) -> Self {
+        Self(number, PhantomData)
+    }
+
+    pub(crate) fn of(object: impl Into<Arc<T>>) -> Self {
+        Self::at(T::table().insert(|_| object.into()))
+    }
+
+    pub(crate) fn is_null(self) -> bool {
+        self.0 == T::NULL
+    }
+
+    pub(crate) fn is_predefined(self) -> bool {
+        self.0 < FIRST
+    }
+
+    #[inline]
+    pub(crate) fn get(self) -> Outcome<Held<T>> {
+        T::predefined(self.0).map_or_else(|| self.look_up(), |it| Ok(Cow::Borrowed(it)))
+    }
+
+    pub(crate) fn optional(self) -> Outcome<Option<Held<T>>> {
+        if self.is_null() { Ok(None) } else { self.get().map(Some) }
+    }
+
+    fn look_up(self) -> Outcome<Held<T>> {
+        T::table().get(self.0).map(Cow::Owned).ok_or_else(|| {
+            let problem = match self.0 {
+                _ if self.is_null() => "is null".into(),
+                _ if !crate::process::is_running() => "is unknown, as MPI isn't running".into(),
+                number => format!("{number:#x} was freed or never made"),
+            };
+            Error::new(T::CLASS, format!("the {} {problem}", T::NOUN))
+        })
+    }
+}
+
+impl<T: Object> Out<Handle<T>> {
+    pub(crate) fn create(self, object: impl Into<Arc<T>>) -> Outcome {
+        self.checked()?.set(Handle::of(object))
+    }
+
+    /// The object, if the program may free it.
+    pub(crate) fn freeable(self) -> Outcome<Held<T>> {
+        let (handle, object) = (self.get()?, self.get()?.get()?);
+        ensure!(!handle.is_predefined(), T::CLASS, "a predefined {} can't be freed", T::NOUN);
+        Ok(object)
+    }
+
+    /// Ends the handle. The object lives on while it is in use.
+    pub(crate) fn free(self) -> Outcome {
+        self.freeable()?;
+        T::table().remove(self.get()?.0);
+        self.set(Handle::NULL)
+    }
+}

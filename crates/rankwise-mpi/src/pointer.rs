@@ -1,0 +1,122 @@
+//! The pointers that C passes. Each is null or as valid as MPI requires, for the length that its
+//! call implies.
+
+use std::ffi::{CStr, c_char};
+use std::slice;
+
+use crate::abi::ERR_ARG;
+use crate::error::{Error, Outcome};
+
+/// One value or several, which may be written and, if the call says so, read.
+#[repr(transparent)]
+pub(crate) struct Out<T>(*mut T);
+
+/// Values to be read.
+#[repr(transparent)]
+pub(crate) struct Array<T>(*const T);
+
+/// A string that ends in a zero.
+#[derive(Clone, Copy)]
+#[repr(transparent)]
+pub(crate) struct Text(*const c_char);
+
+impl<T> Clone for Out<T> {
+    fn clone(&self) -> Self {
+        *self
+    }
+}
+
+impl<T> Copy for Out<T> {}
+
+impl<T> Clone for Array<T> {
+    fn clone(&self) -> Self {
+        *self
+    }
+}
+
+impl<T> Copy for Array<T> {}
+
+#[cold]
+fn null() -> Error {
+    Error::new(ERR_ARG, "a pointer is null")
+}
+
+impl<T: Copy> Out<T> {
+    /// One value of our own, for a function that neither keeps the pointer nor takes it for an array.
+    pub(crate) fn lend(mut value: T, function: impl FnOnce(Self) -> Outcome) -> Outcome {
+        function(Self(&mut value))
+    }
+
+    #[inline]
+    pub(crate) fn is_null(self) -> bool {
+        self.0.is_null()
+    }
+
+    /// For a call that must not begin unless it can give its result.
+    #[inline]
+    pub(crate) fn checked(self) -> Outcome<Self> {
+        if self.is_null() { Err(null()) } else { Ok(self) }
+    }
+
+    #[inline]
+    pub(crate) fn get(self) -> Outcome<T> {
+        // SAFETY: see the module.
+        Ok(unsafe { self.checked()?.0.read() })
+    }
+
+    #[inline]
+    pub(crate) fn set(self, value: T) -> Outcome {
+        // SAFETY: see the module.
+        self.checked().map(|it| unsafe { it.0.write(value) })
+    }
+
+    /// An element of an array. Those of a null array are null.
+    #[inline]
+    pub(crate) fn at(self, index: usize) -> Self {
+        if self.is_null() { self } else { Self(self.0.wrapping_add(index)) }
+    }
+
+    /// The field at a byte offset, which has the type `F`.
+    #[inline]
+    pub(crate) fn field<F>(self, offset: usize) -> Out<F> {
+        Out(if self.is_null() { self.0 } else { self.0.wrapping_byte_add(offset) }.cast())
+    }
+
+    pub(crate) fn fill(self, values: impl IntoIterator<Item = T>) -> Outcome {
+        values.into_iter().enumerate().try_for_each(|(index, value)| self.at(index).set(value))
+    }
+
+    pub(crate) fn as_array(self) -> Array<T> {
+        Array(self.0)
+    }
+}
+
+impl Out<u8> {
+    /// Writes what fits in `room` bytes with a closing zero, and gives its length.
+    pub(crate) fn set_text(self, text: &[u8], room: usize) -> Outcome<usize> {
+        let len = text.len().min(room.saturating_sub(1));
+        self.fill(text[..len].iter().copied().chain([0]).take(room)).map(|()| len)
+    }
+}
+
+impl<T> Array<T> {
+    /// The first `len`. They last as long as the call.
+    pub(crate) fn first(&self, len: usize) -> Outcome<&[T]> {
+        match (len, self.0.is_null()) {
+            (0, _) => Ok(&[]),
+            (_, true) => Err(null()),
+            // SAFETY: see the module.
+            _ => Ok(unsafe { slice::from_raw_parts(self.0, len) }),
+        }
+    }
+}
+
+impl Text {
+    pub(crate) fn bytes(&self) -> Outcome<&[u8]> {
+        if self.0.is_null() {
+            return Err(null());
+        }
+        // SAFETY: see the module.
+        Ok(unsafe { CStr::from_ptr(self.0) }.to_bytes())
+    }
+}
