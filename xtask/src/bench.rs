@@ -5,7 +5,8 @@
 //! each size once, and a *round* runs every job once. A machine's speed drifts, so rounds are
 //! interleaved and each contender's best one is compared with the others' best.
 //!
-//! A second report, in [`selector`], races rankwise's templates against each other.
+//! Two more reports race rankwise against itself: [`sweep`] size against size, and [`selector`]
+//! template against template.
 
 mod cases;
 mod plot;
@@ -15,6 +16,7 @@ mod report;
 mod selector;
 mod size;
 mod standings;
+mod sweep;
 
 use std::num::NonZeroUsize;
 use std::path::Path;
@@ -42,7 +44,7 @@ pub(crate) struct Options {
     /// Makes only this report.
     #[arg(long, short)]
     only: Option<Report>,
-    /// Runs only these cases of the race against the peers.
+    /// Runs only these cases.
     #[arg(long, short, value_delimiter = ',', value_parser = case_names())]
     cases: Vec<String>,
     /// Times these sizes in place of each case's own, such as 8,64k,16M.
@@ -69,6 +71,8 @@ pub(crate) struct Options {
 enum Report {
     /// The race against the MPIs and the floors.
     Peers,
+    /// Sizes between those of the race and beyond them, and odd counts.
+    Sizes,
     /// The automatic choice against each template, the simulator's error, and the time to plan.
     Selector,
 }
@@ -128,6 +132,9 @@ pub(crate) fn run(workspace: &Workspace, options: &Options) -> Result<()> {
             eprintln!("published docs/performance.svg");
         }
     }
+    if options.wants(Report::Sizes) {
+        sweep::run(workspace, &sweep::races(options.races()), options.rounds.get(), &folder)?;
+    }
     if options.wants(Report::Selector) {
         options.survey().run(workspace, &folder)?;
     }
@@ -145,6 +152,9 @@ pub(crate) fn smoke(workspace: &Workspace) -> Result<()> {
     }
     let folder = workspace.target.join("bench-smoke");
     bench(workspace, &races, 1, &folder)?;
+    let mut sweeps = sweep::races(races);
+    sweeps.iter_mut().for_each(|race| race.sizes.retain(|&size| size <= Size(16)));
+    sweep::run(workspace, &sweeps, 1, &folder)?;
     Survey::brief().run(workspace, &folder)
 }
 

@@ -4,8 +4,10 @@
 mod bench;
 mod chaos;
 mod conda;
+mod dist;
 mod gpu;
 mod launchers;
+mod mpi;
 mod process;
 mod python;
 mod rxe;
@@ -40,6 +42,8 @@ enum Task {
     /// Builds target/gpu-bundle, whose script `run` tests and times the GPU code on a machine
     /// without Rust.
     Gpu,
+    /// Builds the command, the MPI library and the Python wheel into target/dist.
+    Dist,
     /// Installs the Debian packages that the feature `rdma` and its tests need.
     Setup,
 }
@@ -53,6 +57,7 @@ fn main() -> ExitCode {
         Task::Chaos(options) => chaos::run(&workspace, &options).map(succeeded),
         Task::Rxe(options) => rxe::run(&workspace, &options),
         Task::Gpu => gpu::bundle(&workspace).map(succeeded),
+        Task::Dist => dist::run(&workspace).map(succeeded),
         Task::Setup => setup::run(&workspace).map(succeeded),
     });
     match outcome {

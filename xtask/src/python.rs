@@ -25,6 +25,9 @@ pub(crate) fn suite(workspace: &Workspace) -> Result<()> {
     let inside = shell.push_dir(&package);
     cmd!(shell, "{python} -m mypy --cache-dir={cache}").run()?;
     drop(inside);
+    let strictly = ["--strict", "--ignore-missing-imports"];
+    cmd!(shell, "{python} -m mypy --cache-dir={cache} {strictly...} xtask/peers/mpi4py_tests.py")
+        .run()?;
 
     let _outside = shell.push_dir(folder.path());
     // It fails if no test runs.

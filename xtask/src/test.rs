@@ -9,7 +9,7 @@ use clap::builder::PossibleValuesParser;
 use xshell::Cmd;
 
 use crate::workspace::Workspace;
-use crate::{bench, chaos, gpu, launchers, process, python, rxe};
+use crate::{bench, chaos, gpu, launchers, mpi, process, python, rxe};
 
 type Suite = (&'static str, fn(&Workspace) -> Result<()>);
 
@@ -26,6 +26,7 @@ const FURTHER: &[Suite] = &[
     ("launchers", launchers::suite),
     ("chaos", chaos::suite),
     ("python", python::suite),
+    ("mpi", mpi::suite),
 ];
 
 const EXAMPLE_LIMIT: Duration = Duration::from_secs(120);

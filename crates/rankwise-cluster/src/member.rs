@@ -118,6 +118,7 @@ impl Member {
         let (one_loopback, (_, door)) = (seating.one_loopback, opened?);
         let entries = Entries::Processes { ours, contacts, one_loopback, limits };
         let member = Self::start((job, rank), layout, inbox, entries, Some(door), ticket.limits)?;
+        member.monitor().await_neighbours();
         Ok((member, decision))
     }
 

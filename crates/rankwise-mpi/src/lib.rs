@@ -23,7 +23,6 @@ mod comm;
 mod data;
 mod datatype;
 mod errhandler;
-
 mod error_code;
 mod group;
 mod handle;

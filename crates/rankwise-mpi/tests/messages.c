@@ -1,4 +1,4 @@
-// Point-to-point calls round a ring. It must pass on any MPI library.
+// Point-to-point calls round a ring. It must pass on MPICH too.
 #include <pthread.h>
 
 #include "check.h"

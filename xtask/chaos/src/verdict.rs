@@ -110,6 +110,10 @@ fn check_who_goes_on(plan: &Plan, record: &Record) -> Result<()> {
                 Event::Excluded(_) => Some(None),
                 _ => None,
             });
+            // It may wake to find all that its last call needs, and end without another.
+            if last_group.is_none() && plan.harm == Harm::Freeze(rank) {
+                continue;
+            }
             let ending = last_group.unwrap_or_else(|| Some(everyone().collect()));
             ensure!(
                 ending.as_ref() == expected,

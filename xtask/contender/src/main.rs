@@ -1,7 +1,7 @@
 //! Checks and times rankwise's collectives on f32 with sum.
 //!
 //! This is the twin of `xtask/peers/mpi_bench.c`, with the same arguments, data, checks, timing and
-//! output. Change the two together. Only the subcommands, which measure the selector, have no twin.
+//! output. Change the two together. Only `shared`, `bf16` and the subcommands have no twin.
 #![forbid(unsafe_code)]
 
 mod plans;
@@ -13,9 +13,9 @@ use std::ops::DerefMut;
 
 use anyhow::{Result, ensure};
 use clap::{ArgAction, Parser, Subcommand, ValueEnum};
-use rankwise::{Communicator, Topology};
+use rankwise::{Communicator, Topology, bf16};
 
-use crate::trial::{Collective, Trial, value};
+use crate::trial::{Collective, Number, Trial, value};
 
 /// Prints `collective,ranks,bytes,microseconds` for each collective and size.
 #[derive(Parser)]
@@ -48,6 +48,8 @@ enum Mode {
     InPlace,
     /// Takes the buffers from the library's allocator.
     Shared,
+    /// Sums bf16 in place of f32.
+    Bf16,
 }
 
 fn main() -> Result<()> {
@@ -61,6 +63,7 @@ fn main() -> Result<()> {
 
 fn contend(collectives: &[Collective], bytes: &[usize], options: &[Mode]) -> Result<()> {
     let comm = Communicator::from_env()?;
+    let measure = if options.contains(&Mode::Bf16) { measure::<bf16> } else { measure::<f32> };
     for &collective in collectives {
         let sizes = if collective == Collective::Barrier { &bytes[..1] } else { bytes };
         for &bytes in sizes {
@@ -74,7 +77,7 @@ fn contend(collectives: &[Collective], bytes: &[usize], options: &[Mode]) -> Res
 }
 
 /// Checks one call, then returns the microseconds that a call takes.
-fn measure(
+fn measure<T: Number>(
     comm: &Communicator,
     collective: Collective,
     bytes: usize,
@@ -82,18 +85,18 @@ fn measure(
 ) -> Result<f64> {
     let in_place = options.contains(&Mode::InPlace);
     ensure!(!in_place || collective == Collective::AllReduce, "no in-place form: {collective}");
-    let count = bytes / size_of::<f32>();
-    let buffer = || -> Result<Box<dyn DerefMut<Target = [f32]>>> {
+    let count = bytes / size_of::<T>();
+    let buffer = || -> Result<Box<dyn DerefMut<Target = [T]>>> {
         if options.contains(&Mode::Shared) {
-            Ok(Box::new(comm.alloc::<f32>(count)?))
+            Ok(Box::new(comm.alloc::<T>(count)?))
         } else {
-            Ok(Box::new(vec![0.0; count]))
+            Ok(Box::new(vec![T::nearest(0.0); count]))
         }
     };
-    let master: Vec<_> = (0..count).map(|i| value(comm.rank(), i)).collect();
+    let master: Vec<_> = (0..count).map(|i| T::nearest(value(comm.rank(), i))).collect();
     let (mut input, mut output) = (buffer()?, buffer()?);
     input.copy_from_slice(&master);
-    output.fill(-1.0);
+    output.fill(T::nearest(-1.0));
 
     let mut trial = Trial { comm, collective, in_place, input: &mut input, output: &mut output };
     trial.refill(&master);

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use rankwise::{Op, Result};
 
-use crate::trial::Trial;
+use crate::trial::{Number, Trial};
 
 const BATCHES: usize = 5;
 const FEWEST_CALLS: u32 = 2;
@@ -14,7 +14,10 @@ const MOST_CALLS: u32 = 20_000;
 const BATCH_SECONDS: f64 = 0.01;
 
 /// A `refill` is copied over the input before each call, as an application would write new data.
-pub(crate) fn microseconds_per_call(trial: &mut Trial<'_>, refill: Option<&[f32]>) -> Result<f64> {
+pub(crate) fn microseconds_per_call<T: Number>(
+    trial: &mut Trial<'_, T>,
+    refill: Option<&[T]>,
+) -> Result<f64> {
     batch(trial, refill, FEWEST_CALLS)?; // warms up
     let fit = BATCH_SECONDS / batch(trial, refill, FEWEST_CALLS)?;
     let calls = (fit as u32).clamp(FEWEST_CALLS, MOST_CALLS);
@@ -27,7 +30,11 @@ pub(crate) fn microseconds_per_call(trial: &mut Trial<'_>, refill: Option<&[f32]
 }
 
 /// Seconds a call, the same number on every rank.
-pub(crate) fn batch(trial: &mut Trial<'_>, refill: Option<&[f32]>, calls: u32) -> Result<f64> {
+pub(crate) fn batch<T: Number>(
+    trial: &mut Trial<'_, T>,
+    refill: Option<&[T]>,
+    calls: u32,
+) -> Result<f64> {
     let mut spent = Duration::ZERO;
     trial.comm.barrier()?;
     if let Some(data) = refill {

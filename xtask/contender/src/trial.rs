@@ -3,7 +3,7 @@
 use std::fmt;
 
 use clap::ValueEnum;
-use rankwise::{Communicator, Op, Result};
+use rankwise::{Communicator, Element, Op, Result, bf16};
 
 const ROOT: usize = 0;
 
@@ -32,18 +32,35 @@ pub(crate) fn value(rank: usize, i: usize) -> f32 {
     ((rank * 7 + i) % 101) as f32
 }
 
+/// What is summed.
+pub(crate) trait Number: Element + PartialEq {
+    fn nearest(value: f32) -> Self;
+}
+
+impl Number for f32 {
+    fn nearest(value: f32) -> Self {
+        value
+    }
+}
+
+impl Number for bf16 {
+    fn nearest(value: f32) -> Self {
+        Self::from_f32(value)
+    }
+}
+
 /// The two buffers have one length, and each collective uses as much of them as it needs.
-pub(crate) struct Trial<'a> {
+pub(crate) struct Trial<'a, T = f32> {
     pub comm: &'a Communicator,
     pub collective: Collective,
     /// `output` is the input too.
     pub in_place: bool,
-    pub input: &'a mut [f32],
-    pub output: &'a mut [f32],
+    pub input: &'a mut [T],
+    pub output: &'a mut [T],
 }
 
-impl Trial<'_> {
-    pub(crate) fn refill(&mut self, data: &[f32]) {
+impl<T: Number> Trial<'_, T> {
+    pub(crate) fn refill(&mut self, data: &[T]) {
         let source = if self.in_place { &mut *self.output } else { &mut *self.input };
         source.copy_from_slice(data);
     }
@@ -90,7 +107,10 @@ impl Trial<'_> {
             Collective::Barrier => None,
             Collective::PingPong => (rank < 2).then(|| value(1 - rank, i)),
         };
-        self.output.iter().enumerate().all(|(i, &found)| expected(i).is_none_or(|it| it == found))
+        self.output
+            .iter()
+            .enumerate()
+            .all(|(i, &found)| expected(i).is_none_or(|it| T::nearest(it) == found))
     }
 }
 

@@ -14,7 +14,7 @@ pub(super) struct Case {
     pub ours: Contender,
     /// At each size we are compared with the fastest of these.
     pub peers: &'static [Contender],
-    /// Hand-written methods that would work on our kind of buffers.
+    /// What we can't hope to beat, such as hand-written methods for our kind of buffers.
     pub floors: &'static [Contender],
     pub target: Target,
 }
@@ -46,16 +46,48 @@ type Settings = &'static [(&'static str, &'static str)];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(super) enum Program {
-    /// `contender`, with further flags for `rankwise run`, an environment, and options of its own.
-    Rankwise { flags: &'static [&'static str], env: Settings, options: &'static [&'static str] },
+    /// `contender`, with an environment and options of its own.
+    Rankwise { env: Settings, options: &'static [&'static str] },
     /// `mpi_bench.c`, with these MCA parameters.
     OpenMpi(Settings),
     /// `mpi_bench.c`.
     Mpich,
+    /// `mpi_bench.c`, built once for the standard ABI.
+    Abi { library: Vendor, launcher: Vendor },
     /// `torch_bench.py`, with each rank bound to a core or free to use the others' too.
     Torch { backend: &'static str, binds: bool },
     /// This method of `floor.c`.
     Floor(&'static str),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(super) enum Vendor {
+    Rankwise,
+    Mpich,
+}
+
+/// One of the other collectives, on ordinary buffers or on the library's.
+macro_rules! other {
+    ($collective:literal, $title:literal) => {
+        Case {
+            name: $collective,
+            title: concat!($title, ", 2 ranks, ordinary buffers"),
+            collective: $collective,
+            sizes: &[kib(1), kib(64), mib(1), mib(16), mib(64)],
+            floors: &[],
+            target: Target { mean: 1.25, least: 0.9 },
+            ..TWO_RANKS
+        }
+    };
+    ($collective:literal, $title:literal, shared) => {
+        Case {
+            name: concat!($collective, "-shared"),
+            title: concat!($title, ", 2 ranks, the library's buffers"),
+            ours: SHARED,
+            target: Target { mean: 1.75, least: 1.0 },
+            ..other!($collective, $title)
+        }
+    };
 }
 
 pub(super) const CASES: &[Case] = &[
@@ -63,10 +95,7 @@ pub(super) const CASES: &[Case] = &[
     Case {
         name: "shared",
         title: "All-reduce, 2 ranks, the library's buffers",
-        ours: Contender {
-            name: "rankwise",
-            program: Program::Rankwise { flags: &[], env: &[], options: &["shared"] },
-        },
+        ours: SHARED,
         floors: &[LINE, STAGED, STREAM, CMA, HALVES, WHOLE],
         target: Target { mean: 2.75, least: 1.5 },
         ..TWO_RANKS
@@ -85,11 +114,47 @@ pub(super) const CASES: &[Case] = &[
     Case {
         name: "tcp",
         title: "All-reduce, 2 ranks, TCP on loopback",
-        ours: rankwise("rankwise", &[("RANKWISE_TRANSPORT", "tcp")]),
+        ours: rankwise("rankwise", &[("RANKWISE_TRANSPORT", "tcp")], &[]),
         peers: &[OPEN_MPI_TCP],
         floors: &[],
         target: Target { mean: 1.2, least: 0.9 },
         ..TWO_RANKS
+    },
+    other!("all_gather", "All-gather"),
+    other!("all_gather", "All-gather", shared),
+    other!("reduce_scatter", "Reduce-scatter"),
+    other!("reduce_scatter", "Reduce-scatter", shared),
+    other!("all_to_all", "All-to-all"),
+    other!("all_to_all", "All-to-all", shared),
+    other!("broadcast", "Broadcast"),
+    other!("broadcast", "Broadcast", shared),
+    other!("reduce", "Reduce"),
+    other!("reduce", "Reduce", shared),
+    Case {
+        name: "barrier",
+        title: "Barrier, 2 ranks",
+        collective: "barrier",
+        sizes: &[Size(8)],
+        floors: &[],
+        target: Target { mean: 1.0, least: 1.0 },
+        ..TWO_RANKS
+    },
+    Case {
+        name: "bf16",
+        title: "All-reduce of bf16 against our own of f32",
+        sizes: &[mib(1), mib(16), mib(64)],
+        ours: rankwise("rankwise, bf16", &[], &["bf16"]),
+        peers: &[NATIVE],
+        floors: &[],
+        target: Target { mean: 0.85, least: 0.0 },
+        ..TWO_RANKS
+    },
+    MPI,
+    Case {
+        name: "mpiexec",
+        title: "All-reduce, one MPI binary, under mpiexec",
+        ours: abi("rankwise, through MPI", Vendor::Rankwise, Vendor::Mpich),
+        ..MPI
     },
     Case {
         name: "ping-pong",
@@ -117,6 +182,15 @@ pub(super) const CASES: &[Case] = &[
     },
 ];
 
+const MPI: Case = Case {
+    name: "mpi",
+    title: "All-reduce, one MPI binary, under rankwise run",
+    ours: abi("rankwise, through MPI", Vendor::Rankwise, Vendor::Rankwise),
+    peers: &[abi("MPICH, standard ABI", Vendor::Mpich, Vendor::Mpich)],
+    floors: &[NATIVE],
+    ..TWO_RANKS
+};
+
 const TORCH: Case = Case {
     name: "torch",
     title: "All-reduce through torch.distributed, 2 ranks",
@@ -136,11 +210,14 @@ const TWO_RANKS: Case = Case {
     ranks: 2,
     cores: Cores::OnePerRank,
     sizes: &[Size(8), kib(1), kib(64), mib(1), mib(16), mib(64)],
-    ours: rankwise("rankwise", &[]),
+    ours: NATIVE,
     peers: &[OPEN_MPI_SM, OPEN_MPI_UCX, MPICH],
     floors: &[LINE, STAGED, STREAM, CMA],
     target: Target { mean: 1.5, least: 0.9 },
 };
+
+const NATIVE: Contender = rankwise("rankwise", &[], &[]);
+const SHARED: Contender = rankwise("rankwise", &[], &["shared"]);
 
 const OPEN_MPI_SM: Contender = open_mpi("Open MPI, sm", &[("pml", "ob1"), ("btl", "self,sm")]);
 /// Without "any", Open MPI takes UCX only where there is InfiniBand.
@@ -163,8 +240,16 @@ const CMA: Contender = floor("Floor: process_vm_readv", "cma");
 const HALVES: Contender = floor("Floor: mapped, two-shot", "halves");
 const WHOLE: Contender = floor("Floor: mapped, one-shot", "whole");
 
-const fn rankwise(name: &'static str, env: Settings) -> Contender {
-    Contender { name, program: Program::Rankwise { flags: &[], env, options: &[] } }
+const fn rankwise(
+    name: &'static str,
+    env: Settings,
+    options: &'static [&'static str],
+) -> Contender {
+    Contender { name, program: Program::Rankwise { env, options } }
+}
+
+const fn abi(name: &'static str, library: Vendor, launcher: Vendor) -> Contender {
+    Contender { name, program: Program::Abi { library, launcher } }
 }
 
 const fn torch(name: &'static str, backend: &'static str, binds: bool) -> Contender {

@@ -1,4 +1,4 @@
-//! The results as a picture: a row for each case, with times on the left and speed-ups on the right.
+//! The results as a picture: the first case in full, and below it each case's speed-up at each size.
 
 use std::time::Duration;
 
@@ -11,6 +11,7 @@ use super::standings::{Curve, Rounds, Standings, fastest};
 
 const WIDTH: u32 = 1000;
 const ROW_HEIGHT: u32 = 290;
+const CASE_HEIGHT: u32 = 22;
 const FONT: &str = "sans-serif";
 
 // Warm colours for us, cool ones for the peers.
@@ -19,6 +20,14 @@ const PEERS: [RGBColor; 4] =
     [RGBColor(0, 114, 178), RGBColor(86, 180, 233), RGBColor(0, 158, 115), RGBColor(130, 100, 200)];
 const FLOOR: RGBColor = RGBColor(150, 150, 150);
 const GRID: RGBColor = RGBColor(232, 232, 232);
+
+const SPEED_UP: Axis = Axis {
+    title: "fastest peer ÷ rankwise",
+    base: 2.0,
+    label: |ratio| format!("{ratio}×"),
+    headroom: 1,
+    mark: Some(1.0),
+};
 
 type Area<'a> = DrawingArea<SVGBackend<'a>, Shift>;
 
@@ -33,16 +42,18 @@ pub(super) fn draw(standings: &[Standings<'_>]) -> Result<String> {
     let cases: Vec<_> = standings.chunk_by(|a, b| a.race.case.name == b.race.case.name).collect();
     let mut svg = String::new();
     {
-        let size = (WIDTH, ROW_HEIGHT * cases.len() as u32);
+        let size = (WIDTH, ROW_HEIGHT + CASE_HEIGHT * (cases.len() as u32 + 4));
         let page = SVGBackend::with_string(&mut svg, size).into_drawing_area();
         page.fill(&WHITE)?;
-        for (row, races) in page.split_evenly((cases.len(), 1)).iter().zip(cases) {
-            let title = (FONT, 20, FontStyle::Bold);
-            let row = row.margin(12, 0, 0, 0).titled(races[0].race.case.title, title)?;
+        let (top, bottom) = page.split_vertically(ROW_HEIGHT);
+        let title = (FONT, 20, FontStyle::Bold);
+        if let Some(races) = cases.first() {
+            let row = top.margin(12, 0, 0, 0).titled(races[0].race.case.title, title)?;
             let (left, right) = row.split_horizontally(WIDTH / 2);
             draw_times(&left, &races[0])?;
             draw_speed_ups(&right, races)?;
         }
+        draw_cells(&bottom.margin(12, 0, 0, 0).titled("Every case, a dot a size", title)?, &cases)?;
         page.present()?;
     }
     Ok(svg)
@@ -66,9 +77,46 @@ fn draw_speed_ups(area: &Area<'_>, races: &[Standings<'_>]) -> Result<()> {
         curve: standings.speed_up(Rounds::best),
     };
     let lines: Vec<_> = races.iter().zip(OURS).map(line).collect();
-    let title = "fastest peer ÷ rankwise";
-    let label = |ratio| format!("{ratio}×");
-    draw_panel(area, &lines, &Axis { title, base: 2.0, label, headroom: 1, mark: Some(1.0) })
+    draw_panel(area, &lines, &SPEED_UP)
+}
+
+fn draw_cells(area: &Area<'_>, cases: &[&[Standings<'_>]]) -> Result<()> {
+    let mut dots = Vec::new();
+    for (row, races) in cases.iter().enumerate() {
+        for standings in *races {
+            let kind = standings.race.buffers as usize;
+            let height = -(row as f64) + [0.14, -0.14][kind];
+            let ratios = standings.speed_up(Rounds::best).into_values();
+            dots.extend(ratios.map(|ratio| ((ratio, height), OURS[kind])));
+        }
+    }
+    let ticks = SPEED_UP.ticks(dots.iter().map(|((ratio, _), _)| *ratio));
+    let title_at = |height: &f64| {
+        let races = cases.get(-height as usize).filter(|_| height.fract() == 0.0);
+        races.map_or("", |it| it[0].race.case.title).to_owned()
+    };
+    let heights = 0.5 - cases.len() as f64..0.5;
+    let mut chart = ChartBuilder::on(area)
+        .margin(10)
+        .margin_right(30)
+        .x_label_area_size(40)
+        .y_label_area_size(430)
+        .build_cartesian_2d(
+            (ticks[0] * 0.9..ticks[ticks.len() - 2]).log_scale().with_key_points(ticks),
+            heights.clone(),
+        )?;
+    chart
+        .configure_mesh()
+        .bold_line_style(GRID)
+        .label_style((FONT, 14))
+        .x_label_formatter(&|&ratio| (SPEED_UP.label)(ratio))
+        .y_labels(cases.len() + 1)
+        .y_label_formatter(&title_at)
+        .x_desc(SPEED_UP.title)
+        .draw()?;
+    chart.draw_series(LineSeries::new([(1.0, heights.start), (1.0, heights.end)], BLACK))?;
+    chart.draw_series(dots.into_iter().map(|(at, colour)| Circle::new(at, 3, colour.filled())))?;
+    Ok(())
 }
 
 fn duration(microseconds: f64) -> String {

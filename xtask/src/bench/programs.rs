@@ -7,9 +7,10 @@ use nix::sched::{CpuSet, sched_getaffinity};
 use nix::unistd::Pid;
 use xshell::{Cmd, cmd};
 
-use super::cases::{Cores, Program};
+use super::cases::{Cores, Program, Vendor};
 use super::race::{Buffers, Job};
 use crate::conda::{Conda, MPICH, OPEN_MPI, PYTORCH, Package};
+use crate::mpi::{Abi, LOCAL_LAUNCH};
 use crate::python;
 use crate::workspace::Workspace;
 
@@ -35,6 +36,14 @@ impl<'a> Programs<'a> {
         }
         if wanted.contains(&Program::Mpich) {
             programs.build_mpi_bench(&MPICH)?;
+        }
+        if wanted.iter().any(|it| matches!(it, Program::Abi { .. })) {
+            let abi = Abi::locate(workspace)?;
+            abi.install()?;
+            abi.compile(
+                &workspace.root.join("xtask/peers/mpi_bench.c"),
+                &programs.probes.join("abi"),
+            )?;
         }
         if wanted.iter().any(|it| matches!(it, Program::Floor(_))) {
             programs.gcc("floor.c", "floor").args(["-O3", "-march=native"]).run()?;
@@ -83,9 +92,12 @@ impl<'a> Programs<'a> {
         let confined_to = match (job.cores, job.contender.program) {
             (Cores::Shared(count), _) => Some(count),
             // `--bind` deals out all the cores that it sees, so it must see only one a rank.
-            (Cores::OnePerRank, Program::Rankwise { .. } | Program::Torch { .. }) => {
-                Some(job.ranks)
-            }
+            (
+                Cores::OnePerRank,
+                Program::Rankwise { .. }
+                | Program::Torch { .. }
+                | Program::Abi { launcher: Vendor::Rankwise, .. },
+            ) => Some(job.ranks),
             (Cores::OnePerRank, _) => None,
         };
         // Settings go through `env`, so that a failed command can be pasted into a shell.
@@ -100,18 +112,20 @@ impl<'a> Programs<'a> {
             command.arg("UCX_NET_DEVICES=lo").arg(launcher).args(["-n", &ranks])
         };
         let release = self.workspace.target.join("release");
+        let rankwise_run = |command: Cmd<'a>| {
+            let launcher = command.arg(release.join("rankwise")).args(["run", "-n", &ranks]);
+            launcher.args(bound.then_some("--bind")).arg("--")
+        };
+        let hydra =
+            |command| mpiexec(command, &MPICH).args(LOCAL_LAUNCH).args(["-bind-to", binding]);
         Ok(match job.contender.program {
-            Program::Rankwise { flags, env, options } => command
-                .args(env.iter().map(|(name, value)| format!("{name}={value}")))
-                .arg(release.join("rankwise"))
-                .args(["run", "-n", &ranks])
-                .args(bound.then_some("--bind"))
-                .args(flags)
-                .arg("--")
-                .arg(release.join("contender"))
-                .arg(job.collective)
-                .args(workload)
-                .args(options),
+            Program::Rankwise { env, options } => rankwise_run(
+                command.args(env.iter().map(|(name, value)| format!("{name}={value}"))),
+            )
+            .arg(release.join("contender"))
+            .arg(job.collective)
+            .args(workload)
+            .args(options),
             Program::OpenMpi(parameters) => mpiexec(command, &OPEN_MPI)
                 .args(["--allow-run-as-root", "--bind-to", binding])
                 .args(["--map-by", if bound { "core" } else { ":oversubscribe" }])
@@ -119,11 +133,20 @@ impl<'a> Programs<'a> {
                 .arg(self.probes.join(OPEN_MPI.package))
                 .arg(job.collective)
                 .args(workload),
-            Program::Mpich => mpiexec(command, &MPICH)
-                .args(["-launcher", "fork", "-localhost", "127.0.0.1", "-bind-to", binding])
+            Program::Mpich => hydra(command)
                 .arg(self.probes.join(MPICH.package))
                 .arg(job.collective)
                 .args(workload),
+            Program::Abi { library, launcher } => {
+                let abi = Abi::locate(self.workspace)?;
+                let folder = if library == Vendor::Rankwise { abi.ours } else { abi.mpich };
+                let command = command.arg(format!("LD_LIBRARY_PATH={}", folder.display()));
+                let command = match launcher {
+                    Vendor::Rankwise => rankwise_run(command),
+                    Vendor::Mpich => hydra(command.arg("RANKWISE_IFNAME=lo")),
+                };
+                command.arg(self.probes.join("abi")).arg(job.collective).args(workload)
+            }
             Program::Torch { backend, binds } => command
                 .args(["GLOO_SOCKET_IFNAME=lo", "RANKWISE_IFNAME=lo", "OMP_NUM_THREADS=1"])
                 .arg(self.probes.join("python/bin/python"))

@@ -52,10 +52,13 @@ impl Race {
     /// Each case in full, with each kind of buffers.
     pub(super) fn each<'a>(cases: impl IntoIterator<Item = &'a Case>) -> Vec<Self> {
         let races = cases.into_iter().flat_map(|&case| {
-            // A training step always writes its gradients anew.
-            let kinds =
-                Buffers::value_variants().iter().skip((case.collective == "ddp_step").into());
-            kinds.map(move |&buffers| {
+            let kinds = match case.collective {
+                // A training step always writes its gradients anew.
+                "ddp_step" => &[Buffers::Rewritten],
+                "barrier" => &[Buffers::Unchanged],
+                _ => Buffers::value_variants(),
+            };
+            kinds.iter().map(move |&buffers| {
                 let sizes = case.sizes.iter().copied().collect();
                 Self { case, sizes, buffers, in_place: false }
             })

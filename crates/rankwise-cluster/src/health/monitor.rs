@@ -22,6 +22,8 @@ const TICK: Duration = Duration::from_millis(100);
 /// Time counts only up to this between two turns of the loop. Beyond it this rank was not running,
 /// which is not its peers' fault.
 const LONGEST_TURN: Duration = Duration::from_millis(300);
+/// How long start-up waits for the neighbours' first notes. After it, the heartbeats judge them.
+const GREETING: Duration = Duration::from_secs(1);
 /// How long the last notes may take to leave.
 const PARTING: Duration = Duration::from_secs(1);
 
@@ -63,6 +65,13 @@ impl Monitor {
 
     pub(crate) fn switchboard(&self) -> &Switchboard {
         &self.shared.switchboard
+    }
+
+    /// Waits until the neighbours have called. Only then does a death on another host show as one.
+    pub(crate) fn await_neighbours(&self) {
+        self.wait_for(|mind, waited| {
+            (mind.vigil.knows_its_neighbours() || waited >= GREETING).then_some(())
+        });
     }
 
     /// Tells the mind something, and has the thread send what comes of it.

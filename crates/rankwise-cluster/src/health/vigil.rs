@@ -74,6 +74,13 @@ impl Vigil {
         self.lost.contains_key(&rank)
     }
 
+    /// Whether each neighbour has spoken or is gone.
+    pub(super) fn knows_its_neighbours(&self) -> bool {
+        self.first_neighbours
+            .iter()
+            .all(|it| self.heard.contains(it) || self.absence(*it).is_some())
+    }
+
     /// Whether `rank` has been out of reach for so long that its last words must have come.
     pub(super) fn is_long_gone(&self, rank: usize, now: Duration) -> bool {
         const SETTLING: Duration = Duration::from_millis(150);

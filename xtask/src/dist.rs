@@ -1,0 +1,34 @@
+//! `cargo xtask dist`: what people install who have no Rust.
+
+use std::path::PathBuf;
+
+use anyhow::{Context, Result};
+use xshell::cmd;
+
+use crate::workspace::Workspace;
+use crate::{mpi, python};
+
+pub(crate) fn run(workspace: &Workspace) -> Result<()> {
+    let (shell, folder) = (&workspace.shell, folder(workspace));
+    shell.remove_path(&folder)?;
+    native(workspace)?;
+    let wheel = python::build(workspace, "python3".as_ref())?;
+    shell.copy_file(&wheel, folder.join(wheel.file_name().context("a wheel has a name")?))?;
+    eprintln!("{} has the command, the MPI library and the wheel", folder.display());
+    Ok(())
+}
+
+pub(crate) fn folder(workspace: &Workspace) -> PathBuf {
+    workspace.target.join("dist")
+}
+
+/// Lays out the command and the MPI library as an installation's prefix has them.
+pub(crate) fn native(workspace: &Workspace) -> Result<()> {
+    workspace.cargo("build --release --package rankwise-cli --package rankwise-mpi").run()?;
+    let (shell, folder) = (&workspace.shell, folder(workspace));
+    let (release, soname) = (workspace.target.join("release"), mpi::SONAME);
+    cmd!(shell, "install -D {release}/rankwise {folder}/bin/rankwise").quiet().run()?;
+    cmd!(shell, "install -D {release}/libmpi_abi.so {folder}/lib/{soname}").quiet().run()?;
+    cmd!(shell, "ln --symbolic --force {soname} {folder}/lib/libmpi_abi.so").quiet().run()?;
+    Ok(shell.copy_file("LICENSE", &folder)?)
+}
