@@ -32,12 +32,24 @@ pub use processes::{Ranks, as_rank, report};
 pub use scalar::{Scalar, ops_of};
 pub use timeline::{Timeline, TraceFile};
 
-/// Runs the samples of the manual.
+/// Runs each page's Rust samples. Those that need a GPU are only compiled.
 #[cfg(doctest)]
-#[doc = include_str!("../../docs/communicator.md")]
-#[doc = include_str!("../../docs/failures.md")]
-struct Manual;
+mod manual {
+    macro_rules! pages {
+        ($($(#[$condition:meta])? $name:ident $path:literal)*) => {
+            $($(#[$condition])? #[doc = include_str!(concat!("../../", $path))] struct $name;)*
+        };
+    }
 
-#[cfg(doctest)]
-#[doc = include_str!("../../docs/tracing.md")]
-struct Tracing;
+    pages! {
+        Readme "README.md"
+        Communicator "docs/communicator.md"
+        Failures "docs/failures.md"
+        #[cfg(feature = "cuda")] Gpu "docs/gpu.md"
+        GpuKernels "docs/gpu-kernels.md"
+        Rdma "docs/rdma.md"
+        StartUp "docs/start-up.md"
+        Templates "docs/templates.md"
+        Tracing "docs/tracing.md"
+    }
+}

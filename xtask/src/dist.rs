@@ -24,7 +24,7 @@ pub(crate) fn folder(workspace: &Workspace) -> PathBuf {
 
 /// Lays out the command and the MPI library as an installation's prefix has them.
 pub(crate) fn native(workspace: &Workspace) -> Result<()> {
-    workspace.cargo("build --release --package rankwise-cli --package rankwise-mpi").run()?;
+    workspace.build_release()?;
     let (shell, folder) = (&workspace.shell, folder(workspace));
     let (release, soname) = (workspace.target.join("release"), mpi::SONAME);
     cmd!(shell, "install -D {release}/rankwise {folder}/bin/rankwise").quiet().run()?;

@@ -70,7 +70,8 @@ fn build(workspace: &Workspace, arguments: &str) -> Result<PathBuf> {
     Ok(programs.next().with_context(|| format!("`cargo {arguments}` built no program"))?.into())
 }
 
-/// Compiles the kernels with the NVRTC of NVIDIA's pip package, which needs no GPU.
+/// Compiles the kernels with the NVRTC of NVIDIA's pip package, and the manual's samples. Neither
+/// needs a GPU.
 pub(crate) fn nvrtc_suite(workspace: &Workspace) -> Result<()> {
     let (shell, folder) =
         (&workspace.shell, workspace.target.join(NVRTC_PACKAGE.replace("==", "-")));
@@ -83,5 +84,6 @@ pub(crate) fn nvrtc_suite(workspace: &Workspace) -> Result<()> {
             .context("cannot fetch NVRTC, which needs Python with pip")?;
     }
     let tests = workspace.cargo("test --package rankwise-gpu --lib -- --ignored nvrtc_");
-    test::run_tests(tests.env("RANKWISE_NVRTC", library))
+    test::run_tests(tests.env("RANKWISE_NVRTC", library))?;
+    test::run_tests(workspace.cargo("test --package rankwise-tests --features cuda --doc Gpu"))
 }

@@ -1,4 +1,4 @@
-//! The suite that starts jobs under the real launchers, and across network namespaces.
+//! The suites that start jobs under the real launchers, and across network namespaces.
 
 use anyhow::{Result, ensure};
 
@@ -7,14 +7,24 @@ use crate::workspace::Workspace;
 use crate::{setup, test};
 
 /// The tests start and stop Slurm's daemons themselves, inside their namespaces.
-const DEBIAN: &[&str] = &["slurm-wlm", "iproute2", "nftables", "util-linux", "mount", "hostname"];
+const DEBIAN: &[&str] =
+    &["slurm-wlm", "iproute2", "nftables", "util-linux", "mount", "hostname", "git", "openssl"];
 
 pub(crate) fn suite(workspace: &Workspace) -> Result<()> {
+    run(workspace, ["--skip", "manual"])
+}
+
+/// Runs the manual's commands, among which is each launcher.
+pub(crate) fn manual_suite(workspace: &Workspace) -> Result<()> {
+    run(workspace, ["--nocapture", "manual"])
+}
+
+fn run(workspace: &Workspace, options: [&str; 2]) -> Result<()> {
     ensure!(nix::unistd::geteuid().is_root(), "it makes network namespaces, which takes root");
     setup::install(workspace, DEBIAN)?;
     let conda = Conda::new(workspace)?;
     [conda::OPEN_MPI, conda::MPICH, conda::PYTORCH].iter().try_for_each(|it| conda.install(it))?;
     // The whole workspace's features, so that the first suite's build is reused.
-    let tests = workspace.cargo("test --workspace --test start_up -- --ignored");
+    let tests = workspace.cargo("test --workspace --test start_up -- --ignored").args(options);
     test::run_tests(tests.env(conda::FOLDER_VARIABLE, &conda.folder))
 }

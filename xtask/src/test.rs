@@ -27,6 +27,7 @@ const FURTHER: &[Suite] = &[
     ("chaos", chaos::suite),
     ("python", python::suite),
     ("mpi", mpi::suite),
+    ("manual", launchers::manual_suite),
 ];
 
 const EXAMPLE_LIMIT: Duration = Duration::from_secs(120);
@@ -66,7 +67,8 @@ fn workspace(workspace: &Workspace) -> Result<()> {
 }
 
 fn verify(workspace: &Workspace) -> Result<()> {
-    Ok(workspace.cargo("run --release --package rankwise-cli -- verify").run()?)
+    workspace.build_release()?;
+    Ok(workspace.shell.cmd(workspace.target.join("release/rankwise")).arg("verify").run()?)
 }
 
 fn examples(workspace: &Workspace) -> Result<()> {

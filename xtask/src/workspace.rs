@@ -30,6 +30,13 @@ impl Workspace {
         })
     }
 
+    /// Builds the command, the MPI library and `contender`. Apart, their features would differ, and
+    /// each would rebuild the crates that they share.
+    pub(crate) fn build_release(&self) -> Result<()> {
+        let packages = ["rankwise-cli", "rankwise-mpi", "contender"].map(|it| ["--package", it]);
+        Ok(self.cargo("build --release").args(packages.concat()).run()?)
+    }
+
     /// The cargo that started us, with arguments separated by spaces.
     pub(crate) fn cargo(&self, arguments: &str) -> Cmd<'_> {
         let cargo = self.shell.var_os("CARGO").unwrap_or_else(|| "cargo".into());

@@ -37,6 +37,6 @@ impl Allowance {
     /// Checks that there is room for a link to each peer, when so many of them share memory.
     pub(crate) fn check_links(&self, neighbours: usize) -> Result<()> {
         let (need, limit) = (self.least + PER_NEIGHBOUR * neighbours as u64, self.limit);
-        if need > limit { Err(Error::Descriptors { need, limit }) } else { Ok(()) }
+        if need > limit { Err(Error::OpenFiles { need, limit }) } else { Ok(()) }
     }
 }

@@ -11,6 +11,7 @@ pub type Result<T> = std::result::Result<T, Error>;
 pub enum Error {
     /// The system refused something.
     #[error("could not {action}: {cause}")]
+    #[non_exhaustive]
     System {
         /// What we tried.
         action: String,
@@ -47,7 +48,7 @@ pub enum Error {
          raise it with `ulimit -n {need}`"
     )]
     #[non_exhaustive]
-    Descriptors {
+    OpenFiles {
         /// A limit that is enough.
         need: u64,
         /// The limit in force.

@@ -47,12 +47,14 @@ mod wire;
 
 pub use address::{Address, AddressError};
 pub use error::{Error, Result};
-pub use health::{Call, Clue, Fault, GroupStatus, Limits, Loss, RankStatus, Subject, Watch};
+pub use health::{CallWords, Clue, Fault, GroupStatus, Limits, Loss, RankStatus, Subject, Watch};
 pub use id::{JobId, JobIdError};
 pub use launcher::Launcher;
 pub use layout::Layout;
 pub use member::Member;
 pub use network::Network;
+pub use rankwise_platform::Socket;
+pub use rankwise_topology::Topology;
 pub use root::{Root, Store};
 pub use secret::Secret;
 pub use ticket::Ticket;

@@ -42,7 +42,7 @@ struct Core {
 
 impl Drop for Core {
     fn drop(&mut self) {
-        if self.birthplace.is_parent() {
+        if self.birthplace.is_inherited() {
             std::mem::forget(self.threads.take());
         }
     }
@@ -56,6 +56,8 @@ impl Member {
 
     /// As [`join`](Self::join), with a question settled on the way. Once the layout is known each
     /// rank makes a `report`. Rank 0 gets them in rank order, and all get what it `decide`s.
+    ///
+    /// Both travel without field names, so serde's `untagged`, `flatten` and skipping won't do.
     pub fn join_and_agree<R, D>(
         ticket: &Ticket,
         report: impl FnOnce(&Layout) -> R,
@@ -193,7 +195,7 @@ impl Member {
     }
 
     pub(crate) fn is_inherited(&self) -> bool {
-        self.core.birthplace.is_parent()
+        self.core.birthplace.is_inherited()
     }
 }
 

@@ -24,7 +24,7 @@ fn sum_of_ranks(rank: usize, connector: InProcess) -> Result<[u64; 1]> {
 }
 
 fn main() -> Result<()> {
-    let connectors = InProcess::connectors(SIZE, |_, _| Route::SharedMemory);
+    let connectors = InProcess::connectors(SIZE, |_, _| Route::Shm);
     let threads: Vec<_> = (connectors.into_iter().enumerate())
         .map(|(rank, connector)| std::thread::spawn(move || sum_of_ranks(rank, connector)))
         .collect();

@@ -2,7 +2,7 @@
 
 use rankwise_reduce::Form;
 use rankwise_schedule::Collective::{AllGather, AllToAll, Gather};
-use rankwise_schedule::Plan;
+use rankwise_schedule::{Collective, Plan};
 
 use crate::call::{Checked, Lengths};
 
@@ -66,14 +66,14 @@ impl Binding {
             Lengths::Own(len) => (len, 0),
             Lengths::Listed(lists) => (lists[list][index], self.starts[list][index]),
         };
-        let block = |block: usize| match call.collective {
-            AllToAll => {
-                let (from, to) = (block / size, block % size);
-                let (sent, received) = (entry(0, to), entry(1, from));
-                (if from == rank { sent.0 } else { received.0 }, sent.1, received.1)
-            }
-            AllGather | Gather => (entry(0, block).0, 0, entry(0, block).1),
-            _ => (entry(0, block).0, entry(0, block).1, 0),
+        let block = |block: usize| {
+            let (to, from) = places(call.collective, block, size);
+            let (sent, received) = (entry(0, to), entry(1, from));
+            let is_inbound = match call.collective {
+                AllToAll => from != rank,
+                collective => matches!(collective, AllGather | Gather),
+            };
+            (if is_inbound { received.0 } else { sent.0 }, sent.1, received.1)
         };
 
         let (outline, element_size) = (plan.outline(), call.kernel.size(Form::Input));
@@ -94,5 +94,14 @@ impl Binding {
         self.cell_size =
             (longest.min(self.tile) * call.kernel.size(Form::Partial)).next_multiple_of(64);
         self.footprint = self.extents.iter().map(|extent| extent.len * element_size).sum();
+    }
+}
+
+/// Which block of the input and which of the output a collective's `block` is, where it is in them.
+pub(crate) fn places(collective: Collective, block: usize, size: usize) -> (usize, usize) {
+    match collective {
+        AllToAll => (block % size, block / size),
+        AllGather | Gather => (0, block),
+        _ => (block, 0),
     }
 }

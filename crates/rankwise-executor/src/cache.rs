@@ -74,7 +74,7 @@ impl Key {
                 let volume = Volume::new(1 << magnitude, self.element_size.into());
                 Query::new(self.collective, volume.with_partial_size(self.partial_size.into()))
             }
-            None => Query::with_private_counts(self.collective),
+            None => Query::of_private_counts(self.collective),
         };
         let order = if self.commutes { Order::Any } else { Order::Ranked };
         query.with_root(self.root as usize).in_order(order)
@@ -100,7 +100,7 @@ pub(crate) struct Prepared {
 
 impl Prepared {
     pub(crate) fn new(plan: Plan) -> Self {
-        let segments = plan.actions().iter().map(|action| action.segments.len()).sum();
+        let segments = plan.actions().iter().map(|action| action.segments().len()).sum();
         Self {
             plan,
             template: String::new(),

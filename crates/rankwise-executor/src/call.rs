@@ -35,7 +35,8 @@ pub struct Call<'a> {
     output: Buffer,
     element_size: usize,
     in_place: bool,
-    pub(crate) on_device: bool,
+    /// The stream that its buffers were lent for, if they are on a GPU.
+    pub(crate) stream: Option<usize>,
     buffers: PhantomData<&'a mut [u8]>,
 }
 
@@ -104,7 +105,7 @@ impl<'a> Checked<'a> {
         if cfg!(target_endian = "big") {
             bytes.reverse();
         }
-        (!self.kernel.is_users()).then_some(bytes)
+        (!self.kernel.is_user_op()).then_some(bytes)
     }
 
     /// The counts of an uneven all-to-all, if its plan has ranks pass on one another's blocks.
@@ -119,20 +120,20 @@ impl<'a> Checked<'a> {
 
 impl<'a> Call<'a> {
     /// A call that takes no operator.
-    #[inline]
+    #[inline(always)]
     pub fn moving<T: Pod>(collective: Collective, buffers: Buffers<'a, T>) -> Self {
-        let ([input, output], in_place, on_device) = match buffers {
+        let ([input, output], in_place, stream) = match buffers {
             Buffers::Apart(input, output) => {
                 let input = Buffer { name: "input", len: input.len(), ptr: Span::of(input).ptr };
                 let (len, ptr) = (output.len(), Span::of_mut(output).ptr);
-                ([input, Buffer { name: "output", len, ptr }], false, false)
+                ([input, Buffer { name: "output", len, ptr }], false, None)
             }
             Buffers::InPlace(both) => {
                 let (len, ptr) = (both.len(), Span::of_mut(both).ptr);
-                ([Buffer { name: "buffer", len, ptr }; 2], true, false)
+                ([Buffer { name: "buffer", len, ptr }; 2], true, None)
             }
             #[cfg(feature = "cuda")]
-            Buffers::OnDevice(loan) => (loan.both, loan.in_place, true),
+            Buffers::OnDevice(loan) => (loan.both, loan.in_place, Some(loan.stream)),
         };
         Self {
             collective,
@@ -143,7 +144,7 @@ impl<'a> Call<'a> {
             output,
             element_size: size_of::<T>(),
             in_place,
-            on_device,
+            stream,
             buffers: PhantomData,
         }
     }
@@ -159,27 +160,23 @@ impl<'a> Call<'a> {
     }
 
     /// Gives it an operator, which must be for the buffers' type.
-    #[inline]
+    #[inline(always)]
     pub fn with_reduction(mut self, reduction: Reduction) -> Self {
         self.reduction = Some(reduction);
         self
     }
 
     /// Takes its buffers as elements of `size` bytes, whatever their type was.
+    #[inline(always)]
     pub fn in_elements_of(mut self, size: usize) -> Result<Self> {
-        for buffer in [&mut self.input, &mut self.output] {
-            let bytes = buffer.len * self.element_size;
-            if size == 0 || !bytes.is_multiple_of(size) {
-                let problem = format_args!("has {bytes} bytes, which are no elements of {size}");
-                return Err(Error::argument(buffer.name, problem));
-            }
-            buffer.len = bytes / size;
-        }
-        Ok(Self { element_size: size, ..self })
+        self.input = self.input.recounted(self.element_size, size)?;
+        self.output = self.output.recounted(self.element_size, size)?;
+        self.element_size = size;
+        Ok(self)
     }
 
     /// Sets the root, which is otherwise rank 0.
-    #[inline]
+    #[inline(always)]
     pub fn with_root(self, root: usize) -> Self {
         Self { root, ..self }
     }
@@ -191,7 +188,7 @@ impl<'a> Call<'a> {
     }
 
     /// Gives the lengths of an all-to-all's blocks to each rank and from each rank.
-    #[inline]
+    #[inline(always)]
     pub fn with_pair_counts(self, send_counts: &'a [usize], receive_counts: &'a [usize]) -> Self {
         Self { counts: Some([send_counts, receive_counts]), ..self }
     }
@@ -213,9 +210,9 @@ impl<'a> Call<'a> {
     #[inline(always)]
     pub(crate) fn arguments(&self) -> Option<Arguments> {
         let operator = match self.reduction {
-            _ if self.counts.is_some() || self.on_device => return None,
-            Some(Reduction::User(_)) => return None,
+            _ if self.counts.is_some() || self.stream.is_some() => return None,
             Some(Reduction::BuiltIn(data_type, op)) => [1, data_type.code(), op.code()],
+            Some(_) => return None,
             None => [0; 3],
         };
         let [reduces, data_type, op] = operator;
@@ -261,7 +258,7 @@ impl<'a> Call<'a> {
             // The choice of a template depends on it, so ranks that differ may exchange no message.
             signature.count = (counts.iter().sum::<usize>() * scale) as u64;
         }
-        let commutes = !matches!(&self.reduction, Some(Reduction::User(it)) if !it.commutes());
+        let commutes = self.reduction.as_ref().is_none_or(Reduction::commutes);
         Ok(Checked {
             collective,
             root,
@@ -294,6 +291,7 @@ impl<'a> Call<'a> {
                 let kernel = Kernel::new(data_type, op, contributions);
                 kernel.map_err(|why| Error::argument("op", format_args!("won't do: {why}")))?
             }
+            _ => return Err(Error::argument("op", "is of a kind that this version can't run")),
         };
         if kernel.size(Form::Input) != self.element_size {
             return Err(Error::argument("op", "is for elements of another size"));
@@ -382,6 +380,18 @@ impl<'a> Call<'a> {
 }
 
 impl Buffer {
+    /// The same bytes in elements of `size`, which were of `old_size`.
+    #[inline(always)]
+    fn recounted(self, old_size: usize, size: usize) -> Result<Self> {
+        let bytes = self.len * old_size;
+        // A division would be a tenth of a small call.
+        let len = if size.is_power_of_two() { bytes >> size.ilog2() } else { bytes / size.max(1) };
+        if size == 0 || len * size != bytes {
+            return Err(no_elements(self.name, bytes, size));
+        }
+        Ok(Self { len, ..self })
+    }
+
     #[inline(always)]
     fn expect(&self, len: usize, reason: impl FnOnce() -> String) -> Result<()> {
         if self.len == len {
@@ -410,4 +420,9 @@ impl Buffer {
             sum.ok_or_else(|| Error::argument(name, "adds up to more than a buffer can hold"))?;
         self.expect(sum, || format!("the sum of `{name}`"))
     }
+}
+
+#[cold]
+fn no_elements(name: &'static str, bytes: usize, size: usize) -> Error {
+    Error::argument(name, format_args!("has {bytes} bytes, which are no elements of {size}"))
 }

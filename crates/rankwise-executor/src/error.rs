@@ -10,8 +10,8 @@ pub type Result<T> = std::result::Result<T, Error>;
 /// Why a call failed.
 ///
 /// [`Argument`](Self::Argument), [`NoTemplate`](Self::NoTemplate) and [`Flawed`](Self::Flawed) come
-/// before anything is sent, and leave the executor as it was. After any other it gives that same
-/// error to every call.
+/// before anything is sent, and leave the executor as it was. Once a collective has failed after
+/// it began, each later one gives the same error.
 #[derive(Clone, Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
@@ -28,6 +28,7 @@ pub enum Error {
     NoTemplate(String),
     /// A template's steps make no sense.
     #[error("the template `{template}` is wrong: {flaw}")]
+    #[non_exhaustive]
     Flawed {
         /// Its name.
         template: String,
@@ -39,6 +40,7 @@ pub enum Error {
         "rank {peer} made {theirs}, but this rank made {ours}; \
          all ranks must make the same calls in the same order"
     )]
+    #[non_exhaustive]
     Mismatch {
         /// The peer.
         peer: usize,
@@ -52,6 +54,7 @@ pub enum Error {
     #[error(
         "the message from rank {peer} with tag {tag} has {len} bytes, but the buffer has {room}"
     )]
+    #[non_exhaustive]
     TooLong {
         /// The sender.
         peer: usize,
@@ -67,6 +70,7 @@ pub enum Error {
     Cancelled,
     /// A stream didn't get to work that was ready for it.
     #[error("the stream made no progress in {after:?}; earlier work on it is stuck or has failed")]
+    #[non_exhaustive]
     Stalled {
         /// The time limit.
         after: Duration,

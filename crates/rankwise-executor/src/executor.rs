@@ -87,7 +87,7 @@ impl Executor {
 
     #[inline(always)]
     pub(crate) fn check<'a>(&self, call: &Call<'a>) -> Result<Checked<'a>> {
-        if cfg!(feature = "cuda") && call.on_device {
+        if cfg!(feature = "cuda") && call.stream.is_some() {
             return Err(Error::argument("buffers", "are on a GPU, so the call needs a stream"));
         }
         call.check(self.rank, self.size())
@@ -126,11 +126,10 @@ impl Executor {
         // Only the general loop tells of its steps.
         if let Some(hop) = &mut prepared.hop
             && !self.engine.audience.is_present()
-            && let Some(small) = Small::of(call)
+            && let Some((small, addresses)) = Small::of(call)
         {
             // SAFETY: `call` borrows the buffers.
-            let outcome =
-                unsafe { hop.run(&small, number, (call.input, call.output), &mut self.lane) };
+            let outcome = unsafe { hop.run(&small, number, addresses, &mut self.lane) };
             arguments.inspect(|&it| self.cache.remember(call.collective, it, small));
             return outcome.map_err(|error| self.fail(error));
         }
@@ -145,8 +144,8 @@ impl Executor {
     }
 
     /// Sets how long a call may go without progress. Calls on a GPU keep the limit of their first.
-    pub fn set_time_limit(&mut self, limit: Duration) {
-        self.lane.set_time_limit(limit);
+    pub fn set_timeout(&mut self, limit: Duration) {
+        self.lane.set_timeout(limit);
     }
 
     /// Whether a call has failed after it had begun, so that all later ones will.

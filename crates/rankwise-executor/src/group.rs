@@ -77,6 +77,6 @@ fn can_share(a: &Checked, b: &Checked) -> bool {
     matches!(a.collective, AllReduce | Broadcast)
         && a.signature.with_count(0) == b.signature.with_count(0)
         && !a.kernel.scales_inputs()
-        && !a.kernel.is_users()
+        && !a.kernel.is_user_op()
         && bytes(a).max(bytes(b)) <= SMALL
 }

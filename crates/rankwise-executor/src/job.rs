@@ -38,7 +38,7 @@ impl Pass<'_> {
     /// The elements in each of its messages, unless it has nothing to do.
     #[inline]
     pub(crate) fn elements(&self) -> Option<usize> {
-        let count = self.action.segments.iter().map(|segment| self.count(segment)).sum();
+        let count = self.action.segments().iter().map(|segment| self.count(segment)).sum();
         // The first tile's messages go even when empty, so that their signatures are compared.
         (count > 0 || self.tile == 0).then_some(count)
     }
@@ -82,7 +82,7 @@ impl Pass<'_> {
             // Both ends of a message know the lengths of its chunks, if no others.
             let extents = &self.prepared.binding.extents;
             signature.count =
-                self.action.segments.iter().map(|it| extents[it.chunk].len as u64).sum();
+                self.action.segments().iter().map(|it| extents[it.chunk].len as u64).sum();
         }
         signature
     }

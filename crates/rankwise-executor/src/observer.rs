@@ -17,6 +17,7 @@ pub trait Observer: Send {
 #[non_exhaustive]
 pub enum Event<'a> {
     /// A call has passed its checks.
+    #[non_exhaustive]
     Entered {
         /// Its number, and what ranks must agree on.
         call: Signature,
@@ -32,6 +33,7 @@ pub enum Event<'a> {
     /// This strand tries its next step, perhaps again.
     Trying(usize),
     /// It can't go on yet.
+    #[non_exhaustive]
     Stuck {
         /// The strand whose try failed, or none if the whole call waits.
         strand: Option<usize>,
@@ -41,6 +43,7 @@ pub enum Event<'a> {
         peer: usize,
     },
     /// A try has succeeded.
+    #[non_exhaustive]
     Stepped {
         /// The strand that tried.
         strand: usize,

@@ -1,6 +1,7 @@
 //! One executor for many threads, with calls that go on in the background.
 
 use std::collections::VecDeque;
+use std::ops::DerefMut;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
@@ -46,8 +47,8 @@ impl Queue {
     }
 
     /// The executor, once all that was queued before has run.
-    #[inline]
-    pub fn turn(&self) -> MutexGuard<'_, Executor> {
+    #[inline(always)]
+    pub fn turn(&self) -> impl DerefMut<Target = Executor> {
         let executor = self.shared.executor.lock();
         if self.shared.has_errands.load(Acquire) {
             return self.shared.catch_up(executor);
@@ -83,6 +84,8 @@ impl Queue {
     pub fn help(&self, is_done: impl Fn() -> bool) {
         while !is_done()
             && let Some(executor) = self.shared.executor.try_lock()
+            // It may have ended meanwhile, and the next call may wait for what the caller does next.
+            && !is_done()
             && self.shared.run_next(executor)
         {}
     }

@@ -37,7 +37,7 @@ impl Signature {
         let (data_type, op) = match reduction {
             None => (0, 0),
             Some(Reduction::BuiltIn(data_type, op)) => (data_type.code(), op.code()),
-            Some(Reduction::User(combiner)) => (USERS_TYPE, combiner.commutes().into()),
+            Some(other) => (USERS_TYPE, other.commutes().into()),
         };
         let codes = u32::from_le_bytes([collective as u8, data_type, op, 0]);
         let shape =

@@ -210,7 +210,7 @@ fn input(address: u64) -> Source {
 }
 
 fn output(address: u64) -> Destination {
-    Destination { ptr: address as _, form: Form::Result, streaming: false }
+    Destination::new(address as _, Form::Result)
 }
 
 /// The least and the greatest of a contender's medians, in microseconds.

@@ -99,7 +99,7 @@ pub enum Error {
     Unsupported(#[from] Unsupported),
     /// The kernel is that of a user's operator.
     #[error("a user's operator runs only on the CPU")]
-    UsersOperator,
+    UserOp,
     /// NVRTC refused a kernel.
     #[error("NVRTC cannot compile {file}: {log}")]
     Compile {

@@ -98,7 +98,7 @@ impl Gpu {
 }
 
 fn check_built_in(kernel: &Kernel) -> Result<()> {
-    if kernel.is_users() { Err(Error::UsersOperator) } else { Ok(()) }
+    if kernel.is_user_op() { Err(Error::UserOp) } else { Ok(()) }
 }
 
 #[derive(Clone, Copy)]
@@ -263,7 +263,7 @@ mod tests {
     fn a_users_operator_is_not_mistaken_for_the_byte_kernel() {
         let op = UserOp::commutative(u8::wrapping_add);
         let Reduction::User(combiner) = op.reduction() else { panic!("it is a user's") };
-        assert_eq!(check_built_in(&Kernel::of_user(&combiner)), Err(Error::UsersOperator));
+        assert_eq!(check_built_in(&Kernel::of_user(&combiner)), Err(Error::UserOp));
         assert_eq!(check_built_in(&Kernel::bytes()), Ok(()));
     }
 }

@@ -28,7 +28,11 @@
 //! | A buffer's running totals | [`Queue::scan`], [`Queue::scan_in_place`] | [`Queue::scan_raw`] |
 //!
 //! The types, operators and arithmetic are those of [`rankwise_reduce`]. Calls only enqueue work on
-//! a stream. Once warm they allocate nothing, and they can be captured in a CUDA graph.
+//! a stream. Once warm they allocate nothing, and they can be captured in a CUDA graph: those on
+//! slices only with cudarc's event tracking off. A slice's type is trusted to give its true address.
+//!
+//! Use the [`cudarc`] that is re-exported here. Its version is part of this API, and a program that
+//! enables another CUDA version or a linking feature of it doesn't build.
 //!
 //! Building needs no CUDA toolkit. Running needs a driver for CUDA 12 or later, and NVRTC, which
 //! compiles each type and operator on first use.
@@ -54,7 +58,10 @@ mod slices;
 mod span;
 
 pub use cudarc;
-pub use rankwise_reduce::{DataType, Element, Op};
+pub use rankwise_reduce::{
+    DataType, Destination, Element, F8E4M3, F8E5M2, Form, Kernel, Op, Source, Unsupported, bf16,
+    f16,
+};
 
 pub use device::{DeviceInfo, devices};
 pub use error::{Error, Result};

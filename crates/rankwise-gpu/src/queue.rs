@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use cudarc::driver::{CudaSlice, CudaStream, DevicePtr};
-use rankwise_reduce::{DataType, F8E4M3, F8E5M2, Kernel, Op, bf16, f16};
+use rankwise_reduce::{DataType, Kernel, Op};
 
 use crate::fold::factor;
 use crate::geometry::{REDUCE_THREADS, SCAN_THREADS, SCRATCH_BYTES, reduce_blocks, scan_launches};
@@ -170,7 +170,7 @@ impl Queue {
             preceding: 0,
             scratch: self.scratch_address,
             factor: factor(call.op),
-            identity: identity(call.data_type, call.op),
+            identity: call.op.identity_bits(call.data_type),
         }
     }
 }
@@ -185,24 +185,6 @@ struct Job {
     scratch: u64,
     factor: f64,
     identity: u64,
-}
-
-/// The bits of the operator's identity, in the low end of a word.
-fn identity(data_type: DataType, op: Op) -> u64 {
-    match data_type {
-        DataType::I8 => op.identity::<i8>() as u64,
-        DataType::I16 => op.identity::<i16>() as u64,
-        DataType::I32 => op.identity::<i32>() as u64,
-        DataType::I64 => op.identity::<i64>() as u64,
-        DataType::F16 => op.identity::<f16>().to_bits().into(),
-        DataType::Bf16 => op.identity::<bf16>().to_bits().into(),
-        DataType::F32 => op.identity::<f32>().to_bits().into(),
-        DataType::F64 => op.identity::<f64>().to_bits(),
-        DataType::F8E4M3 => op.identity::<F8E4M3>().to_bits().into(),
-        DataType::F8E5M2 => op.identity::<F8E5M2>().to_bits().into(),
-        // The unsigned integers differ only in where they are cut off.
-        _ => op.identity::<u64>(),
-    }
 }
 
 #[cfg(test)]

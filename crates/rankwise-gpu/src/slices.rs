@@ -39,7 +39,7 @@ impl Queue {
         let from: SmallVec<[_; INLINE_SOURCES]> =
             reads.iter().map(|read| Source { ptr: read.0 as _, form: Form::Input }).collect();
         let (output, _write) = output.device_ptr_mut(stream);
-        let to = Destination { ptr: output as _, form: Form::Result, streaming: false };
+        let to = Destination::new(output as _, Form::Result);
         // SAFETY: the slices are equally long, the exclusive borrow overlaps none of the others,
         // and the guards order their later uses after this one.
         unsafe { self.gpu.fold(stream, &kernel, &from, &[to], count) }

@@ -30,7 +30,6 @@ constants! {
     usize {
         MAX_ERROR_STRING = 512, MAX_INFO_KEY = 256, MAX_INFO_VAL = 1024,
         MAX_LIBRARY_VERSION_STRING = 8192, MAX_OBJECT_NAME = 128, MAX_PROCESSOR_NAME = 256,
-        BSEND_OVERHEAD = 512,
     }
     // Error classes.
     c_int {

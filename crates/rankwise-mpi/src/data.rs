@@ -19,13 +19,19 @@ use crate::pointer::Array;
 pub(crate) struct Buffer(usize);
 
 impl Buffer {
-    #[inline]
+    #[inline(always)]
     pub(crate) fn is_in_place(self) -> bool {
         self.0 == IN_PLACE
     }
 
+    /// The address, unless it is null or stands for something else.
+    #[inline(always)]
+    pub(crate) fn plain_address(self) -> Option<usize> {
+        (self.0 > IN_PLACE).then_some(self.0)
+    }
+
     /// The address, if `len` bytes can be there.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn address(self, len: usize) -> Outcome<usize> {
         let what = if self.is_in_place() { "MPI_IN_PLACE, which it can't be here" } else { "null" };
         ensure!(self.0 > IN_PLACE || len == 0, ERR_BUFFER, "a buffer is {what}");
@@ -64,7 +70,7 @@ impl Bytes {
 impl Deref for Bytes {
     type Target = [u8];
 
-    #[inline]
+    #[inline(always)]
     fn deref(&self) -> &[u8] {
         match *self {
             // SAFETY: see `Buffer`.
@@ -75,7 +81,7 @@ impl Deref for Bytes {
 }
 
 impl DerefMut for Bytes {
-    #[inline]
+    #[inline(always)]
     fn deref_mut(&mut self) -> &mut [u8] {
         match *self {
             // SAFETY: see `Buffer`.
@@ -100,13 +106,13 @@ pub(crate) trait Values {
         Ok(copy)
     }
 
-    #[inline]
+    #[inline(always)]
     fn contents(&self) -> Outcome<Bytes> {
         self.run().map_or_else(|| self.copied(), |address| Ok(Bytes::Lent(address, self.len())))
     }
 
     /// MPI forbids an input that overlaps its output, but programs have them, and Rust must not.
-    #[inline]
+    #[inline(always)]
     fn contents_apart_from(&self, output: &[u8]) -> Outcome<Bytes> {
         let (len, start) = (self.len(), output.as_ptr().addr());
         let is_apart = |&it: &usize| it.wrapping_add(len) <= start || start + output.len() <= it;
@@ -114,13 +120,13 @@ pub(crate) trait Values {
     }
 
     /// Where to receive them, before they are [stored](Self::store).
-    #[inline]
+    #[inline(always)]
     fn room(&self) -> Outcome<Bytes> {
         let len = self.len();
         self.run().map_or_else(|| Bytes::zeroed(len), |address| Ok(Bytes::Lent(address, len)))
     }
 
-    #[inline]
+    #[inline(always)]
     fn store(&self, room: &Bytes, len: usize) {
         if let Bytes::Copy(packed) = room {
             self.unpack(&packed[..len]);
@@ -137,7 +143,7 @@ pub(crate) struct Data {
 }
 
 impl Data {
-    #[inline]
+    #[inline(always)]
     pub(crate) fn new(
         buffer: Buffer,
         count: impl Count,
@@ -146,12 +152,12 @@ impl Data {
         Self::of(buffer, count.count()?, datatype.committed()?)
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn of(buffer: Buffer, count: usize, datatype: Held<Datatype>) -> Outcome<Self> {
         Self::at(buffer, 0, count, datatype)
     }
 
-    #[inline]
+    #[inline(always)]
     fn at(buffer: Buffer, offset: isize, count: usize, datatype: Held<Datatype>) -> Outcome<Self> {
         let len = count.saturating_mul(datatype.shape.size);
         ensure!(
@@ -166,7 +172,7 @@ impl Data {
         Ok(Self { address: buffer.0.wrapping_add_signed(offset), count, datatype })
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn shape(&self) -> &Arc<Shape> {
         &self.datatype.shape
     }
@@ -221,12 +227,12 @@ impl Data {
 }
 
 impl Values for Data {
-    #[inline]
+    #[inline(always)]
     fn len(&self) -> usize {
         self.count * self.shape().size
     }
 
-    #[inline]
+    #[inline(always)]
     fn run(&self) -> Option<usize> {
         let shape = self.shape();
         shape.is_dense(self.count).then(|| self.address.wrapping_add_signed(shape.true_lower))
@@ -271,7 +277,7 @@ impl Blocks {
 }
 
 impl Values for Blocks {
-    #[inline]
+    #[inline(always)]
     fn len(&self) -> usize {
         match self {
             Self::Even(all) => all.len(),
@@ -279,7 +285,7 @@ impl Values for Blocks {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn run(&self) -> Option<usize> {
         match self {
             Self::Even(all) => all.run(),

@@ -14,19 +14,20 @@ use crate::handle::Handle;
 ///
 /// One with a type parameter is exported for `int`, and with `_c` for `MPI_Count`. One that is
 /// marked as a `collective` or a `send` returns a [`Task`](crate::request::Task), and is exported
-/// as blocking, under the given name as non-blocking, and with `_init` as persistent. An
-/// `alias` is a deprecated name for the widest form.
+/// as blocking, under the given name as non-blocking, and with `_init` as persistent. Its
+/// blocking form first tries the short cut, if one is named. An `alias` is a deprecated name for
+/// the widest form.
 macro_rules! export {
     ($(
-        $(#[doc = $doc:literal])* $(#[form($kind:ident, $nonblocking:ident)])?
+        $(#[doc = $doc:literal])* $(#[form($kind:ident, $nonblocking:ident $(, $direct:path)?)])?
         fn $name:ident $(<$count:ident>)? ($($arg:ident: $type:ty),* $(,)?) -> $result:ty $body:block
     )*) => {$(
         $(#[doc = $doc])*
         #[allow(non_snake_case, clippy::too_many_arguments, clippy::extra_unused_type_parameters)]
-        #[inline]
+        #[inline(always)]
         fn $name $(<$count: $crate::export::Count>)? ($($arg: $type),*) -> $result $body
 
-        forms!([$($kind $nonblocking)?] $name [$($count)?] [$($arg: $type),*]);
+        forms!([$($kind $nonblocking $($direct)?)?] $name [$($count)?] [$($arg: $type),*]);
     )*};
 }
 
@@ -41,14 +42,30 @@ macro_rules! forms {
             guarded!(stringify!($old), [$name $(::<$count>)?] $args [] |outcome| outcome);
         };
     };
-    ([$kind:ident $nonblocking:ident] $name:ident $count:tt $args:tt) => {
+    ([$kind:ident $nonblocking:ident $($direct:path)?] $name:ident $count:tt $args:tt) => {
         const _: () = {
             use $crate::request::{Request, RequestOut, Task};
-            widths!($count [$name ""] $name $args [] |task| task?.run());
+            forms!(@blocking [$($direct)?] $name $count $args);
             widths!($count [$nonblocking ""] $name $args [out: RequestOut]
                 |task| Request::started(task?, out));
             forms!(@$kind $name $count $args);
         };
+    };
+    (@blocking [] $name:ident $count:tt $args:tt) => {
+        widths!($count [$name ""] $name $args [] |task| task?.run());
+    };
+    (@blocking [$direct:path] $name:ident [$($count:ident)?] [$($arg:ident: $type:ty),*]) => {
+        #[inline(never)]
+        fn planned $(<$count: $crate::export::Count>)? ($($arg: $type),*) -> $crate::error::Outcome {
+            $name $(::<$count>)? ($($arg),*)?.run()
+        }
+
+        #[inline(always)]
+        fn blocking $(<$count: $crate::export::Count>)? ($($arg: $type),*) -> $crate::error::Outcome {
+            $direct($($arg),*).unwrap_or_else(|| planned $(::<$count>)? ($($arg),*))
+        }
+
+        widths!([$($count)?] [$name ""] blocking [$($arg: $type),*] [] |outcome| outcome);
     };
     (@send $name:ident $count:tt $args:tt) => {
         widths!($count [$name "_init"] $name $args [out: RequestOut]

@@ -4,11 +4,11 @@ use std::borrow::Cow;
 use std::collections::hash_map::Entry;
 use std::ffi::c_int;
 use std::marker::PhantomData;
-use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Weak};
 
-use parking_lot::RwLock;
+use parking_lot::{Mutex, RwLock};
 use rustc_hash::{FxBuildHasher, FxHashMap};
 
 use crate::error::{Error, Outcome};
@@ -47,7 +47,7 @@ macro_rules! object {
                 &TABLE
             }
 
-            $(#[inline]
+            $(#[inline(always)]
             fn predefined(handle: usize) -> Option<&'static std::sync::Arc<Self>> {
                 $predefined(handle)
             })?
@@ -67,18 +67,22 @@ macro_rules! conversions {
 pub(crate) use {conversions, object};
 
 /// The live objects of one kind.
-pub(crate) struct Table<T>(RwLock<FxHashMap<usize, Arc<T>>>);
+pub(crate) struct Table<T> {
+    objects: RwLock<FxHashMap<usize, Arc<T>>>,
+    lingering: Mutex<Vec<(usize, Weak<T>)>>,
+}
 
 impl<T> Table<T> {
     pub(crate) const fn new() -> Self {
-        Self(RwLock::new(FxHashMap::with_hasher(FxBuildHasher)))
+        let objects = RwLock::new(FxHashMap::with_hasher(FxBuildHasher));
+        Self { objects, lingering: Mutex::new(Vec::new()) }
     }
 
     /// Gives an object a number that fits an `int`. All kinds count together, and use a number again
     /// only after two billion others.
     pub(crate) fn insert(&self, make: impl FnOnce(usize) -> Arc<T>) -> usize {
         static COUNT: AtomicUsize = AtomicUsize::new(0);
-        let mut objects = self.0.write();
+        let mut objects = self.objects.write();
         loop {
             let number = FIRST + COUNT.fetch_add(1, Relaxed) % (c_int::MAX as usize - FIRST);
             if let Entry::Vacant(place) = objects.entry(number) {
@@ -89,20 +93,28 @@ impl<T> Table<T> {
     }
 
     pub(crate) fn put(&self, number: usize, object: Arc<T>) {
-        self.0.write().insert(number, object);
+        self.objects.write().insert(number, object);
     }
 
     pub(crate) fn get(&self, number: usize) -> Option<Arc<T>> {
-        self.0.read().get(&number).cloned()
+        let live = self.objects.read().get(&number).cloned();
+        live.or_else(|| self.lingering.lock().iter().find(|it| it.0 == number)?.1.upgrade())
+    }
+
+    /// Has `number` name `object` after its removal, for as long as anything uses that.
+    pub(crate) fn let_linger(&self, number: usize, object: &Arc<T>) {
+        let mut lingering = self.lingering.lock();
+        lingering.retain(|it| it.1.strong_count() > 0);
+        lingering.push((number, Arc::downgrade(object)));
     }
 
     pub(crate) fn remove(&self, number: usize) -> Option<Arc<T>> {
-        self.0.write().remove(&number)
+        self.objects.write().remove(&number)
     }
 
     /// Empties it, and gives the objects with the newest first.
     pub(crate) fn drain(&self) -> Vec<Arc<T>> {
-        let mut all: Vec<_> = self.0.write().drain().collect();
+        let mut all: Vec<_> = self.objects.write().drain().collect();
         all.sort_unstable_by_key(|it| std::cmp::Reverse(it.0));
         all.into_iter().map(|it| it.1).collect()
     }
@@ -138,7 +150,7 @@ impl<T: Object> Handle<T> {
         self.0 < FIRST
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn get(self) -> Outcome<Held<T>> {
         T::predefined(self.0).map_or_else(|| self.look_up(), |it| Ok(Cow::Borrowed(it)))
     }

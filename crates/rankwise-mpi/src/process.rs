@@ -2,17 +2,17 @@
 
 use std::ffi::c_int;
 use std::io::Write;
-use std::ptr;
 use std::sync::atomic::Ordering::{Acquire, Release};
 use std::sync::atomic::{AtomicBool, AtomicPtr};
 use std::sync::{Arc, OnceLock};
 use std::thread::{self, ThreadId};
 use std::time::Duration;
+use std::{env, ptr};
 
 use rankwise::{Communicator, Config};
 
 use crate::abi::*;
-use crate::comm::Comm;
+use crate::comm::{self, Comm};
 use crate::error::Outcome;
 use crate::handle::{Handle, Object};
 use crate::message::Matched;
@@ -21,6 +21,8 @@ use crate::request::{self, Request};
 
 /// How long an aborting rank stays, so that the others hear its reason before they see it exit.
 const LAST_WORDS: Duration = Duration::from_millis(100);
+
+const NO_TIMEOUT: Duration = Duration::from_secs(1 << 30);
 
 /// The main thread, and the level of thread support.
 static START: OnceLock<(ThreadId, c_int)> = OnceLock::new();
@@ -54,7 +56,11 @@ pub(crate) fn abort(reason: &str, status: c_int) -> ! {
 
 fn start(level: c_int) -> Outcome {
     ensure!(START.get().is_none(), ERR_OTHER, "MPI has been started before");
-    let config = Config::from_env()?;
+    let mut config = Config::from_env()?;
+    // MPI lets a rank wait for any length of time. One that waits long is still warned of.
+    if env::var_os("RANKWISE_TIMEOUT").is_none_or(|it| it.is_empty()) {
+        config.timeout = NO_TIMEOUT;
+    }
     _ = tracing_subscriber::fmt()
         .with_max_level(config.log)
         .with_writer(std::io::stderr)
@@ -92,10 +98,12 @@ export!(
         // Until all are here, a rank may yet receive what this one has sent.
         world.link()?.barrier()?;
 
+        let world = WORLD.swap(ptr::null_mut(), Acquire);
         request::forget_orphans();
         drop((Request::table().drain(), Matched::table().drain(), Comm::table().drain()));
+        comm::end_retired_links();
         // SAFETY: only requests still borrow it, and each of those also owns a count.
-        drop(unsafe { WORLD.swap(ptr::null_mut(), Acquire).read() });
+        drop(unsafe { world.read() });
         IS_FINALIZED.store(true, Release);
         Ok(())
     }

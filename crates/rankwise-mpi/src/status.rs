@@ -25,7 +25,7 @@ impl Status {
     pub(crate) const OF_NO_PROCESS: Self = Self::new(PROC_NULL, ANY_TAG, 0);
     pub(crate) const CANCELLED: Self = Self { is_cancelled: 1, ..Self::EMPTY };
 
-    #[inline]
+    #[inline(always)]
     pub(crate) const fn new(source: c_int, tag: c_int, bytes: usize) -> Self {
         Self { source, tag, error: SUCCESS, bytes, is_cancelled: 0, unused: [0; 2] }
     }
@@ -33,14 +33,17 @@ impl Status {
 
 impl Out<Status> {
     /// Writes a status unless it is ignored. MPI has the error's field left alone.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn report(self, status: Status) {
+        if self.is_null() {
+            return;
+        }
         _ = self.field(offset_of!(Status, source)).set([status.source, status.tag]);
         _ = self.field(offset_of!(Status, is_cancelled)).set(status.is_cancelled);
         _ = self.set_bytes(status.bytes);
     }
 
-    #[inline]
+    #[inline(always)]
     fn set_bytes(self, bytes: usize) -> Outcome {
         self.field(offset_of!(Status, bytes)).set(bytes.to_ne_bytes())
     }

@@ -111,6 +111,27 @@ static void scattered_blocks(void) {
   MPI_Request_free(&request);
 }
 
+// Each rank starts them in its own order, and an operator still gets a datatype that was freed.
+static void persistent_calls_keep_apart(void) {
+  unsigned maps[2][2] = {{3, rank}, {3, rank + 50}};
+  int said[2] = {rank, rank + 50}, heard[2][2];
+  MPI_Request requests[4];
+  MPI_Datatype pair;
+  MPI_Comm ring;
+  MPI_Op op;
+  MPI_Type_contiguous(2, MPI_UNSIGNED, &pair), MPI_Type_commit(&pair), MPI_Op_create(compose, 0, &op);
+  MPI_Cart_create(WORLD, 1, &size, (int[]){1}, 0, &ring);
+  for (int i = 0; i < 2; i++) {
+    MPI_Allreduce_init(MPI_IN_PLACE, maps[i], 1, pair, op, WORLD, MPI_INFO_NULL, requests + i);
+    MPI_Neighbor_allgather_init(said + i, 1, MPI_INT, heard[i], 1, MPI_INT, ring, MPI_INFO_NULL, requests + 2 + i);
+  }
+  MPI_Type_free(&pair);
+  for (int i = 0; i < 4; i++) MPI_Start(requests + (rank % 2 ? 3 - i : i));
+  MPI_Waitall(4, requests, MPI_STATUSES_IGNORE);
+  for (int i = 0; i < 2; i++) CHECK(maps[i][1] == composed(size, 50 * i) && heard[i][1] == (rank + 1) % size + 50 * i);
+  for (int i = 0; i < 4; i++) MPI_Request_free(requests + i);
+}
+
 // The odd ranks and the even ones.
 static void between_groups(void) {
   MPI_Comm side, both, twin;
@@ -150,7 +171,7 @@ int main(void) {
   // The largest are beyond what rankwise reduces on the way.
   for (int pairs = 1; pairs < 1000; pairs *= 24) ordered_operator(pairs, 1), ordered_operator(pairs, 2);
   for (int count = 3; count < 1000000; count *= 400) odd_addresses(count), read_only_root(count);
-  predefined_operators(), scattered_blocks(), on_a_grid();
+  predefined_operators(), scattered_blocks(), persistent_calls_keep_apart(), on_a_grid();
   if (size > 1) between_groups();
   return MPI_Finalize();
 }

@@ -107,6 +107,30 @@ static void threads(void) {
   for (int i = 0; i < 3; i++) pthread_join(threads[i], NULL);
 }
 
+// A rank that frees a communicator waits for no one, and leaves the others' calls on it alone.
+static void freeing_is_local(void) {
+  MPI_Comm comm;
+  MPI_Request send, receive;
+  int heard = -1, is_over;
+  MPI_Comm_dup(WORLD, &comm);
+  MPI_Isend(&rank, 1, MPI_INT, next, 0, comm, &send), MPI_Recv_init(&heard, 1, MPI_INT, previous, 0, comm, &receive);
+  MPI_Comm_free(&comm), MPI_Test(&send, &is_over, MPI_STATUS_IGNORE), MPI_Barrier(WORLD);
+  MPI_Start(&receive), MPI_Wait(&receive, MPI_STATUS_IGNORE), MPI_Wait(&send, MPI_STATUS_IGNORE);
+  MPI_Request_free(&receive);
+  CHECK(heard == previous);
+
+  MPI_Comm_dup(WORLD, &comm), MPI_Barrier(comm);
+  if (rank == 0) {
+    MPI_Irecv(&heard, 1, MPI_INT, MPI_ANY_SOURCE, 0, comm, &receive), usleep(300000);
+    MPI_Send(&size, 1, MPI_INT, 0, 0, comm), MPI_Wait(&receive, MPI_STATUS_IGNORE);
+    CHECK(heard == size);
+  }
+  MPI_Comm_free(&comm);
+}
+
+// By now the thread's own variables have been destroyed.
+static void at_exit(void) { freeing_is_local(), MPI_Finalize(); }
+
 int main(void) {
   start();
   next = (rank + 1) % size, previous = (rank + size - 1) % size;
@@ -114,5 +138,5 @@ int main(void) {
   truncation(6), truncation(1 << 20), buffered_send(1 << 20);
   MPI_Comm_set_errhandler(WORLD, MPI_ERRORS_ARE_FATAL);
   short_message_in_a_derived_type(), synchronous_send(), freed_requests_go_on(), cancellation(), threads();
-  return MPI_Finalize();
+  return atexit(at_exit);
 }

@@ -53,6 +53,7 @@ impl Wake for Bell {
 
 /// What ends a sleep on a descriptor. An error on it always does.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Interest {
     /// It has bytes or a connection to take, or it is a ringing bell.
     Read,

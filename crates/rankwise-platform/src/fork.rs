@@ -78,7 +78,7 @@ impl Birthplace {
 
     /// Whether this process is a forked child of that one. It makes no system call.
     #[inline]
-    pub fn is_parent(self) -> bool {
+    pub fn is_inherited(self) -> bool {
         FORKS.load(Relaxed) != self.0
     }
 }

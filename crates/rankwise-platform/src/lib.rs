@@ -1,6 +1,6 @@
 //! Safe wrappers of the Linux interfaces that rankwise stands on: nameless shared memory, reads of
 //! another process, sockets that carry descriptors, and sleeping on any of them. The feature `rdma`
-//! adds the module `verbs`, for RDMA devices.
+//! adds wrappers of verbs for `rankwise-transport`, which are no part of the API.
 //!
 //! ```
 //! use rankwise_platform::{Access, SharedFile};
@@ -24,6 +24,7 @@ mod process;
 pub mod socket;
 mod span;
 #[cfg(feature = "rdma")]
+#[doc(hidden)]
 pub mod verbs;
 
 pub use bell::{Bell, Interest, Sleeper};

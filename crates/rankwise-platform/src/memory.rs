@@ -13,6 +13,7 @@ use nix::sys::resource::{Resource, getrlimit};
 
 /// What a mapping may be used for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Access {
     /// Reading alone.
     Read,

@@ -80,7 +80,7 @@ impl Core {
             .with_max_level(config.log)
             .with_writer(std::io::stderr)
             .try_init();
-        config.timeout = timeout.map_or(Ok(config.timeout), time_limit)?;
+        config.timeout = timeout.map_or(Ok(config.timeout), duration)?;
         config.trace.iter_mut().for_each(|path| path.as_mut_os_string().push(trace_suffix));
         config.call_while_waiting(waiting::attend_to_signals);
         let timeout = config.timeout.as_secs_f64();
@@ -144,7 +144,7 @@ impl Core {
 
     /// Waits for the collectives that are under way.
     fn set_timeout(&self, py: Python, seconds: f64) -> PyResult<()> {
-        let limit = time_limit(seconds)?;
+        let limit = duration(seconds)?;
         self.aside(py, move |comm| comm.set_timeout(limit)).map(|()| *self.timeout.lock() = seconds)
     }
 
@@ -187,7 +187,7 @@ impl Drop for Core {
     }
 }
 
-fn time_limit(seconds: f64) -> PyResult<Duration> {
+fn duration(seconds: f64) -> PyResult<Duration> {
     let limit = Duration::try_from_secs_f64(seconds).ok().filter(|it| !it.is_zero());
     limit.ok_or_else(|| error::argument(format!("`timeout` is {seconds}, and must be above zero")))
 }

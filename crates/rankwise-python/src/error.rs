@@ -31,15 +31,16 @@ pub(crate) fn convert(error: Error) -> PyErr {
         Error::Call { cause, .. }
         | Error::Message { cause, .. }
         | Error::Subgroup { cause, .. } => match *cause {
-            CallError::Argument { .. } | CallError::NoTemplate(_) => ("ArgumentError", Vec::new()),
-            CallError::TooLong { peer, .. } => ("ArgumentError", vec![peer]),
+            CallError::Argument { .. } | CallError::TooLong { .. } | CallError::NoTemplate(_) => {
+                ("ArgumentError", Vec::new())
+            }
             CallError::Transport(TransportError::Lost { peer, .. }) => {
                 ("RankLostError", vec![peer])
             }
             _ => ("Error", Vec::new()),
         },
         Error::Start { cause, .. } => ("StartError", cause.ranks()),
-        Error::Setting { .. } | Error::Launcher(_) => ("StartError", Vec::new()),
+        Error::Setting { .. } | Error::Launcher { .. } => ("StartError", Vec::new()),
         Error::Excluded { .. } => ("ExcludedError", Vec::new()),
         _ => ("Error", Vec::new()),
     };

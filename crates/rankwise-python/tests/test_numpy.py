@@ -160,7 +160,7 @@ def test_messages():
         request = comm.start.receive(large, 0, 0)
         with pytest.raises(rankwise.ArgumentError, match="has 5 bytes, but the buffer has 2"):
             comm.receive(bytearray(2), tag=7)
-        assert comm.receive(bytearray(9), tag=7) == (0, 7, 5)
+        assert comm.receive(bytearray(9), tag=7) == rankwise.Status(0, 7, 5)
         assert request.wait().nbytes == large.nbytes and large[-1] == len(large) - 1
 
     spawn(2, work)
@@ -205,7 +205,8 @@ def test_errors_carry_the_ranks_and_survivors_go_on():
         with pytest.raises(rankwise.RankLostError, match="rank 1 lost") as lost:
             comm.barrier()
         assert pickle.loads(pickle.dumps(lost.value)).ranks == (1,)
-        survivors, gone, _ = comm.shrink()
+        shrunk = comm.shrink()
+        survivors, gone = shrunk.communicator, shrunk.lost
         with survivors, pytest.raises(rankwise.MismatchError) as mismatch:
             survivors.all_reduce(np.zeros(1 + survivors.rank))
         return gone, mismatch.value.ranks

@@ -6,7 +6,6 @@ import subprocess
 import sys
 import time
 from importlib import metadata, resources
-from pathlib import Path
 
 import pytest
 from launching import COMMAND, PATIENCE
@@ -138,10 +137,3 @@ if os.fork() == 0:
 print(os.wait()[1], comm.barrier())
 """)
     assert lines == ["0 None", "0 None", "True", "True"]
-
-
-def test_the_sample_in_the_manual_runs():
-    manual = (Path(__file__).parents[3] / "docs" / "pytorch.md").read_text()
-    sample = manual.split("## Without PyTorch")[1].split("```python")[1].split("```")[0]
-    command = [COMMAND, "run", "-n", "3", "--", sys.executable, "-c", sample]
-    subprocess.run(command, check=True, timeout=PATIENCE)

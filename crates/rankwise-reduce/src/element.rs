@@ -34,7 +34,7 @@ macro_rules! data_types {
 
         impl DataType {
             /// Every type, in the order of their codes.
-            pub const ALL: [Self; [$($name),*].len()] = [$(Self::$variant),*];
+            pub const ALL: &[Self] = &[$(Self::$variant),*];
 
             /// The size of an element in bytes.
             #[inline]

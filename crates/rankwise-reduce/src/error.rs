@@ -8,6 +8,7 @@ use crate::{DataType, Kernel, Op, Path};
 pub enum Unsupported {
     /// A bitwise operator on floats.
     #[error("the operator `{op}` is for integers, not for {data_type}")]
+    #[non_exhaustive]
     Operator {
         /// The operator.
         op: Op,
@@ -16,6 +17,7 @@ pub enum Unsupported {
     },
     /// A scaled sum of integers whose factor is no `i64`.
     #[error("`scaled_sum` of {data_type} needs a whole factor that fits i64, not {factor:?}")]
+    #[non_exhaustive]
     Factor {
         /// The factor.
         factor: f64,
@@ -27,6 +29,7 @@ pub enum Unsupported {
         "`avg` of {data_type} needs 1 to {} contributions, not {contributions}",
         Kernel::MAX_AVERAGED
     )]
+    #[non_exhaustive]
     Contributions {
         /// The number of contributions.
         contributions: usize,
@@ -47,6 +50,7 @@ pub enum Error {
     Unsupported(#[from] Unsupported),
     /// A source is not as long as the output.
     #[error("`{op}` of {data_type}: source {index} has length {found}, but the output {expected}")]
+    #[non_exhaustive]
     Length {
         /// The operator.
         op: Op,

@@ -25,14 +25,14 @@ const LONG_RUN: usize = 4096;
 /// let mut message = vec![0u8; 3 * kernel.size(Form::Partial)];
 ///
 /// let input = Source { ptr: first.as_ptr().cast(), form: Form::Input };
-/// let sent = Destination { ptr: message.as_mut_ptr(), form: Form::Partial, streaming: false };
+/// let sent = Destination::new(message.as_mut_ptr(), Form::Partial);
 /// // SAFETY: both buffers hold three elements of their form.
 /// unsafe { kernel.run(&[input], &[sent], 3) };
 ///
 /// let ptr = second.as_mut_ptr().cast::<u8>();
 /// let received = Source { ptr: message.as_ptr(), form: Form::Partial };
 /// let input = Source { ptr, form: Form::Input };
-/// let output = Destination { ptr, form: Form::Result, streaming: false };
+/// let output = Destination::new(ptr, Form::Result);
 /// // SAFETY: likewise, and the output lies exactly on an input.
 /// unsafe { kernel.run(&[received, input], &[output], 3) };
 ///
@@ -86,6 +86,10 @@ impl Kernel {
     }
 
     /// The kernel for a user's operator. It runs only on the CPU, and only while `combiner` lives.
+    ///
+    /// # Panics
+    ///
+    /// If its elements are over [`Reduction::MAX_ELEMENT_SIZE`].
     pub fn of_user(combiner: &Combiner) -> Self {
         let scalars =
             Scalars { combiner: ptr::from_ref(combiner).expose_provenance(), ..Scalars::NONE };
@@ -95,7 +99,7 @@ impl Kernel {
 
     /// Whether it is that of a user's operator. Its type and operator then mean nothing.
     #[inline]
-    pub fn is_users(&self) -> bool {
+    pub fn is_user_op(&self) -> bool {
         self.scalars.combiner != 0
     }
 

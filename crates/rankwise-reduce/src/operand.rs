@@ -30,6 +30,7 @@ pub struct Source {
 
 /// Elements that a kernel writes.
 #[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
 pub struct Destination {
     /// The first element, at any alignment.
     pub ptr: *mut u8,
@@ -40,4 +41,18 @@ pub struct Destination {
     /// The first and last few cache lines may still be stored as usual. The kernel ends with a
     /// fence, so a later release store publishes everything.
     pub streaming: bool,
+}
+
+impl Destination {
+    /// One that is written through the cache.
+    #[inline]
+    pub fn new(ptr: *mut u8, form: Form) -> Self {
+        Self { ptr, form, streaming: false }
+    }
+
+    /// Sets [`streaming`](Self::streaming).
+    #[inline]
+    pub fn with_streaming(self, streaming: bool) -> Self {
+        Self { streaming, ..self }
+    }
 }

@@ -10,6 +10,7 @@ use crate::x86;
 
 /// An instruction set that the kernels are compiled for. All give the same bits.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
 pub enum Path {
     /// What every processor of the target has, such as SSE2 or Neon. It has no streaming stores.
     /// Integer averages always take it.

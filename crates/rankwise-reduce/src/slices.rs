@@ -24,7 +24,7 @@ pub fn reduce<T: Element>(op: Op, sources: &[&[T]], output: &mut [T]) -> Result<
         .iter()
         .map(|source| Source { ptr: source.as_ptr().cast(), form: Form::Input })
         .collect();
-    let to = Destination { ptr: output.as_mut_ptr().cast(), form: Form::Result, streaming: false };
+    let to = Destination::new(output.as_mut_ptr().cast(), Form::Result);
     // SAFETY: the slices are equally long, and the exclusive borrow overlaps none of the others.
     unsafe { kernel.run(&sources, &[to], expected) };
     Ok(())

@@ -94,6 +94,7 @@ pub trait Operator<T>: sealed::Sealed {
 
 /// An operator on a type.
 #[derive(Clone, Debug)]
+#[non_exhaustive]
 pub enum Reduction {
     /// One of the library's.
     BuiltIn(DataType, Op),
@@ -127,6 +128,12 @@ impl Reduction {
         }
     }
 
+    /// Whether the order of its operands is free.
+    #[inline]
+    pub fn commutes(&self) -> bool {
+        !matches!(self, Self::User(combiner) if !combiner.commutes)
+    }
+
     /// Replaces each element on the right with the reduction of that on the left and itself, as far
     /// as both sides have whole elements.
     ///
@@ -141,7 +148,7 @@ impl Reduction {
             Self::BuiltIn(data_type, op) => {
                 let (kernel, ptr) = (Kernel::new(data_type, op, 2)?, right.as_mut_ptr());
                 let sources = [left.as_ptr(), ptr].map(|ptr| Source { ptr, form: Form::Input });
-                let result = Destination { ptr, form: Form::Result, streaming: false };
+                let result = Destination::new(ptr, Form::Result);
                 // SAFETY: both hold `count` elements, and the result lies exactly on a source.
                 unsafe { kernel.run(&sources, &[result], count) };
             }

@@ -47,6 +47,7 @@ impl Model {
         volume: Volume,
         bound: f64,
     ) -> Result<Option<f64>, Flaw> {
+        self.check(&task)?;
         let Some(outline) = template.outline(&task) else { return Ok(None) };
         let tile = volume.tile(&outline, self.slot_size);
         if tile == 0 {

@@ -37,6 +37,7 @@ pub enum FlawKind {
     Missing,
     /// A message is not the one that its receiver expects.
     #[error("the step expects chunks {expected:?} from rank {peer}, which sends {sent:?}")]
+    #[non_exhaustive]
     Crossed {
         /// The sender.
         peer: usize,
@@ -50,6 +51,7 @@ pub enum FlawKind {
     Unreceived(usize),
     /// No rank can go on.
     #[error("deadlock: the step waits {} rank {peer}", if *.sending { "for room to send to" } else { "for a message from" })]
+    #[non_exhaustive]
     Deadlock {
         /// The rank that is waited for.
         peer: usize,

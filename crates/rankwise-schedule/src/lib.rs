@@ -28,7 +28,7 @@
 //! }
 //!
 //! let steps = Steps::of(&Swap, Task::flat(Collective::AllReduce, 2), 0)?;
-//! assert_eq!(steps.list()[0].destinations[..], [Peer(1)]);
+//! assert_eq!(steps.list()[0].destinations(), [Peer(1)]);
 //! assert_eq!(Plan::lower(&steps, false)?.actions().len(), 2);
 //! rankwise_schedule::verify(&Swap, 1..=8)?;
 //! # Ok::<(), Box<dyn std::error::Error>>(())
@@ -54,6 +54,7 @@ pub use flaw::{Flaw, FlawKind};
 pub use model::{Model, Volume};
 pub use outline::{Order, Outline};
 pub use plan::{Action, Form, Operand, Plan, Segment, Strand};
+pub use rankwise_topology as topology;
 pub use simulate::Simulation;
 pub use step::{Place, Step};
 pub use steps::Steps;

@@ -1,6 +1,6 @@
 use rankwise_topology::{Costs, LinkCost, Topology};
 
-use crate::Outline;
+use crate::{Flaw, FlawKind, Outline, Task};
 
 /// A cluster, as far as the time of a call depends on it.
 #[derive(Clone, Debug, PartialEq)]
@@ -20,6 +20,17 @@ impl Model {
     /// A cluster with the default costs and a core for each rank.
     pub fn new(topology: Topology, slot_size: usize) -> Self {
         Self { topology, costs: Costs::default(), crowding: 1.0, slot_size }
+    }
+
+    /// Refuses a task that isn't one for this cluster.
+    pub(crate) fn check(&self, task: &Task) -> Result<(), Flaw> {
+        let suits = task.size() == self.topology.size() && task.root() < task.size();
+        suits.then_some(()).ok_or(Flaw {
+            rank: 0,
+            step: None,
+            chunk: None,
+            kind: FlawKind::Unsuited,
+        })
     }
 
     /// The processor time of a pass over `chunks` chunks, beyond that of a pass over one. It tells
@@ -61,7 +72,7 @@ impl Volume {
     }
 
     /// The elements of each chunk in a tile. Zero means that the widest message can't fit a slot.
-    pub fn tile(&self, outline: &Outline, slot_size: usize) -> usize {
-        outline.tile(slot_size / self.partial_size)
+    pub(crate) fn tile(&self, outline: &Outline, slot_size: usize) -> usize {
+        outline.tile(slot_size / self.partial_size.max(1))
     }
 }

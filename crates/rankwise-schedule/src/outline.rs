@@ -73,7 +73,7 @@ impl Outline {
     }
 
     /// The most chunks in a message.
-    pub fn widest(&self) -> usize {
+    pub(crate) fn widest(&self) -> usize {
         self.widest
     }
 

@@ -39,10 +39,22 @@ pub enum Operand {
 pub struct Segment {
     /// An index into [`Plan::chunks`].
     pub chunk: usize,
+    pub(crate) sources: SmallVec<[Operand; 2]>,
+    pub(crate) destinations: SmallVec<[Operand; 2]>,
+}
+
+impl Segment {
     /// Reduced from left to right.
-    pub sources: SmallVec<[Operand; 2]>,
+    #[inline]
+    pub fn sources(&self) -> &[Operand] {
+        &self.sources
+    }
+
     /// Where the result goes, besides the action's messages.
-    pub destinations: SmallVec<[Operand; 2]>,
+    #[inline]
+    pub fn destinations(&self) -> &[Operand] {
+        &self.destinations
+    }
 }
 
 /// One pass over some chunks, which takes at most one message from each peer and gives one to each.
@@ -53,19 +65,36 @@ pub struct Segment {
 pub struct Action {
     /// The step that it came from, unless lowering added it to fill the output.
     pub step: Option<usize>,
-    /// Indices into [`Plan::peers`].
-    pub receives: SmallVec<[usize; 2]>,
-    /// Indices into [`Plan::peers`]. They all get the same message.
-    pub sends: SmallVec<[usize; 2]>,
-    /// The form of that message.
+    pub(crate) receives: SmallVec<[usize; 2]>,
+    pub(crate) sends: SmallVec<[usize; 2]>,
+    /// The form of the message that it sends.
     pub form: Form,
     /// The caller's buffer, if that holds the message once the action has run and keeps it for as
     /// long as a peer may take to read it. It can then be lent instead of copied.
     pub lendable: Option<Operand>,
     /// Whether a later action or a peer reads what this one writes to the output.
     pub output_is_reread: bool,
+    pub(crate) segments: SmallVec<[Segment; 1]>,
+}
+
+impl Action {
+    /// Indices into [`Plan::peers`].
+    #[inline]
+    pub fn receives(&self) -> &[usize] {
+        &self.receives
+    }
+
+    /// Indices into [`Plan::peers`]. They all get the same message.
+    #[inline]
+    pub fn sends(&self) -> &[usize] {
+        &self.sends
+    }
+
     /// The chunks, in the order of the messages.
-    pub segments: SmallVec<[Segment; 1]>,
+    #[inline]
+    pub fn segments(&self) -> &[Segment] {
+        &self.segments
+    }
 }
 
 /// The actions of one stage. They run in order, tile after tile.

@@ -6,6 +6,7 @@ use smallvec::SmallVec;
 
 /// Where a step reads or writes its chunks.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
 pub enum Place {
     /// This rank's working copy of the chunk. It starts as the input, if the rank has that chunk,
     /// and what it holds at the end is the output, if the rank wants it.
@@ -29,14 +30,28 @@ impl Place {
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub struct Step {
-    /// The chunks. They travel to or from a peer as one message, in this order.
-    pub chunks: SmallVec<[usize; 2]>,
-    /// One source makes the step a copy.
-    pub sources: SmallVec<[Place; 2]>,
-    /// At least one.
-    pub destinations: SmallVec<[Place; 2]>,
+    pub(crate) chunks: SmallVec<[usize; 2]>,
+    pub(crate) sources: SmallVec<[Place; 2]>,
+    pub(crate) destinations: SmallVec<[Place; 2]>,
     /// The number of the [stage](crate::Steps::stage) that it is in.
     pub stage: usize,
+}
+
+impl Step {
+    /// The chunks. They travel to or from a peer as one message, in this order.
+    pub fn chunks(&self) -> &[usize] {
+        &self.chunks
+    }
+
+    /// One source makes the step a copy.
+    pub fn sources(&self) -> &[Place] {
+        &self.sources
+    }
+
+    /// At least one.
+    pub fn destinations(&self) -> &[Place] {
+        &self.destinations
+    }
 }
 
 impl fmt::Display for Place {

@@ -195,7 +195,7 @@ impl<'a> Steps<'a> {
     /// Has `template` do `task` among `team`, which lists this rank and `task.size() - 1` others.
     ///
     /// `block` gives the chunks that make up each of the task's blocks, perhaps none. The template's
-    /// steps all join the present stage, and leave the first 32 spares alone.
+    /// steps all join the present stage, and its spares are numbered 32 higher, so it may use 224.
     pub fn delegate<C: AsRef<[usize]>>(
         &mut self,
         template: &dyn Template,

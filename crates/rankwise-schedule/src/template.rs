@@ -83,7 +83,7 @@ impl<'a> Task<'a> {
     }
 
     /// Whether `rank`'s input has `block`.
-    pub fn provides(&self, rank: usize, block: usize) -> bool {
+    pub(crate) fn provides(&self, rank: usize, block: usize) -> bool {
         match self.collective {
             Broadcast | Scatter => rank == self.root,
             AllGather | Gather => rank == block,
@@ -93,7 +93,7 @@ impl<'a> Task<'a> {
     }
 
     /// The blocks of `rank`'s output, in order.
-    pub fn wanted_by(&self, rank: usize) -> StepBy<Range<usize>> {
+    pub(crate) fn wanted_by(&self, rank: usize) -> StepBy<Range<usize>> {
         let all = 0..self.collective.blocks(self.size);
         match self.collective {
             Reduce | Gather if rank != self.root => (0..0).step_by(1),

@@ -8,6 +8,7 @@ use crate::{nhr, powers_below, tree};
 ///
 /// A phase costs Lα + fnβ, as with [`Nhr`](crate::Nhr), but an all-gather's messages are runs of
 /// neighbouring chunks. An all-to-all costs Lα + Lnβ/2, and wins for small blocks among many ranks.
+#[derive(Clone, Copy, Debug, Default)]
 pub struct Bruck;
 
 impl Template for Bruck {

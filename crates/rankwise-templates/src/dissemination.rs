@@ -6,6 +6,7 @@ use crate::powers_below;
 /// A barrier in which each round doubles the ranks that one has heard of.
 ///
 /// It costs Lα for any p, half of what a tree does. It wins where ranks have cores of their own.
+#[derive(Clone, Copy, Debug, Default)]
 pub struct Dissemination;
 
 impl Template for Dissemination {

@@ -11,6 +11,7 @@ use crate::{powers_below, tree};
 ///
 /// It costs L(α + nβ), and two messages more where p is no power of two. It wins for small
 /// all-reduces and scans among many ranks.
+#[derive(Clone, Copy, Debug, Default)]
 pub struct RecursiveDoubling;
 
 impl Template for RecursiveDoubling {
@@ -45,6 +46,7 @@ impl Template for RecursiveDoubling {
 /// A phase costs α log₂ p + fnβ, with each message in one piece. Where p is no power of two, the
 /// spare ranks first fold their whole vectors onto neighbours, for α + nβ more. It wins between
 /// hosts whose number is a power of two.
+#[derive(Clone, Copy, Debug, Default)]
 pub struct HalvingDoubling;
 
 impl Template for HalvingDoubling {

@@ -5,8 +5,8 @@
 //! all-reduce is one of each.
 //!
 //! ```
-//! use rankwise_schedule::{Collective, Steps, Task};
 //! use rankwise_templates::Ring;
+//! use rankwise_templates::schedule::{Collective, Steps, Task};
 //!
 //! let steps = Steps::of(&Ring, Task::flat(Collective::ReduceScatter, 3), 0)?;
 //! let lines: Vec<String> = steps.list().iter().map(ToString::to_string).collect();
@@ -19,7 +19,7 @@
 //!         "chunk 0: rank 2 + local -> local",
 //!     ]
 //! );
-//! # Ok::<(), rankwise_schedule::Flaw>(())
+//! # Ok::<(), rankwise_templates::schedule::Flaw>(())
 //! ```
 #![forbid(unsafe_code)]
 
@@ -44,6 +44,7 @@ pub use doubling::{HalvingDoubling, RecursiveDoubling};
 pub use mesh::{Mesh, MeshOneShot};
 pub use nhr::Nhr;
 pub use pairwise::Pairwise;
+pub use rankwise_schedule as schedule;
 use rankwise_schedule::Template;
 pub use ring::{DoubleRing, Ring};
 pub use star::Star;

@@ -9,6 +9,7 @@ use crate::star;
 ///
 /// A phase or an all-to-all costs α + fnβ where all links work at once, so an all-reduce takes two
 /// shots. It wins inside a host for all but small data.
+#[derive(Clone, Copy, Debug, Default)]
 pub struct Mesh;
 
 impl Template for Mesh {
@@ -66,6 +67,7 @@ pub(crate) fn reduce_in_rank_order(s: &mut Steps, chunk: usize, ranks: usize) {
 ///
 /// It costs α + (p − 1)nβ: one hop, but p times the work. It wins for small data inside a host, and
 /// between two ranks.
+#[derive(Clone, Copy, Debug, Default)]
 pub struct MeshOneShot;
 
 impl Template for MeshOneShot {

@@ -9,6 +9,7 @@ use crate::{powers_below, tree};
 ///
 /// A phase costs Lα + fnβ for any p, with no step to fold in odd ranks, and the largest messages go
 /// to the nearest neighbours. It wins between many hosts, for all but small data.
+#[derive(Clone, Copy, Debug, Default)]
 pub struct Nhr;
 
 impl Template for Nhr {

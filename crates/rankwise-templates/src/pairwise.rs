@@ -4,6 +4,7 @@ use rankwise_schedule::{Collective, Outline, Steps, Task, Template};
 ///
 /// It costs (p − 1)α + fnβ. It wins for large blocks over a network that would choke if all ranks
 /// sent everything at once.
+#[derive(Clone, Copy, Debug, Default)]
 pub struct Pairwise;
 
 impl Template for Pairwise {

@@ -10,6 +10,7 @@ use crate::star;
 /// A phase costs (p − 1)α + fnβ, which is the fewest bytes possible. A rooted call or a scan is a
 /// chain, down which the tiles follow one another, for (p − 1)α + nβ. It wins for large data among
 /// few ranks, and wherever only neighbours have good links.
+#[derive(Clone, Copy, Debug, Default)]
 pub struct Ring;
 
 impl Template for Ring {
@@ -39,6 +40,7 @@ impl Template for Ring {
 ///
 /// A phase costs (p − 1)α + fnβ/2 where a rank's links to its two neighbours are separate and
 /// duplex, which is when it wins. Through one shared link it is no faster than a ring.
+#[derive(Clone, Copy, Debug, Default)]
 pub struct DoubleRing;
 
 impl Template for DoubleRing {

@@ -7,6 +7,7 @@ use crate::mesh;
 ///
 /// It costs α + (p − 1)nβ at the root, and has the fewest messages of all. It wins for gather and
 /// scatter, among few ranks, and where ranks outnumber cores, so that total work counts.
+#[derive(Clone, Copy, Debug, Default)]
 pub struct Star;
 
 impl Template for Star {

@@ -8,6 +8,7 @@ use crate::{powers_below, star};
 ///
 /// A reduce or a broadcast costs L(α + nβ), and a gather or a scatter Lα + fnβ. It wins for small
 /// rooted calls among many ranks.
+#[derive(Clone, Copy, Debug, Default)]
 pub struct Tree;
 
 impl Template for Tree {

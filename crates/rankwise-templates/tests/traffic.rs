@@ -19,9 +19,9 @@ fn crossings(template: &dyn Template, task: Task) -> Vec<Message> {
     let mut messages = Vec::new();
     for from in 0..task.size() {
         for step in Steps::of(template, task, from).unwrap().list() {
-            let peers = step.destinations.iter().filter_map(|place| place.peer());
+            let peers = step.destinations().iter().filter_map(|place| place.peer());
             let remote = peers.filter(|&to| topology.host_of(to) != topology.host_of(from));
-            messages.extend(remote.map(|to| Message { from, to, chunks: step.chunks.to_vec() }));
+            messages.extend(remote.map(|to| Message { from, to, chunks: step.chunks().to_vec() }));
         }
     }
     messages

@@ -1,9 +1,7 @@
-use serde::{Deserialize, Serialize};
-
 use crate::Level;
 
 /// What a message costs on one kind of link. A gigabyte a second is a byte a nanosecond.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct LinkCost {
     /// From the sender's last instruction to the receiver's first.
@@ -26,7 +24,7 @@ impl LinkCost {
 }
 
 /// The costs of each level's links, by which templates are priced.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Costs {
     /// Between ranks of one host.

@@ -15,8 +15,10 @@ pub struct Envelope(pub [u64; 3]);
 
 /// Room for one outgoing message, lent by the channel.
 #[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
 pub struct Slot {
-    /// Where to write the message. Valid until it is posted.
+    /// Where to write the message. Valid until it is posted, another length is reserved or the lane
+    /// is dropped.
     pub ptr: *mut u8,
     /// Whether non-temporal stores would reach the peer sooner.
     pub streaming: bool,
@@ -24,6 +26,7 @@ pub struct Slot {
 
 /// The oldest message that has not been released.
 #[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
 pub struct Message {
     /// What the sender wrote on it.
     pub envelope: Envelope,
@@ -39,8 +42,12 @@ pub struct Message {
 /// No method blocks: `None` and `false` mean "ask again". A message is at most
 /// [`slot_size`](crate::Options::slot_size) bytes, and a channel has room for at least two. When its
 /// lane is dropped, the peer gets what was flushed and then [`Lost`](crate::Error::Lost).
-pub trait Channel: Send {
-    /// Finds room for a message of `len` bytes. Asking again before sending gives the same room.
+///
+/// # Panics
+/// Sending follows `reserve`, and reading and releasing follow `peek`. A message is released only once
+/// its bytes are there: in its `payload`, from `fetch` or by `read_into`.
+pub trait Channel: Send + sealed::Sealed {
+    /// Finds room for a message of `len` bytes. Asking again for as many gives the same room.
     fn reserve(&mut self, len: usize) -> Result<Option<Slot>>;
 
     /// Sends what was written to the reserved slot.
@@ -81,6 +88,10 @@ pub trait Channel: Send {
 
     /// Takes back all memory that the channel was given, and tells the peer to expect no more.
     fn cancel(&mut self);
+}
+
+pub(crate) mod sealed {
+    pub trait Sealed {}
 }
 
 pub(crate) const MOST_WATCHED: usize = 5;

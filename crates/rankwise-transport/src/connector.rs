@@ -26,7 +26,7 @@ pub trait Connector: Send + Sync {
 #[non_exhaustive]
 pub enum Route {
     /// Rings in shared memory.
-    SharedMemory,
+    Shm,
     /// A TCP connection, or RDMA that is set up over one.
     Network,
 }
@@ -79,7 +79,7 @@ impl InProcess {
             return Ok(None);
         }
         let [near, far] = match (self.exchange.route)(lower, higher) {
-            Route::SharedMemory => Socket::local_pair()?,
+            Route::Shm => Socket::local_pair()?,
             Route::Network => Socket::loopback_pair()?,
         };
         ends.met.insert((lower, higher));

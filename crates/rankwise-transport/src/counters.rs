@@ -15,6 +15,7 @@ use crate::Endpoint;
 
 /// What carries a link.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Medium {
     /// Shared memory.
     Shm,
@@ -101,7 +102,7 @@ impl Meter {
 impl Drop for Meter {
     fn drop(&mut self) {
         // In a forked child, the lock may be held by a thread of the parent's.
-        if !self.meters.birthplace.is_parent()
+        if !self.meters.birthplace.is_inherited()
             && let Some(Account { closed, open }) = self.meters.links.lock().get_mut(&self.peer)
         {
             self.dials.add_to(closed);

@@ -80,7 +80,7 @@ impl Options {
     /// far more than it does a ring, so slots are larger where there are few.
     pub fn for_tcp_peers(peers: usize) -> Self {
         let options = Self::default();
-        let share = ((2 << 20) / peers.max(2)).max(options.slot_size);
+        let share = ((1 << 20) / peers.max(2)).max(options.slot_size);
         Self { slot_size: 1 << share.ilog2(), ..options }
     }
 }

@@ -40,6 +40,7 @@ pub enum Error {
     },
     /// The system refused an operation on a link.
     #[error("the link to rank {peer} failed: {cause}")]
+    #[non_exhaustive]
     Link {
         /// The peer.
         peer: usize,
@@ -56,6 +57,7 @@ pub enum Error {
     },
     /// A message doesn't fit in a slot.
     #[error("a message of {len} bytes is over the limit of {limit}")]
+    #[non_exhaustive]
     TooLong {
         /// Its length.
         len: usize,
@@ -64,6 +66,7 @@ pub enum Error {
     },
     /// A completion or an event says that a queue pair has stopped working.
     #[error("RDMA with rank {peer} failed on {cause}")]
+    #[non_exhaustive]
     Rdma {
         /// The peer.
         peer: usize,
@@ -80,6 +83,7 @@ pub enum Error {
         need.div_ceil(1024),
         limit / 1024
     )]
+    #[non_exhaustive]
     LockedMemory {
         /// The bytes that were to be pinned.
         need: u64,
@@ -88,6 +92,7 @@ pub enum Error {
     },
     /// An access doesn't lie within its region.
     #[error("{len} elements from offset {offset} don't lie within a region of {limit}")]
+    #[non_exhaustive]
     OutOfBounds {
         /// Its first element.
         offset: usize,
@@ -98,6 +103,7 @@ pub enum Error {
     },
     /// A region's owner doesn't allow this kind of access.
     #[error("rank {peer} has opened the region to {granted}, and not to {wanted}")]
+    #[non_exhaustive]
     Forbidden {
         /// The owner.
         peer: usize,
@@ -108,18 +114,28 @@ pub enum Error {
     },
     /// A descriptor is not one that its supposed owner made.
     #[error("the descriptor was not exported by rank {peer}")]
+    #[non_exhaustive]
     ForeignDescriptor {
         /// The supposed owner.
         peer: usize,
     },
     /// A descriptor has outlived its region.
     #[error("the descriptor is stale: rank {peer} has dropped its region")]
+    #[non_exhaustive]
     StaleDescriptor {
         /// The owner.
         peer: usize,
     },
+    /// Two lanes of one endpoint have the same number.
+    #[error("another lane of the same number has a channel to rank {peer}")]
+    #[non_exhaustive]
+    LaneInUse {
+        /// The peer that both were opened to.
+        peer: usize,
+    },
     /// A lane's number is out of range.
     #[error("there is no lane {id}; this endpoint's are below {limit}")]
+    #[non_exhaustive]
     NoSuchLane {
         /// The number.
         id: u32,

@@ -12,7 +12,7 @@ use crate::metered::Metered;
 use crate::wait::Patience;
 use crate::{Abort, Channel, Endpoint, Envelope, Error, Message, Progress, Result};
 
-/// Names one of a lane's open channels.
+/// Names one of a lane's open channels. Another lane would panic on it, or take it for its own.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Port(usize);
 
@@ -64,7 +64,7 @@ impl Lane {
 
     /// The cell that ends this lane's waits.
     #[inline]
-    pub fn abort(&self) -> &Abort {
+    pub fn abort_cell(&self) -> &Abort {
         &self.abort
     }
 
@@ -243,7 +243,7 @@ impl Lane {
                 opening.watch(&mut self.sleeper);
             }
         }
-        if !self.patience.is_endless() {
+        if !self.patience.serves {
             self.abort.show_awaited(self.id, self.each_awaited());
         }
         let slept = self.sleeper.sleep(limit);

@@ -8,7 +8,7 @@
 //! use rankwise_transport::{Abort, Endpoint, Envelope, InProcess, Options, Route};
 //!
 //! let mut lanes = Vec::new();
-//! for connector in InProcess::connectors(2, |_, _| Route::SharedMemory) {
+//! for connector in InProcess::connectors(2, |_, _| Route::Shm) {
 //!     lanes.push(Endpoint::new(connector, Options::default())?.lane(0, Abort::new()?)?);
 //! }
 //! let (mut second, mut first) = (lanes.remove(1), lanes.remove(0));
@@ -44,6 +44,7 @@ mod tcp;
 mod wait;
 
 pub use abort::Abort;
+pub use bytemuck::Pod;
 pub use channel::{Channel, Envelope, LEAST_LOAN, Message, Slot};
 pub use connector::{Connector, InProcess, Route};
 pub use context::Context;

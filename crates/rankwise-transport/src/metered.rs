@@ -54,6 +54,8 @@ impl Metered {
     }
 }
 
+impl crate::channel::sealed::Sealed for Metered {}
+
 impl Channel for Metered {
     #[inline]
     fn reserve(&mut self, len: usize) -> Result<Option<Slot>> {

@@ -30,37 +30,41 @@ pub enum Progress<T = ()> {
 pub(crate) struct Patience {
     spins: u32,
     limit: Duration,
+    /// Its lane only serves, and so holds no one up and never times out.
+    pub(crate) serves: bool,
 }
 
 impl Patience {
     pub(crate) fn of(options: &Options) -> Self {
-        Self { spins: if options.crowded { 0 } else { SPINS }, limit: options.timeout }
-    }
-
-    /// Whether its lane only serves, and so holds no one up.
-    pub(crate) fn is_endless(&self) -> bool {
-        self.limit == Duration::MAX
+        let spins = if options.crowded { 0 } else { SPINS };
+        Self { spins, limit: options.timeout, serves: false }
     }
 }
 
 impl Lane {
     /// Suits the lane to a thread that serves: it leaves the core to others, and never times out.
     pub(crate) fn wait_in_background(&mut self) {
-        self.patience = Patience { spins: 0, limit: Duration::MAX };
+        (self.patience.spins, self.patience.serves) = (0, true);
+    }
+
+    /// Says whether its waits are those of a thread that serves. Those have no time limit, aren't
+    /// shown as [awaited](crate::Abort::awaited), and don't run [`Options::while_waiting`].
+    pub fn set_serving(&mut self, serves: bool) {
+        self.patience.serves = serves;
     }
 
     /// How long [`drive`](Self::drive) may be stuck.
-    pub fn time_limit(&self) -> Duration {
+    pub fn timeout(&self) -> Duration {
         self.patience.limit
     }
 
     /// Sets how long [`drive`](Self::drive) may be stuck, in place of the endpoint's time limit.
-    pub fn set_time_limit(&mut self, limit: Duration) {
+    pub fn set_timeout(&mut self, limit: Duration) {
         self.patience.limit = limit;
     }
 
     /// Repeats `attempt` until it is done, it fails, the lane is aborted, or it has been stuck for
-    /// the endpoint's time limit.
+    /// the lane's time limit.
     ///
     /// A wait that ends while spinning makes no system call and doesn't read the clock.
     #[inline(always)]
@@ -68,7 +72,7 @@ impl Lane {
         &mut self,
         mut attempt: impl FnMut(&mut Self) -> std::result::Result<Progress<T>, E>,
     ) -> std::result::Result<T, E> {
-        self.abort().check()?;
+        self.abort_cell().check()?;
         let mut idle = 0;
         loop {
             let mut progress = attempt(self)?;
@@ -95,7 +99,7 @@ impl Lane {
         let mut since = None;
         let since = loop {
             for _ in 0..YIELDS_PER_READING {
-                self.abort().check()?;
+                self.abort_cell().check()?;
                 thread::yield_now();
                 match attempt(self)? {
                     Progress::Stuck => {}
@@ -122,11 +126,11 @@ impl Lane {
     }
 
     fn sleep_within_limit(&mut self, since: Instant) -> Result<()> {
-        self.abort().check()?;
-        let after = self.patience.limit;
+        self.abort_cell().check()?;
+        let after = if self.patience.serves { Duration::MAX } else { self.patience.limit };
         match after.checked_sub(since.elapsed()) {
             Some(left) => match self.endpoint().options().while_waiting {
-                Some(attend) if !self.patience.is_endless() => {
+                Some(attend) if !self.patience.serves => {
                     self.sleep(left.min(ATTENDING)).map(|()| attend())
                 }
                 _ => self.sleep(left),

@@ -29,30 +29,44 @@ pub struct Arguments {
     pub(crate) element_size: Option<usize>,
 }
 
+// All is inlined and made in place: copying these just after writing them would stall the processor
+// for a third of a small call.
 impl Arguments {
+    #[inline(always)]
     pub(crate) fn of(collective: Collective) -> Self {
         Self { collective, reduction: None, root: 0, counts: None, element_size: None }
     }
 
     /// A call that takes no operator, on elements of so many bytes.
+    #[inline(always)]
     pub fn moving(collective: Collective, element_size: usize) -> Self {
-        Self { element_size: Some(element_size), ..Self::of(collective) }
+        Self {
+            collective,
+            reduction: None,
+            root: 0,
+            counts: None,
+            element_size: Some(element_size),
+        }
     }
 
     /// A call that takes an operator.
+    #[inline(always)]
     pub fn reducing(collective: Collective, data_type: DataType, op: Op) -> Self {
         Self::reducing_by(collective, Reduction::BuiltIn(data_type, op))
     }
 
     /// A call that takes an operator, which may be the program's own.
+    #[inline(always)]
     pub fn reducing_by(collective: Collective, reduction: Reduction) -> Self {
         let element_size = Some(reduction.element_size());
-        Self { reduction: Some(reduction), element_size, ..Self::of(collective) }
+        Self { collective, reduction: Some(reduction), root: 0, counts: None, element_size }
     }
 
     /// Sets the root, which is otherwise rank 0.
-    pub fn with_root(self, root: usize) -> Self {
-        Self { root, ..self }
+    #[inline(always)]
+    pub fn with_root(mut self, root: usize) -> Self {
+        self.root = root;
+        self
     }
 
     /// Gives each rank's block its own number of elements, as the `_v` calls do.
@@ -65,7 +79,7 @@ impl Arguments {
         Self { counts: Some([send_counts, receive_counts]), ..self }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn call<'a, T: Pod>(
         &'a self,
         buffers: Buffers<'a, T>,
@@ -86,6 +100,7 @@ impl Arguments {
 
 impl Communicator {
     /// Makes the call that `arguments` describe. Without an `input` it works in place.
+    #[inline(always)]
     pub fn run(
         &self,
         arguments: &Arguments,
@@ -99,6 +114,7 @@ impl Communicator {
     }
 }
 
+#[inline]
 pub(crate) fn buffers<'a>(input: Option<&'a [u8]>, output: &'a mut [u8]) -> Buffers<'a, u8> {
     match input {
         Some(input) => Buffers::Apart(input, output),

@@ -78,7 +78,7 @@ impl Communicator {
         endpoint: Endpoint,
         enter: impl FnOnce(Arc<dyn Subject>) -> Watch,
     ) -> std::result::Result<Self, CallError> {
-        Self::over(rank, endpoint, self.selector.among(ranks), self.shares_memory, enter)
+        Self::over(rank, endpoint, self.selector.among(ranks)?, self.shares_memory, enter)
     }
 
     fn over(
@@ -93,7 +93,7 @@ impl Communicator {
         let executor = Executor::new(rank, lane(COLLECTIVE_LANE)?, selector.clone())?;
         #[cfg(feature = "cuda")]
         let executor = executor.allowing_devices(DEVICE_LANE, shares_memory);
-        let mailroom = Mailroom::new(rank, size, lane(MESSAGE_LANE)?);
+        let mailroom = Mailroom::new(rank, size, lane(MESSAGE_LANE)?)?;
         let (health, watch) = Health::start(rank, executor.board().clone(), abort, enter);
         let witness = health.clone();
         let mailroom =
@@ -141,12 +141,14 @@ impl Communicator {
     }
 
     /// Gives this rank's later collectives a time limit of their own, in place of
-    /// [`Config::timeout`]. It waits for those under way. Calls on a GPU keep the limit of their first.
+    /// [`Config::timeout`]. It waits for those under way. Calls on a GPU keep the limit of their
+    /// first, and messages and subgroups that of the settings.
     pub fn set_timeout(&self, timeout: Duration) -> Result<()> {
-        self.health.check_process().map(|()| self.queue.turn().set_time_limit(timeout))
+        self.health.check_process().map(|()| self.queue.turn().set_timeout(timeout))
     }
 
     /// Whether no collective is running or queued at this moment, so that a call would begin at once.
+    #[doc(hidden)]
     pub fn is_idle(&self) -> bool {
         self.health.check_process().is_err() || self.queue.is_idle()
     }
@@ -213,7 +215,7 @@ impl Communicator {
         Ok(one_sided.insert(Arc::new(started)).clone())
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn call(&self, mut call: Call) -> Result<()> {
         self.health.check_process()?;
         let outcome = self.queue.turn().run(&mut call);

@@ -33,7 +33,7 @@ impl Transport {
 }
 
 /// The settings of a communicator. Each field is also the variable `RANKWISE_` and its name in
-/// capitals; [`Setting::ALL`](crate::Setting::ALL) is the table.
+/// capitals; `docs/settings.md` has the table.
 ///
 /// The default is a group of one.
 #[derive(Clone, Debug)]
@@ -94,7 +94,7 @@ pub struct Config {
     /// How long a rank may answer no heartbeat before it is lost.
     pub heartbeat_timeout: Duration,
     /// How much the front ends log. The library itself only emits `tracing` events.
-    pub log: tracing::Level,
+    pub log: crate::LogLevel,
     /// Where the ranks write a timeline of their calls, for Perfetto. All or none must have one.
     pub trace: Option<PathBuf>,
     templates: Vec<Arc<dyn Template>>,
@@ -162,7 +162,7 @@ impl Default for Config {
             timeout: Duration::from_secs(1800),
             warn_after: Duration::from_secs(60),
             heartbeat_timeout: Duration::from_secs(30),
-            log: tracing::Level::WARN,
+            log: crate::LogLevel::WARN,
             trace: None,
             templates: rankwise_templates::built_in(),
             launcher: None,

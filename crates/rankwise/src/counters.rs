@@ -39,8 +39,8 @@ impl Communicator {
             let LinkCounters { medium, sent, received, .. } = self.endpoint().counters(peer)?;
             let transport = match medium {
                 Medium::Shm => Transport::Shm,
-                Medium::Tcp => Transport::Tcp,
                 Medium::Rdma => Transport::Rdma,
+                _ => Transport::Tcp,
             };
             Some(Counters { peer, transport, sent, received })
         };

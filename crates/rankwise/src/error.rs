@@ -1,4 +1,4 @@
-use crate::{CallError, Collective, Fault, Signature, TransportError};
+use crate::{CallError, ClusterError, Collective, Fault, Signature, TransportError};
 
 /// The result of anything in this crate.
 pub type Result<T> = std::result::Result<T, Error>;
@@ -9,6 +9,7 @@ pub type Result<T> = std::result::Result<T, Error>;
 pub enum Error {
     /// A setting is malformed, or doesn't fit the others.
     #[error("RANKWISE_{name}: {problem}")]
+    #[non_exhaustive]
     Setting {
         /// The variable's name without its prefix, which is the field's name in capitals.
         name: &'static str,
@@ -16,18 +17,24 @@ pub enum Error {
         problem: String,
     },
     /// The variables of the launcher that started this process are malformed.
-    #[error(transparent)]
-    Launcher(rankwise_cluster::Error),
+    #[error("{cause}")]
+    #[non_exhaustive]
+    Launcher {
+        /// What is wrong.
+        cause: ClusterError,
+    },
     /// This rank could not join its job.
     #[error("rank {rank} could not start: {cause}")]
+    #[non_exhaustive]
     Start {
         /// This rank.
         rank: usize,
         /// Why not.
-        cause: rankwise_cluster::Error,
+        cause: ClusterError,
     },
     /// The system refused memory or descriptors.
     #[error("rank {rank} {cause}")]
+    #[non_exhaustive]
     Resource {
         /// This rank.
         rank: usize,
@@ -54,22 +61,25 @@ pub enum Error {
     },
     /// This rank is not among the survivors that go on.
     #[error("rank {rank} could not shrink: {cause}")]
+    #[non_exhaustive]
     Excluded {
         /// This rank.
         rank: usize,
         /// Why not.
-        cause: rankwise_cluster::Error,
+        cause: ClusterError,
     },
     /// This process is a forked child of the rank, and has done the rank no harm.
     #[error(
         "a forked child of rank {rank} used its communicator; only the process that made one may"
     )]
+    #[non_exhaustive]
     Forked {
         /// The rank.
         rank: usize,
     },
     /// A collective call was refused before anything was sent. The communicator is still of use.
     #[error("{collective} failed on rank {rank}: {cause}")]
+    #[non_exhaustive]
     Call {
         /// This rank.
         rank: usize,
@@ -80,6 +90,7 @@ pub enum Error {
     },
     /// A send, a receive or a probe failed, and the communicator has no fault.
     #[error("a message failed on rank {rank}: {cause}")]
+    #[non_exhaustive]
     Message {
         /// This rank.
         rank: usize,
@@ -88,6 +99,7 @@ pub enum Error {
     },
     /// A subgroup could not be made.
     #[error("rank {rank} could not make a subgroup: {cause}")]
+    #[non_exhaustive]
     Subgroup {
         /// This rank.
         rank: usize,
@@ -96,6 +108,7 @@ pub enum Error {
     },
     /// A [`Window`](crate::Window) could not be made, or an access to one failed.
     #[error("a window failed on rank {rank}: {cause}")]
+    #[non_exhaustive]
     Window {
         /// This rank.
         rank: usize,

@@ -2,7 +2,7 @@
 
 use std::sync::{Arc, OnceLock, Weak};
 
-use rankwise_cluster::{Call, Clue, Subject, Watch};
+use rankwise_cluster::{CallWords, Clue, Subject, Watch};
 use rankwise_executor::Board;
 use rankwise_platform::Birthplace;
 use rankwise_transport::Abort;
@@ -24,7 +24,7 @@ pub(crate) struct Health {
 }
 
 impl Subject for Health {
-    fn calls(&self) -> Vec<Call> {
+    fn calls(&self) -> Vec<CallWords> {
         self.board.recent().into_iter().map(Signature::to_words).collect()
     }
 
@@ -32,7 +32,7 @@ impl Subject for Health {
         self.board.completed()
     }
 
-    fn describe(&self, call: Call) -> String {
+    fn describe(&self, call: CallWords) -> String {
         Signature::from_words(call).to_string()
     }
 
@@ -75,7 +75,7 @@ impl Health {
     /// It comes before any lock is taken, since a thread of the parent's may have held that.
     #[inline]
     pub(crate) fn check_process(&self) -> Result<()> {
-        if self.birthplace.is_parent() { Err(Error::Forked { rank: self.rank }) } else { Ok(()) }
+        if self.birthplace.is_inherited() { Err(Error::Forked { rank: self.rank }) } else { Ok(()) }
     }
 
     /// The error of a collective call. Unless it was refused before it began, all ranks are told.
@@ -141,7 +141,7 @@ impl Health {
         let rank = watch.ranks()[self.rank];
         let fault =
             match cause {
-                CallError::Mismatch { peer, ours, theirs } => {
+                CallError::Mismatch { peer, ours, theirs, .. } => {
                     let (peer, number) = (watch.ranks()[*peer], theirs.number());
                     // The message may be left from an earlier call, in which this rank expected none.
                     let earlier = self.board.recent().into_iter().find(|it| it.number() == number);

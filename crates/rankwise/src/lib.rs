@@ -28,6 +28,7 @@ mod health;
 mod messages;
 mod network;
 mod operation;
+mod parking;
 mod request;
 mod settings;
 mod setup;
@@ -51,20 +52,30 @@ pub use diagnosis::Finding;
 pub use error::{Error, Result};
 pub use messages::{Matched, Message};
 pub use operation::Operation;
-pub use rankwise_cluster::{Address, Fault, GroupStatus, JobId, Loss, RankStatus, Secret, Store};
+#[doc(hidden)]
+pub use parking::park_until;
+pub use rankwise_cluster::{
+    Address, AddressError, Error as ClusterError, Fault, GroupStatus, JobId, JobIdError, Loss,
+    RankStatus, Secret, Store,
+};
 pub use rankwise_executor::{Candidate, Error as CallError, Query, Selector, Signature, Status};
 #[cfg(feature = "cuda")]
 pub use rankwise_gpu as gpu;
 pub use rankwise_reduce::{
-    DataType, Element, F8E4M3, F8E5M2, Op, Operator, Reduction, UserOp, bf16, f16,
+    Combiner, DataType, Element, F8E4M3, F8E5M2, Op, Operator, Reduction, Unsupported, UserOp,
+    bf16, f16,
 };
 pub use rankwise_schedule::{self as schedule, Collective};
+pub use rankwise_templates as templates;
 pub use rankwise_topology::{self as topology, Topology};
 pub use rankwise_transport::{
-    Error as TransportError, Nic, RdmaCounters, Rights, SharedBuffer, Traffic, Transfer,
+    Error as TransportError, Nic, RdmaCounters, RdmaOptions, Rights, SharedBuffer, Traffic,
+    Transfer,
 };
 pub use request::{Failed, Request};
+#[doc(hidden)]
 pub use settings::Setting;
 pub use survivors::Shrunk;
 pub use threads::{spawn, spawn_with};
+pub use tracing::Level as LogLevel;
 pub use window::Window;

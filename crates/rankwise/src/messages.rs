@@ -5,7 +5,7 @@ use rankwise_executor::{Claimed, Filter, Letter, Mailroom};
 
 use crate::{CallError, Communicator, Pod, Result, Status};
 
-/// A send or a receive, for a [batch](Communicator::batch) or a [transfer](Communicator::transfer).
+/// A send or a receive, for a [batch](Communicator::batch) or to [post](Communicator::post).
 #[derive(Debug)]
 pub struct Message<'a>(Letter<'a>);
 
@@ -68,7 +68,7 @@ impl Communicator {
     /// A small message is copied, and the call returns at once. A large one waits for its receive,
     /// and so does any once the receiver holds its fill of unexpected ones.
     pub fn send<T: Pod>(&self, buffer: &[T], destination: usize, tag: u32) -> Result<()> {
-        self.transfer(Message::send(buffer, destination, tag)).map(drop)
+        self.post(Message::send(buffer, destination, tag)).map(drop)
     }
 
     /// Receives a message into the start of `buffer`. `None` stands for any source or any tag.
@@ -80,18 +80,19 @@ impl Communicator {
         source: impl Into<Option<usize>>,
         tag: impl Into<Option<u32>>,
     ) -> Result<Status> {
-        self.transfer(Message::receive(buffer, source, tag))
+        self.post(Message::receive(buffer, source, tag))
     }
 
-    /// Sends or receives as `message` says.
+    /// Sends or receives as `message` says, and waits as [`send`](Self::send) and
+    /// [`receive`](Self::receive) do.
     #[inline]
-    pub fn transfer(&self, message: Message) -> Result<Status> {
-        self.post(message.0)
+    pub fn post(&self, message: Message) -> Result<Status> {
+        self.post_letter(message.0)
     }
 
     /// Sends and receives at once, with one tag, so that neither can block the other. It is a
     /// [`batch`](Self::batch) of the two.
-    pub fn send_receive<T: Pod>(
+    pub fn send_recv<T: Pod>(
         &self,
         input: &[T],
         destination: usize,
@@ -170,7 +171,7 @@ impl Communicator {
     }
 
     #[inline]
-    pub(crate) fn post(&self, letter: Letter) -> Result<Status> {
+    pub(crate) fn post_letter(&self, letter: Letter) -> Result<Status> {
         self.by_mail(|mailroom| match &self.trace {
             None => mailroom.transfer(letter),
             Some(trace) => trace.transfer(mailroom, letter),

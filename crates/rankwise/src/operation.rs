@@ -109,7 +109,16 @@ impl<B> Operation<B> {
     pub fn and<C>(self, next: Operation<C>) -> Operation<(Self, Operation<C>)> {
         let bind: Bind<(Self, Operation<C>)> =
             |(a, b), _, calls| a.bind(calls).and_then(|()| b.bind(calls));
-        Operation::new((self, next), Kind::Collectives(Arguments::of(Collective::Barrier), bind))
+        let arguments = Arguments::of(self.first_collective());
+        Operation::new((self, next), Kind::Collectives(arguments, bind))
+    }
+
+    /// What its errors call it.
+    pub(crate) fn first_collective(&self) -> Collective {
+        match &self.kind {
+            Kind::Collectives(arguments, _) => arguments.collective,
+            Kind::Message(..) => Collective::Barrier,
+        }
     }
 
     pub(crate) fn bind<'a>(&'a mut self, calls: &mut Vec<Call<'a>>) -> Bound {
@@ -124,7 +133,14 @@ impl<B> Operation<B> {
 
     pub(crate) fn letter(&mut self) -> Option<Letter<'_>> {
         let Kind::Message(address, letter) = self.kind else { return None };
-        Some(letter(&mut self.buffers, address))
+        let mut letter = letter(&mut self.buffers, address);
+        if address.is_synchronous {
+            letter.make_synchronous();
+        }
+        if address.drops_excess {
+            letter.drop_excess();
+        }
+        Some(letter)
     }
 }
 
@@ -136,7 +152,8 @@ impl<B> Operation<Vec<Operation<B>>> {
     pub fn group(collectives: Vec<Operation<B>>) -> Self {
         let bind: Bind<Vec<Operation<B>>> =
             |all, _, calls| all.iter_mut().try_for_each(|it| it.bind(calls));
-        Self::new(collectives, Kind::Collectives(Arguments::of(Collective::Barrier), bind))
+        let first = collectives.first().map_or(Collective::Barrier, Operation::first_collective);
+        Self::new(collectives, Kind::Collectives(Arguments::of(first), bind))
     }
 }
 
@@ -161,9 +178,12 @@ impl<T: Pod, B: Deref<Target = [T]>> Operation<B> {
     /// [`Communicator::send`](crate::Communicator::send) as an operation.
     pub fn send(buffer: B, destination: usize, tag: u32) -> Self {
         let letter: for<'a> fn(&'a mut B, Address) -> Letter<'a> =
-            |buffer, Address { peer, tag, is_synchronous, .. }| {
-                let (to, tag) = (peer.unwrap_or_default(), tag.unwrap_or_default().into());
-                Letter::Send { to, tag, bytes: cast_slice(buffer), is_synchronous }
+            |buffer, Address { peer, tag, .. }| {
+                Letter::send(
+                    cast_slice(buffer),
+                    peer.unwrap_or_default(),
+                    tag.unwrap_or_default().into(),
+                )
             };
         Self::new(
             buffer,
@@ -217,10 +237,8 @@ impl<T: Pod, B: DerefMut<Target = [T]>> Operation<B> {
         tag: impl Into<Option<u32>>,
     ) -> Self {
         let letter: for<'a> fn(&'a mut B, Address) -> Letter<'a> =
-            |buffer, Address { peer, tag, drops_excess, .. }| Letter::Receive {
-                filter: filter(peer, tag),
-                bytes: cast_slice_mut(buffer),
-                drops_excess,
+            |buffer, Address { peer, tag, .. }| {
+                Letter::receive(cast_slice_mut(buffer), filter(peer, tag))
             };
         Self::new(
             buffer,

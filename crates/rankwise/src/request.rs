@@ -5,8 +5,7 @@ use std::ops::ControlFlow::{self, Break, Continue};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::pin::Pin;
 use std::sync::{Arc, Weak};
-use std::task::{Context, Poll, Wake, Waker};
-use std::thread::{self, Thread};
+use std::task::{Context, Poll, Waker};
 use std::time::Duration;
 
 use parking_lot::Mutex;
@@ -15,10 +14,9 @@ use rankwise_platform::Birthplace;
 
 use crate::health::Health;
 use crate::operation::Kind;
+use crate::parking::park_until;
 use crate::trace::Stopwatch;
-use crate::{
-    CallError, Collective, Communicator, Error, Operation, Result, Status, TransportError,
-};
+use crate::{CallError, Communicator, Error, Operation, Result, Status, TransportError};
 
 /// An [`Operation`] that is under way. It advances in the background until it is over.
 ///
@@ -36,6 +34,7 @@ pub struct Request<B> {
 }
 
 /// A failed operation, which keeps its buffers. `?` turns it into its error.
+#[non_exhaustive]
 pub struct Failed<B> {
     /// Why it failed.
     pub error: Error,
@@ -48,7 +47,8 @@ type Outcome<B> = std::result::Result<Operation<B>, Box<Failed<B>>>;
 struct Slot<B>(Mutex<State<B>>);
 
 enum State<B> {
-    UnderWay(Option<Waker>),
+    /// With those who wait for it.
+    UnderWay(Vec<Waker>),
     Over(Outcome<B>),
     Taken,
 }
@@ -64,7 +64,7 @@ impl Communicator {
     ///
     /// Collectives run in the order in which they were started or called, whether or not they block.
     pub fn start<B: Send + 'static>(&self, mut operation: Operation<B>) -> Request<B> {
-        let slot = Arc::new(Slot(Mutex::new(State::UnderWay(None))));
+        let slot = Arc::new(Slot(Mutex::new(State::UnderWay(Vec::new()))));
         let (health, theirs) = (self.health().clone(), slot.clone());
         let (birthplace, rank) = (Birthplace::here(), self.rank());
         operation.status = None;
@@ -99,13 +99,11 @@ fn run<B>(
     operation: &mut Operation<B>,
     executor: std::result::Result<&mut Executor, CallError>,
 ) -> Result<()> {
-    let mut collective = Collective::Barrier;
+    let collective = operation.first_collective();
     // A user's operator may panic, and this thread may not be the caller's.
     let outcome = catch_unwind(AssertUnwindSafe(|| {
         let mut calls = Vec::new();
-        let bound = operation.bind(&mut calls);
-        collective = calls.first().map_or(collective, |call| call.collective());
-        bound?;
+        operation.bind(&mut calls)?;
         executor?.run_group(&mut calls)
     }));
     let panicked = || TransportError::Aborted("a call panicked".into()).into();
@@ -145,8 +143,8 @@ impl<B> Slot<B> {
         };
         let before = std::mem::replace(&mut *self.0.lock(), State::Over(outcome));
         move || {
-            if let State::UnderWay(Some(waker)) = before {
-                waker.wake();
+            if let State::UnderWay(wakers) = before {
+                wakers.into_iter().for_each(Waker::wake);
             }
             drop(self);
         }
@@ -154,8 +152,10 @@ impl<B> Slot<B> {
 
     /// Returns whether it is over, and if not has `waker` woken when it is.
     fn watch(&self, waker: &Waker) -> bool {
-        let State::UnderWay(watcher) = &mut *self.0.lock() else { return true };
-        watcher.get_or_insert_with(|| waker.clone()).clone_from(waker);
+        let State::UnderWay(wakers) = &mut *self.0.lock() else { return true };
+        if !wakers.iter().any(|known| known.will_wake(waker)) {
+            wakers.push(waker.clone());
+        }
         false
     }
 
@@ -170,11 +170,11 @@ impl<B> Slot<B> {
 impl<B> Request<B> {
     /// In a forked child it is over, and its lock may be held for good.
     fn is_over_or_wakes(&self, waker: &Waker) -> bool {
-        self.birthplace.is_parent() || self.slot.watch(waker)
+        self.birthplace.is_inherited() || self.slot.watch(waker)
     }
 
     fn take(&self) -> Outcome<B> {
-        if self.birthplace.is_parent() {
+        if self.birthplace.is_inherited() {
             let error = Error::Forked { rank: self.rank };
             return Err(Box::new(Failed { error, operation: None }));
         }
@@ -183,7 +183,7 @@ impl<B> Request<B> {
 
     /// Whether it is over, so that [`wait`](Self::wait) would return at once.
     pub fn test(&self) -> bool {
-        self.birthplace.is_parent() || !matches!(*self.slot.0.lock(), State::UnderWay(_))
+        self.birthplace.is_inherited() || !matches!(*self.slot.0.lock(), State::UnderWay(_))
     }
 
     /// Waits until it is over, and gives the operation back.
@@ -213,6 +213,7 @@ impl<B> Request<B> {
     ///
     /// It calls the result whenever it wakes. That breaks once the request is over. Until then it
     /// has the waker woken at the end, and may say how long the thread can sleep.
+    #[doc(hidden)]
     pub fn watch(&self) -> impl FnMut(&Waker) -> ControlFlow<(), Option<Duration>> + use<'_, B> {
         let mut keep_time = None;
         move |waker| {
@@ -248,6 +249,12 @@ impl<B> Future for Request<B> {
     type Output = std::result::Result<Operation<B>, Box<Failed<B>>>;
 
     fn poll(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
+        // It is borrowed by no other waiter, and a task may bring a new waker each time.
+        if !self.birthplace.is_inherited()
+            && let State::UnderWay(wakers) = &mut *self.slot.0.lock()
+        {
+            wakers.retain(|known| known.will_wake(context.waker()));
+        }
         if self.is_over_or_wakes(context.waker()) {
             Poll::Ready(self.take())
         } else {
@@ -270,25 +277,6 @@ impl Driver {
     fn watch(&self) -> Option<impl FnMut() -> Duration + use<>> {
         let Self::Mailroom(mailroom, receipt) = self else { return None };
         Some(mailroom.upgrade()?.watch(receipt))
-    }
-}
-
-struct Unpark(Thread);
-
-impl Wake for Unpark {
-    fn wake(self: Arc<Self>) {
-        self.0.unpark();
-    }
-}
-
-/// `look` may limit each sleep.
-fn park_until<T>(mut look: impl FnMut(&Waker) -> ControlFlow<T, Option<Duration>>) -> T {
-    thread_local!(static WAKER: Waker = Arc::new(Unpark(thread::current())).into());
-    loop {
-        match WAKER.with(&mut look) {
-            Break(found) => return found,
-            Continue(limit) => limit.map_or_else(thread::park, thread::park_timeout),
-        }
     }
 }
 

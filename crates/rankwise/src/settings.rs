@@ -219,7 +219,7 @@ impl Setting {
         Self {
             name: "LOG",
             default: "`warn`",
-            meaning: "How much the `rankwise` command logs: `error`, `warn`, `info`, `debug` or `trace`.",
+            meaning: "How much the command, the Python package and the MPI library log: `error`, `warn`, `info`, `debug` or `trace`.",
             apply: |config, text| parse(text).map(|it| config.log = it),
         },
         Self {
@@ -257,7 +257,9 @@ impl Config {
             }
         }
         match ["RANK", "SIZE"].map(|name| given.contains(&name)) {
-            [false, false] => config.launcher = launcher().map_err(Error::Launcher)?,
+            [false, false] => {
+                config.launcher = launcher().map_err(|cause| Error::Launcher { cause })?
+            }
             // Or each rank would quietly be a job of its own, or all would be rank 0.
             [true, false] => {
                 let unset = || Error::setting("SIZE", "it is not set, though RANKWISE_RANK is");

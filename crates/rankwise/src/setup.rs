@@ -48,7 +48,7 @@ impl Config {
         let forced = selector.force(self.template.as_deref().unwrap_or_default());
         forced.map_err(|why| Error::setting("TEMPLATE", why))?;
         if self.reproducible {
-            selector.keep_serial_order();
+            selector.make_reproducible();
         }
         Ok(selector)
     }

@@ -64,10 +64,10 @@ impl Communicator {
         let (leader, context) = (ranks[0], self.endpoint().new_context());
         // The same in all processes, and beyond the tags of users.
         let tag = rustc_hash::FxBuildHasher.hash_one((tag, ranks)) | 1 << 63;
-        let send = |to, words: &[u32]| self.post(Letter::send(cast_slice(words), to, tag));
+        let send = |to, words: &[u32]| self.post_letter(Letter::send(cast_slice(words), to, tag));
         let receive = |source, words: &mut [u32]| {
             let filter = Filter { source: Some(source), tag: Some(tag) };
-            self.post(Letter::receive(cast_slice_mut(words), filter))
+            self.post_letter(Letter::receive(cast_slice_mut(words), filter))
         };
         let all_gather = |own: u32| -> Result<Vec<u32>> {
             let mut all = vec![own; ranks.len()];

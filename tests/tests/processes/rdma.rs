@@ -173,7 +173,7 @@ fn messages_travel_in_a_subgroup() {
             input.iter_mut().zip(comm.rank() as u32..).for_each(|(it, value)| *it = value);
             let private = input.to_vec();
             for input in [&*input, &private] {
-                comm.send_receive(input, next, &mut output, None, 0)?;
+                comm.send_recv(input, next, &mut output, None, 0)?;
                 assert!(output.iter().copied().eq((previous as u32..).take(len)));
                 output.fill(0);
             }

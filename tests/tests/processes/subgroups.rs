@@ -23,7 +23,7 @@ fn cycle(comm: &Communicator, turn: usize) -> Result<()> {
     let (rank, size) = (group.rank(), group.size());
     assert_eq!(group.start(Operation::all_reduce(vec![1], Op::Sum)).wait()?.buffers()[0], size);
     // A receive from anyone asks for channels that some peers will never open.
-    group.send_receive(&[turn], (rank + 1) % size, &mut [0], None, 0)?;
+    group.send_recv(&[turn], (rank + 1) % size, &mut [0], None, 0)?;
     Ok(())
 }
 

@@ -163,3 +163,13 @@ fn no_rank_leaves_a_barrier_before_all_have_come() {
         barrier_holds(&Job::on(hosts));
     }
 }
+
+/// The first call opens channels, the second takes the tighter loop, and the third skips its check.
+#[test]
+fn small_calls_come_out_the_same_when_they_are_repeated() {
+    for job in [Job::on(2), Job::on(3), Job::on("2,2")] {
+        let cases = [0, 1, 100].into_iter().flat_map(|count| Case::every_form(job.size(), count));
+        let cases = cases.flat_map(|it| [it.clone(), it.styled(Style::all())]);
+        job.check(&Vec::from_iter(cases.flat_map(|it| [it.clone(), it.clone(), it])));
+    }
+}

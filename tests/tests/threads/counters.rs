@@ -61,7 +61,7 @@ fn messages_loans_and_windows_count() {
             let one_way = |len: usize| if rank == 0 { [len as u64, 0] } else { [0, len as u64] };
             assert_eq!(bytes_of(comm, || comm.broadcast(&mut buffer, 0))?, one_way(LEN));
             // A first send may return before its channel is open.
-            comm.send_receive(&[0u8], 1 - rank, &mut [0], 1 - rank, 0)?;
+            comm.send_recv(&[0u8], 1 - rank, &mut [0], 1 - rank, 0)?;
             for len in [8, LEN] {
                 let pass = || match rank {
                     0 => comm.send(&buffer[..len], 1, 0),

@@ -160,7 +160,7 @@ fn leaving_after_the_last_call_harms_no_one() {
             comm.barrier()?;
             if comm.rank() > 0 {
                 thread::sleep(Duration::from_millis(500));
-                comm.send_receive(&[1u8], 3 - comm.rank(), &mut [0], 3 - comm.rank(), 0)?;
+                comm.send_recv(&[1u8], 3 - comm.rank(), &mut [0], 3 - comm.rank(), 0)?;
             }
             Ok(())
         });

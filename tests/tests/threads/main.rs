@@ -6,6 +6,7 @@ mod counters;
 mod deadlines;
 mod dropping;
 mod failures;
+mod message_options;
 mod messages;
 mod numerics;
 mod operators;

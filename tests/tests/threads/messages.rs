@@ -166,7 +166,7 @@ fn send_receive_shifts_a_ring_of_any_size() {
             for len in LENGTHS {
                 let mut output = vec![0; len];
                 let status =
-                    comm.send_receive(&pattern(comm.rank(), len), next, &mut output, previous, 3)?;
+                    comm.send_recv(&pattern(comm.rank(), len), next, &mut output, previous, 3)?;
                 assert!(status.source() == previous && output == pattern(previous, len));
             }
             Ok(())
@@ -240,7 +240,7 @@ fn a_batch_drops_a_message_that_is_too_long() {
             for len in [9, 1 << 20] {
                 let (input, mut short) = (pattern(0, len), [0u8; 8]);
                 let cause = format!("has {len} bytes, but the buffer has 8");
-                let error = comm.send_receive(&input, peer, &mut short, peer, 0).unwrap_err();
+                let error = comm.send_recv(&input, peer, &mut short, peer, 0).unwrap_err();
                 assert!(error.to_string().ends_with(&cause), "{error}");
 
                 // This one is there before its receive.
@@ -250,7 +250,7 @@ fn a_batch_drops_a_message_that_is_too_long() {
                 assert!(error.to_string().ends_with(&cause) && short == [0; 8], "{error}");
                 sent.wait()?;
 
-                comm.send_receive(&[7; 8], peer, &mut short, peer, 0)?;
+                comm.send_recv(&[7; 8], peer, &mut short, peer, 0)?;
                 assert_eq!(short, [7; 8]);
             }
         }

@@ -38,7 +38,7 @@ fn every_type_has_every_operator_in_every_reducing_collective() {
     for job in [Job::on(1), Job::on(2), Job::on(5), Job::on("2,1")] {
         let mut cases = Vec::new();
         for form in Case::every_form(job.size(), 211).iter().filter(|it| it.collective.reduces()) {
-            for data_type in DataType::ALL {
+            for &data_type in DataType::ALL {
                 cases.extend(ops_of(data_type).iter().map(|&op| form.clone().of(data_type, op)));
             }
         }

@@ -1,6 +1,6 @@
 //! Operators that a program defines.
 
-use rankwise::{Communicator, Result, UserOp};
+use rankwise::{Arguments, Collective, Communicator, Reduction, Result, UserOp};
 use rankwise_tests::Job;
 
 use crate::templates::under_each_template;
@@ -69,6 +69,25 @@ fn a_template_that_is_forced_against_the_order_is_refused() {
     Job::on(3).forcing("all_reduce=ring").run(|comm| {
         let refusal = comm.all_reduce(&mut maps(0, 1), &UserOp::ordered(compose)).unwrap_err();
         assert!(refusal.to_string().contains("can't be done by ring in rank order"), "{refusal}");
+        Ok(())
+    });
+}
+
+#[test]
+fn an_operator_on_bytes_gets_the_lower_ranks_on_the_left() {
+    let keep_first_byte = |size: usize| {
+        let combine = move |left: &[u8], right: &mut [u8]| {
+            (0..left.len()).step_by(size).for_each(|at| right[at] = left[at]);
+        };
+        let reduction = Reduction::of_bytes(size.try_into().unwrap(), false, combine);
+        Arguments::reducing_by(Collective::AllReduce, reduction)
+    };
+    Job::on(3).run(|comm| {
+        let mut bytes = vec![comm.rank() as u8; 3 * 1025];
+        let refusal = comm.run(&keep_first_byte(1025), None, &mut bytes).unwrap_err();
+        assert!(refusal.to_string().ends_with("has elements over 1024 bytes"), "{refusal}");
+        comm.run(&keep_first_byte(3), None, &mut bytes)?;
+        assert_eq!(bytes, [0, 2, 2].repeat(1025));
         Ok(())
     });
 }

@@ -8,7 +8,7 @@ use rankwise::{Collective, DataType, Topology, Transport};
 use rankwise_tests::{Case, Job, Style, ops_of};
 
 fn job() -> impl Strategy<Value = Job> {
-    let templates = rankwise_templates::built_in();
+    let templates = rankwise::templates::built_in();
     let names: Vec<_> = templates.iter().map(|template| template.name().to_owned()).collect();
     let template = proptest::option::of(select(names));
     let hosts = (1..=4usize).prop_flat_map(|hosts| vec(0..hosts, 1..=8));

@@ -120,3 +120,19 @@ fn a_wrong_list_is_refused_before_anything_is_sent() {
         comm.barrier()
     });
 }
+
+#[test]
+fn threads_with_different_tags_make_subgroups_of_one_list() {
+    Job::on(3).run(|comm| {
+        let sum_of_tags = |tag: u64| {
+            let mut sum = [tag];
+            comm.tagged_subgroup(&[2, 0, 1], tag)?.all_reduce(&mut sum, Op::Sum).map(|()| sum[0])
+        };
+        let sums = thread::scope(|scope| {
+            let tags = [0, 1, 2].map(|it| (it + comm.rank() as u64) % 3);
+            tags.map(|tag| (tag, scope.spawn(move || sum_of_tags(tag))))
+                .map(|(tag, it)| (tag, it.join()))
+        });
+        sums.into_iter().try_for_each(|(tag, sum)| sum.unwrap().map(|it| assert_eq!(it, 3 * tag)))
+    });
+}

@@ -5,9 +5,9 @@ use std::sync::Arc;
 
 use rankwise::Collective::{AllReduce, AllToAll, Barrier, Broadcast, Reduce};
 use rankwise::schedule::Template;
+use rankwise::templates::built_in;
 use rankwise::topology::Level;
 use rankwise::{DataType, Fault, Op, Topology, Transport};
-use rankwise_templates::built_in;
 use rankwise_tests::{Case, Job, Style};
 
 use crate::collectives::barrier_holds;

@@ -118,7 +118,7 @@ fn messages_and_requests_show() {
             comm.receive(&mut [0u32; 9], None, None)?;
             comm.matched_probe(None, 8)?.receive(&mut [0u8; 3])?;
         }
-        comm.send_receive(&[0u8], 1 - comm.rank(), &mut [0], None, 9)?;
+        comm.send_recv(&[0u8], 1 - comm.rank(), &mut [0], None, 9)?;
         Ok(comm.start(Operation::all_reduce(vec![1], Op::Sum)).wait().map(drop)?)
     });
     let timeline = file.read();
@@ -214,10 +214,10 @@ fn names_stay_text() {
             ODD
         }
         fn outline(&self, task: &Task) -> Option<Outline> {
-            rankwise_templates::Star.outline(task)
+            rankwise::templates::Star.outline(task)
         }
         fn steps(&self, steps: &mut Steps) {
-            rankwise_templates::Star.steps(steps)
+            rankwise::templates::Star.steps(steps)
         }
     }
     let (mut job, file) = Job::on(2).forcing(ODD).traced();

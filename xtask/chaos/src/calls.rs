@@ -126,7 +126,7 @@ impl Call {
             Kind::Scan => comm.scan_into(input, output, Op::Sum),
             Kind::SendReceive => {
                 let (next, previous) = ((rank + root) % size, (rank + size - root) % size);
-                comm.send_receive(input, next, output, previous, 0).map(drop)
+                comm.send_recv(input, next, output, previous, 0).map(drop)
             }
             Kind::Barrier => comm.barrier(),
         }

@@ -51,7 +51,7 @@ impl<'a> Programs<'a> {
         if wanted.iter().any(|it| matches!(it, Program::Torch { .. })) {
             python::install(workspace, &programs.probes.join("python"))?;
         }
-        build_ours(workspace)?;
+        workspace.build_release()?;
         Ok(programs)
     }
 
@@ -165,11 +165,6 @@ impl<'a> Programs<'a> {
             }
         })
     }
-}
-
-/// Builds the launcher and `contender`.
-pub(super) fn build_ours(workspace: &Workspace) -> Result<()> {
-    Ok(workspace.cargo("build --release --package rankwise-cli --package contender").run()?)
 }
 
 /// The first `count` cores that this process may use, as a list for `taskset`.

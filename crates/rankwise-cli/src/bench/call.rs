@@ -88,7 +88,7 @@ fn shift(
             (*buffer).clone_into(&mut copy);
             &copy
         });
-        comm.send_receive(input, after, buffer, before, 0).map(drop)
+        comm.send_recv(input, after, buffer, before, 0).map(drop)
     })
 }
 

@@ -54,7 +54,9 @@ impl<'a> Cursor<'a> {
     /// Takes steps until one lacks a message, and says how many.
     fn advance(&mut self, post: &mut Post<'a>) -> usize {
         let (rank, lags, start) = (self.steps.rank(), self.steps.lags(), self.taken);
-        while let Some(Step { chunks, sources, destinations, stage, .. }) = self.step() {
+        while let Some(step @ Step { stage, .. }) = self.step() {
+            let (chunks, sources, destinations) =
+                (step.chunks(), step.sources(), step.destinations());
             let arrival = |from| Some(post.under_way.get(&(from, rank))?.front()? + 1);
             let Some(arrivals) = peers(sources).map(arrival).collect::<Option<Vec<_>>>() else {
                 break;

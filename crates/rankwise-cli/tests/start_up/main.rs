@@ -2,6 +2,7 @@
 
 mod by_hand;
 mod hosts;
+mod manual;
 mod mpi;
 mod networks;
 mod partitions;

@@ -66,7 +66,7 @@ fn work_until_reconnected(times: u64) -> Result<()> {
     for round in 0.. {
         let of = |rank: usize| (round..).map(move |at: u64| at << rank).take(LEN);
         values.iter_mut().zip(of(rank)).for_each(|(it, value)| *it = value);
-        subgroup.send_receive(&values, next, &mut received, previous, 0)?;
+        subgroup.send_recv(&values, next, &mut received, previous, 0)?;
         assert!(received.iter().copied().eq(of(previous)), "a message in round {round}");
 
         window.put_notify(next, 0, &values)?;
@@ -164,7 +164,7 @@ fn a_lone_rail_may_come_back_within_the_tries() {
 fn a_rank_whose_last_message_falls_into_a_black_hole_sends_it_again_before_it_leaves() {
     as_rank(|| {
         let (comm, mut word) = (Communicator::from_env()?, [7u64]);
-        comm.send_receive(&[0u64], 1 - comm.rank(), &mut [0], None, 0)?;
+        comm.send_recv(&[0u64], 1 - comm.rank(), &mut [0], None, 0)?;
         report(RUNNING);
         if comm.rank() == 1 {
             wait_until(|| Path::new("cut").exists());

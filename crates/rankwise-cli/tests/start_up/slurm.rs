@@ -8,7 +8,7 @@ use crate::hosts::Host;
 use crate::rank::{self, as_rank, assert_failed, assert_job, program, warnings};
 use crate::support::{Running, finish};
 
-struct Slurm<'a> {
+pub(crate) struct Slurm<'a> {
     hosts: &'a [Host],
     _daemons: Vec<Running>,
 }
@@ -42,7 +42,13 @@ impl<'a> Slurm<'a> {
         slurm
     }
 
-    fn on(&self, host: usize, words: &str) -> Command {
+    pub(crate) fn on_one(hosts: &'a [Host; 1]) -> Self {
+        // Slurm's look-ups find nothing on a host that has only 127.0.0.1.
+        hosts[0].run("ip address add 127.0.1.1/8 dev lo");
+        Self::start(hosts, &["127.0.0.1"])
+    }
+
+    pub(crate) fn on(&self, host: usize, words: &str) -> Command {
         let mut command = self.hosts[host].command(words);
         command.env("SLURM_CONF", self.hosts[0].path("slurm.conf"));
         command
@@ -54,9 +60,7 @@ impl<'a> Slurm<'a> {
 fn on_one_node_a_step_is_a_job_and_an_allocation_is_not() {
     as_rank(rank::join_twice);
     let hosts = [Host::alone("node1")];
-    // Slurm's look-ups find nothing on a host that has only 127.0.0.1.
-    hosts[0].run("ip address add 127.0.1.1/8 dev lo");
-    let slurm = Slurm::start(&hosts, &["127.0.0.1"]);
+    let slurm = Slurm::on_one(&hosts);
     for srun in ["srun -n 3", "srun -n 3 --mpi=pmi2"] {
         let finished = [finish(slurm.on(0, srun).args(program()))];
         assert_job(&finished, &[&[0, 1, 2]]);

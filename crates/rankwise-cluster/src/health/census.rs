@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use super::group::{Roll, Scene};
 use super::note::{Complaint, Word};
-use super::{Call, Fault, Subject};
+use super::{CallWords, Fault, Subject};
 
 /// How long the members have to answer.
 pub(super) const ANSWERING: Duration = Duration::from_secs(1);
@@ -15,7 +15,7 @@ pub(super) struct Census {
     complaint: Complaint,
     started: Duration,
     /// Each member's latest call.
-    answers: HashMap<usize, Option<Call>>,
+    answers: HashMap<usize, Option<CallWords>>,
 }
 
 impl Census {
@@ -36,7 +36,7 @@ impl Census {
         }
     }
 
-    pub(super) fn note(&mut self, rank: usize, latest: Option<Call>) {
+    pub(super) fn note(&mut self, rank: usize, latest: Option<CallWords>) {
         self.answers.insert(rank, latest);
     }
 
@@ -54,7 +54,7 @@ impl Census {
                 by_last_call.entry(answer).or_default().push(rank);
             }
         }
-        let describe = |(answer, mut ranks): (Option<Option<Call>>, Vec<usize>)| {
+        let describe = |(answer, mut ranks): (Option<Option<CallWords>>, Vec<usize>)| {
             ranks.sort_unstable();
             let last = match answer {
                 None => "gave no answer".into(),

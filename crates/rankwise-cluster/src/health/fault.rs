@@ -34,6 +34,7 @@ pub enum Fault {
     },
     /// Some ranks never made a call that others wait in.
     #[error("{}", Absence { call, after: *after, absent })]
+    #[non_exhaustive]
     Absent {
         /// The call.
         call: String,

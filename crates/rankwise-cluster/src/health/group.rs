@@ -9,7 +9,7 @@ use super::census::Census;
 use super::note::{Complaint, Doubt, GroupId, Word};
 use super::post::Post;
 use super::vigil::{self, Vigil};
-use super::{Call, Fault, Limits, Loss, Subject};
+use super::{CallWords, Fault, Limits, Loss, Subject};
 
 /// What a group may use of its monitor.
 pub(super) struct Scene<'a> {
@@ -75,7 +75,7 @@ pub(super) struct Group {
     pub(super) progress: ((u64, bool), Duration),
     has_complained: bool,
     /// The calls that the member before has told of, and what the one after has been told.
-    heard: Vec<(usize, Call)>,
+    heard: Vec<(usize, CallWords)>,
     told: Option<(usize, Word)>,
 
     /// The errors that this rank is looking into.
@@ -226,7 +226,7 @@ impl Group {
 
     /// Calls that this rank has yet to make go on too, so that it doesn't hide a difference between
     /// the members on either side.
-    fn pass_on(&mut self, calls: &[Call], scene: &mut Scene) {
+    fn pass_on(&mut self, calls: &[CallWords], scene: &mut Scene) {
         let (Roll { ranks, own, .. }, rank) = (&self.roll, scene.vigil.rank);
         let mut later = ranks[own + 1..].iter().chain(&ranks[..*own]).copied();
         let next = later.find(|&it| self.roll.absence(it, scene.vigil).is_none());
@@ -242,8 +242,8 @@ impl Group {
         }
     }
 
-    fn compare(&self, ours: &[Call], theirs: &[(usize, Call)], scene: &mut Scene) {
-        let differs = |&(peer, other): &(usize, Call)| {
+    fn compare(&self, ours: &[CallWords], theirs: &[(usize, CallWords)], scene: &mut Scene) {
+        let differs = |&(peer, other): &(usize, CallWords)| {
             let own = ours.iter().find(|own| own[0] == other[0] && **own != other)?;
             Some([(scene.vigil.rank, *own), (peer, other)])
         };

@@ -31,18 +31,19 @@ pub use self::status::{GroupStatus, RankStatus};
 pub use self::watch::{Clue, Watch};
 
 /// A call's number, from 1, and two words that must be the same on all ranks that make it.
-pub type Call = [u64; 3];
+pub type CallWords = [u64; 3];
 
-/// One rank's side of a group, as its monitor sees it. No method may block.
+/// One rank's side of a group, as its monitor sees it. The monitor is locked meanwhile, so no method
+/// may block, panic or call a [`Watch`].
 pub trait Subject: Send + Sync {
     /// The last few calls that it has started, oldest first.
-    fn calls(&self) -> Vec<Call>;
+    fn calls(&self) -> Vec<CallWords>;
 
     /// The number of the last call that, like all before it, has succeeded.
     fn completed(&self) -> u64;
 
     /// Any rank's call, in words.
-    fn describe(&self, call: Call) -> String;
+    fn describe(&self, call: CallWords) -> String;
 
     /// The ranks that it waits for at this moment.
     fn awaited(&self) -> Vec<usize>;

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Call, Fault, Loss};
+use super::{CallWords, Fault, Loss};
 
 /// The same on all members of a group, and on no other group of the job.
 pub(crate) type GroupId = u64;
@@ -31,12 +31,12 @@ pub(super) enum News {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(super) enum Word {
     /// Calls to compare with, each with the rank that made it.
-    Calls(Vec<(usize, Call)>),
+    Calls(Vec<(usize, CallWords)>),
     /// This rank has dropped the group, after completing that call.
     Left(usize, Option<u64>),
     Ask,
     /// The answer to `Ask`: the sender's last calls, and any error that it is looking into.
-    Position(Vec<Call>, Doubt),
+    Position(Vec<CallWords>, Doubt),
     /// Asks for a census of who has entered a call.
     Stuck(Complaint),
     /// What a census has found, if the complaint was not fatal.
@@ -58,7 +58,7 @@ pub(super) enum Doubt {
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(super) struct Complaint {
-    pub(super) call: Call,
+    pub(super) call: CallWords,
     pub(super) after: Duration,
     /// If the wait has ended in an error: the fault to give when no rank is absent.
     pub(super) otherwise: Option<Fault>,

@@ -66,6 +66,9 @@ impl Watch {
     /// in it before all have come here.
     ///
     /// Each fault of this group breaks it too, and so does the loss of any rank.
+    ///
+    /// # Panics
+    /// If `ranks` lacks this rank.
     pub fn subgroup(&self, ranks: Vec<usize>, name: u64, subject: Arc<dyn Subject>) -> Self {
         let id = derive(self.id, ranks.iter().map(|&rank| rank as u64).chain([name]));
         Self::enter(
@@ -102,6 +105,9 @@ impl Watch {
     /// It gives the group's fault, or else one that says that the peer has gone. That one doesn't
     /// break the group. `None`, after a few seconds at most, means that the peer knows no reason.
     pub fn inquire(&self, peer: usize, clue: Clue) -> Option<Fault> {
+        if !self.ranks.contains(&peer) {
+            return self.fault();
+        }
         let doubt = if clue == Clue::StrayMessage { Doubt::Other } else { Doubt::Peer(peer) };
         let mut next_ask = Duration::ZERO;
         let found = self.look_into(doubt, |group, scene, waited| {

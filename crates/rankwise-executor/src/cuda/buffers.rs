@@ -11,6 +11,7 @@ use crate::call::Buffer;
 pub struct DeviceBuffers<'a, T> {
     both: [Buffer; 2],
     in_place: bool,
+    stream: usize,
     _uses: [Option<SyncOnDrop<'a>>; 2],
     elements: PhantomData<&'a mut [T]>,
 }
@@ -20,6 +21,8 @@ pub struct DeviceBuffers<'a, T> {
 pub struct DeviceLoan<'a, T> {
     pub(crate) both: [Buffer; 2],
     pub(crate) in_place: bool,
+    /// The address of the stream on which cudarc orders their later uses.
+    pub(crate) stream: usize,
     elements: PhantomData<&'a mut [T]>,
 }
 
@@ -34,14 +37,26 @@ impl<'a, T> DeviceBuffers<'a, T> {
         let ((from, reading), (to, writing)) =
             (input.device_ptr(stream), output.device_ptr_mut(stream));
         let both = [buffer("input", from, lens[0]), buffer("output", to, lens[1])];
-        Self { both, in_place: false, _uses: [Some(reading), Some(writing)], elements: PhantomData }
+        Self {
+            both,
+            in_place: false,
+            stream: stream.cu_stream().addr(),
+            _uses: [Some(reading), Some(writing)],
+            elements: PhantomData,
+        }
     }
 
     /// As [`Buffers::InPlace`].
     pub fn in_place(stream: &'a CudaStream, both: &'a mut impl DevicePtrMut<T>) -> Self {
         let (len, (ptr, writing)) = (both.len(), both.device_ptr_mut(stream));
         let both = [buffer("buffer", ptr, len); 2];
-        Self { both, in_place: true, _uses: [Some(writing), None], elements: PhantomData }
+        Self {
+            both,
+            in_place: true,
+            stream: stream.cu_stream().addr(),
+            _uses: [Some(writing), None],
+            elements: PhantomData,
+        }
     }
 
     /// The buffers of a [`Call`](crate::Call), for [`Executor::enqueue`](crate::Executor::enqueue).
@@ -49,6 +64,7 @@ impl<'a, T> DeviceBuffers<'a, T> {
         Buffers::OnDevice(DeviceLoan {
             both: self.both,
             in_place: self.in_place,
+            stream: self.stream,
             elements: PhantomData,
         })
     }

@@ -83,9 +83,12 @@ impl Executor {
             .devices
             .wiring
             .ok_or_else(|| Error::argument("stream", "needs `allowing_devices`"))?;
+        if call.stream.is_some_and(|it| it != stream.cu_stream().addr()) {
+            return Err(Error::argument("stream", "is not that of the buffers"));
+        }
         let gpu = self.gpu_of(stream)?;
         let mut checked = call.check(self.rank, self.size())?;
-        if checked.kernel.is_users() {
+        if checked.kernel.is_user_op() {
             return Err(Error::argument("op", "is a user's, which runs only on the host"));
         }
         for (name, span) in call.spans() {

@@ -77,8 +77,8 @@ impl Executor {
         reached[rank] = theirs.iter().rev().fold(0, |bits, it| bits << 1 | u64::from(it.is_some()));
         self.gather_within(number, &mut reached)?;
 
-        let mut lane = self.lane.endpoint().lane(wiring.lane, self.lane.abort().clone())?;
-        lane.set_time_limit(self.lane.time_limit());
+        let mut lane = self.lane.endpoint().lane(wiring.lane, self.lane.abort_cell().clone())?;
+        lane.set_timeout(self.lane.timeout());
         let mut relay = Relay::start(lane, Arc::new(counters))?;
         let mut memory = vec![outboxes.clone()];
         for (index, (&peer, theirs)) in host.iter().zip(theirs).enumerate() {

@@ -45,11 +45,11 @@ impl Pass<'_> {
         }
 
         // A release may find that its loan was withdrawn, and then nothing must be passed on.
-        for &peer in &self.action.receives {
+        for &peer in self.action.receives() {
             self.channel(lane, peer).release()?;
         }
         let envelope = signature.seal(self.on_the_way(self.action.form));
-        for (index, &peer) in self.action.sends.iter().enumerate() {
+        for (index, &peer) in self.action.sends().iter().enumerate() {
             let channel = self.channel(lane, peer);
             if operands.borrowers[index] {
                 // SAFETY: the channel gave room and took to the loan. Lowering saw that the bytes
@@ -72,7 +72,7 @@ impl Pass<'_> {
         lane: &mut Lane,
     ) -> Result<bool> {
         operands.inbound.clear();
-        for &peer in &self.action.receives {
+        for &peer in self.action.receives() {
             let Some(message) = self.channel(lane, peer).peek()? else { return Ok(false) };
             let (theirs, form) = Signature::unseal(message.envelope);
             if theirs != ours || message.len != count * self.size(form) {
@@ -98,14 +98,16 @@ impl Pass<'_> {
         {
             self.list_spans(&mut operands.loan, |_| holder);
         }
-        for &peer in &self.action.sends {
+        for &peer in self.action.sends() {
             let channel = self.channel(lane, peer);
             let Some(slot) = channel.reserve(len)? else { return Ok(false) };
             let borrows = !operands.loan.is_empty() && channel.borrows(&operands.loan);
             operands.borrowers.push(borrows);
             if !borrows {
                 let (ptr, streaming) = (slot.ptr, slot.streaming);
-                operands.outbound.push(Destination { ptr, form: for_kernel(form), streaming });
+                operands
+                    .outbound
+                    .push(Destination::new(ptr, for_kernel(form)).with_streaming(streaming));
             }
         }
         Ok(true)
@@ -114,19 +116,19 @@ impl Pass<'_> {
     /// Returns `false` if a message's bytes are still on their way.
     #[inline]
     unsafe fn move_bytes(&self, operands: &mut Operands, lane: &mut Lane) -> Result<bool> {
-        for (index, &peer) in self.action.receives.iter().enumerate() {
+        for (index, &peer) in self.action.receives().iter().enumerate() {
             if !operands.inbound[index].ptr.is_null() {
                 continue;
             }
             if operands.outbound.is_empty() && self.only_stores(operands.inbound[index].form) {
-                self.list_spans(&mut operands.targets, |segment| segment.destinations[0]);
+                self.list_spans(&mut operands.targets, |segment| segment.destinations()[0]);
                 // SAFETY: the targets are this action's to write, and have the message's length.
                 return Ok(unsafe { self.channel(lane, peer).read_into(&operands.targets)? });
             }
             let Some(ptr) = self.channel(lane, peer).fetch()? else { return Ok(false) };
             operands.inbound[index].ptr = ptr;
         }
-        for segment in &self.action.segments {
+        for segment in self.action.segments() {
             // SAFETY: the contracts are the same.
             unsafe { self.reduce(segment, operands) };
         }
@@ -139,24 +141,24 @@ impl Pass<'_> {
             operands;
         let (kernel, count) = (&self.job.kernel, self.count(segment));
         if count == 0
-            || segment.destinations.is_empty() && outbound.is_empty() && inbound.is_empty()
+            || segment.destinations().is_empty() && outbound.is_empty() && inbound.is_empty()
         {
             return;
         }
         sources.clear();
-        sources.extend(segment.sources.iter().map(|&operand| match operand {
+        sources.extend(segment.sources().iter().map(|&operand| match operand {
             Operand::Received(index) => inbound[index as usize],
             local => {
                 let (ptr, form) = self.locate(segment, local);
                 Source { ptr, form }
             }
         }));
-        let is_lent = !loan.is_empty() && outbound.len() < self.action.sends.len();
+        let is_lent = !loan.is_empty() && outbound.len() < self.action.sends().len();
         let streams = *streams_output && !self.action.output_is_reread && !is_lent;
         destinations.clear();
-        destinations.extend(segment.destinations.iter().map(|&operand| {
+        destinations.extend(segment.destinations().iter().map(|&operand| {
             let (ptr, form) = self.locate(segment, operand);
-            Destination { ptr, form, streaming: streams && operand == Operand::Output }
+            Destination::new(ptr, form).with_streaming(streams && operand == Operand::Output)
         }));
         destinations.extend(outbound.iter().copied());
         // SAFETY: each operand has `count` elements here. The call's check saw to that for its
@@ -173,8 +175,8 @@ impl Pass<'_> {
 
     /// Whether the action's one message, in `form`, just goes to one place as it is.
     fn only_stores(&self, form: kernel::Form) -> bool {
-        self.action.segments.iter().all(|segment| {
-            match (&segment.sources[..], &segment.destinations[..]) {
+        self.action.segments().iter().all(|segment| {
+            match (segment.sources(), segment.destinations()) {
                 ([_], &[place]) => self.job.kernel.is_verbatim(form, self.locate(segment, place).1),
                 _ => false,
             }
@@ -184,7 +186,7 @@ impl Pass<'_> {
     /// Lists where the segments lie in `place`, with neighbours joined.
     fn list_spans(&self, spans: &mut Vec<Span>, place: impl Fn(&Segment) -> Operand) {
         spans.clear();
-        for segment in &self.action.segments {
+        for segment in self.action.segments() {
             let (ptr, form) = self.locate(segment, place(segment));
             let len = self.count(segment) * self.job.kernel.size(form);
             match spans.last_mut() {

@@ -1,12 +1,13 @@
-//! A tighter loop for the plans of small calls: send the input, then reduce what comes.
+//! A tighter loop for the plans of small calls: send blocks of the input, then fill the output.
 //!
 //! A small call's time is all latency, and the general loop's lists and bookkeeping would treble it.
 //! The messages are the same, so a peer may use either loop.
 
 use rankwise_reduce::{Destination, Form, Kernel, Source};
-use rankwise_schedule::{self as schedule, Action, Operand, Plan};
+use rankwise_schedule::{self as schedule, Action, Collective, Operand, Plan};
 use rankwise_transport::{LEAST_LOAN, Lane, Port, Progress, Span};
 
+use crate::binding::places;
 use crate::call::Checked;
 use crate::job::for_kernel;
 use crate::{Error, Result, Signature};
@@ -16,28 +17,47 @@ use crate::{Error, Result, Signature};
 pub(crate) struct Small {
     kernel: Kernel,
     pub(crate) signature: Signature,
+    /// The elements of a block, and their bytes.
     count: usize,
+    len: usize,
+    /// How far into a buffer that serves as both its input and its output begin.
+    shifts: (usize, usize),
 }
 
 impl Small {
-    pub(crate) fn of(call: &Checked) -> Option<Self> {
-        let (&Checked { kernel, signature, .. }, count) = (call, call.even_len()?);
+    /// Also gives the addresses of its buffers, as the caller passed them.
+    pub(crate) fn of(call: &Checked) -> Option<(Self, (*const u8, *mut u8))> {
+        let (&Checked { kernel, signature, input, output, .. }, count) = (call, call.even_len()?);
         let suits = count * kernel.size(Form::Partial) < LEAST_LOAN
             && !kernel.scales_inputs()
-            && !kernel.is_users();
-        suits.then_some(Self { kernel, signature, count })
+            && !kernel.is_user_op();
+        let beyond = |a: usize, b: usize| if call.in_place { a.saturating_sub(b) } else { 0 };
+        let shifts = (beyond(input.addr(), output.addr()), beyond(output.addr(), input.addr()));
+        let small =
+            Self { kernel, signature, count, len: count * kernel.size(Form::Input), shifts };
+        suits.then_some((small, (input.wrapping_sub(shifts.0), output.wrapping_sub(shifts.1))))
     }
 }
 
+#[derive(Default)]
 pub(crate) struct Hop {
-    sends: Box<[Port]>,
+    /// Each message's port, and its block of the input.
+    sends: Vec<(Port, usize)>,
+    fills: Vec<Fill>,
+    /// How many of the sends and of the fills are done.
+    sent: usize,
+    filled: usize,
+}
+
+/// Makes one block of the output.
+struct Fill {
     /// Each message's port, its sender, and its place in `sources`.
-    receives: Box<[(Port, usize, usize)]>,
-    sources: Box<[Source]>,
+    receives: Vec<(Port, usize, usize)>,
+    sources: Vec<Source>,
     /// The input's place in `sources`, if it has one.
     own: Option<usize>,
-    sent: usize,
-    arrived: usize,
+    /// Its blocks of the input and of the output.
+    blocks: (usize, usize),
 }
 
 // SAFETY: the pointers are written before they are followed, within one call.
@@ -45,39 +65,33 @@ unsafe impl Send for Hop {}
 
 impl Hop {
     /// `None` unless `plan` has that shape. `ports` are those of its peers.
-    pub(super) fn of(plan: &Plan, ports: &[Port], blocks: usize) -> Option<Self> {
-        let sends_input = |it: &&Action| {
-            it.segments[0].sources[..] == [Operand::Input] && it.segments[0].destinations.is_empty()
-        };
-        let fills_output = |it: &&Action| {
-            it.sends.is_empty() && it.segments[0].destinations[..] == [Operand::Output]
-        };
-        let mut actions = plan.actions().iter().peekable();
-        let (first, second) = (actions.next_if(sends_input), actions.next_if(fills_output));
-        if actions.next().is_some() || blocks * plan.outline().pieces() > 1 {
+    pub(super) fn of(
+        plan: &Plan,
+        ports: &[Port],
+        collective: Collective,
+        size: usize,
+    ) -> Option<Self> {
+        if plan.outline().pieces() > 1 || plan.strands().len() > 1 {
             return None;
         }
-        let operands = second.map_or(&[][..], |action| &action.segments[0].sources);
-        let (mut receives, mut own) = (Vec::new(), None);
-        for (place, &operand) in operands.iter().enumerate() {
-            match operand {
-                Operand::Received(index) => {
-                    let peer = second?.receives[index as usize];
-                    receives.push((ports[peer], plan.peers()[peer], place));
-                }
-                Operand::Input if own.is_none() => own = Some(place),
+        let (mut hop, mut has_received) = (Self::default(), false);
+        for action in plan.actions() {
+            let [segment] = action.segments() else { return None };
+            let blocks = places(collective, plan.chunks()[segment.chunk], size);
+            let sends_input =
+                segment.sources() == [Operand::Input] && action.form == schedule::Form::Input;
+            has_received |= !action.receives().is_empty();
+            if !action.sends().is_empty() && (has_received || !sends_input) {
+                return None;
+            }
+            hop.sends.extend(action.sends().iter().map(|&peer| (ports[peer], blocks.0)));
+            match segment.destinations() {
+                [] if action.receives().is_empty() => {}
+                [Operand::Output] => hop.fills.push(Fill::of(action, plan.peers(), ports, blocks)?),
                 _ => return None,
             }
         }
-        Some(Self {
-            sends: first.iter().flat_map(|action| &action.sends).map(|&peer| ports[peer]).collect(),
-            receives: receives.into(),
-            sources: vec![Source { ptr: std::ptr::null(), form: Form::Input }; operands.len()]
-                .into(),
-            own,
-            sent: 0,
-            arrived: 0,
-        })
+        Some(hop)
     }
 
     /// Runs a call to its end. It lends nothing, so it may fail at any time.
@@ -89,11 +103,12 @@ impl Hop {
         &mut self,
         call: &Small,
         number: u64,
-        addresses: (*const u8, *mut u8),
+        (input, output): (*const u8, *mut u8),
         lane: &mut Lane,
     ) -> Result<()> {
-        (self.sent, self.arrived) = (0, 0);
+        (self.sent, self.filled) = (0, 0);
         let ours = call.signature.numbered(number);
+        let addresses = (input.wrapping_add(call.shifts.0), output.wrapping_add(call.shifts.1));
         lane.drive(
             #[inline(always)]
             // SAFETY: the contracts are the same.
@@ -104,47 +119,78 @@ impl Hop {
     #[inline(always)]
     unsafe fn advance(
         &mut self,
-        &Small { ref kernel, count, .. }: &Small,
+        call: &Small,
         ours: Signature,
         (input, output): (*const u8, *mut u8),
         lane: &mut Lane,
     ) -> Result<Progress> {
-        while let Some(&port) = self.sends.get(self.sent) {
-            let input = Span { ptr: input.cast_mut(), len: count * kernel.size(Form::Input) };
-            // SAFETY: the plan reads the input, so the call's check saw that it has `count` elements.
-            if !unsafe { lane.send_copy(port, ours.seal(schedule::Form::Input), input)? } {
+        let len = call.len;
+        while let Some(&(port, block)) = self.sends.get(self.sent) {
+            let bytes = Span { ptr: input.cast_mut().wrapping_add(block * len), len };
+            // SAFETY: the plan reads this block, so the call's check saw that the input has it.
+            if !unsafe { lane.send_copy(port, ours.seal(schedule::Form::Input), bytes)? } {
                 return Ok(stuck(lane));
             }
             self.sent += 1;
         }
-        while let Some(&(port, peer, place)) = self.receives.get(self.arrived) {
-            let Some(message) = lane.peek(port)? else { return Ok(stuck(lane)) };
-            let (theirs, form) = Signature::unseal(message.envelope);
-            let form = for_kernel(form);
-            let fits = theirs == ours && message.len == count * kernel.size(form);
-            let ptr = message
-                .payload
-                .filter(|_| fits)
-                .ok_or_else(|| Error::refusal(peer, ours, theirs))?;
-            self.sources[place] = Source { ptr, form };
-            self.arrived += 1;
-        }
-        if self.arrived == self.receives.len() {
-            if let Some(place) = self.own {
-                self.sources[place].ptr = input;
+        while let Some(fill) = self.fills.get_mut(self.filled) {
+            if !fill.find_messages(call, ours, lane)? {
+                return Ok(stuck(lane));
             }
-            if count > 0 {
-                let output = Destination { ptr: output, form: Form::Result, streaming: false };
-                // SAFETY: the messages were measured above, and the buffers by the call's check. In
-                // place the output lies exactly on the input.
-                unsafe { kernel.run(&self.sources, &[output], count) };
+            if let Some(place) = fill.own {
+                fill.sources[place].ptr = input.wrapping_add(fill.blocks.0 * len);
             }
-            for &(port, ..) in &self.receives {
+            if len > 0 {
+                let block =
+                    Destination::new(output.wrapping_add(fill.blocks.1 * len), Form::Result);
+                // SAFETY: the messages have been measured, and the buffers by the call's check. In
+                // place a block of the output lies exactly on one of the input.
+                unsafe { call.kernel.run(&fill.sources, &[block], call.count) };
+            }
+            for &(port, ..) in &fill.receives {
                 lane.release(port)?;
             }
-            self.arrived += 1;
+            self.filled += 1;
         }
         Ok(if lane.flush_queues()? { Progress::Done(()) } else { Progress::Stuck })
+    }
+}
+
+impl Fill {
+    fn of(
+        action: &Action,
+        peers: &[usize],
+        ports: &[Port],
+        blocks: (usize, usize),
+    ) -> Option<Self> {
+        let (operands, mut receives, mut own) = (action.segments()[0].sources(), Vec::new(), None);
+        for (place, &operand) in operands.iter().enumerate() {
+            match operand {
+                Operand::Received(index) => {
+                    let peer = action.receives()[index as usize];
+                    receives.push((ports[peer], peers[peer], place));
+                }
+                Operand::Input if own.is_none() => own = Some(place),
+                _ => return None,
+            }
+        }
+        let sources = vec![Source { ptr: std::ptr::null(), form: Form::Input }; operands.len()];
+        Some(Self { receives, sources, own, blocks })
+    }
+
+    /// Puts the messages among the sources, if all have come. Each is checked first.
+    #[inline(always)]
+    fn find_messages(&mut self, call: &Small, ours: Signature, lane: &mut Lane) -> Result<bool> {
+        for &(port, peer, place) in &self.receives {
+            let Some(message) = lane.peek(port)? else { return Ok(false) };
+            let (theirs, form) = Signature::unseal(message.envelope);
+            let form = for_kernel(form);
+            let fits = theirs == ours && message.len == call.count * call.kernel.size(form);
+            let ptr = message.payload.filter(|_| fits);
+            let ptr = ptr.ok_or_else(|| Error::refusal(peer, ours, theirs))?;
+            self.sources[place] = Source { ptr, form };
+        }
+        Ok(true)
     }
 }
 

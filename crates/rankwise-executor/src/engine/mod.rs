@@ -9,6 +9,7 @@ mod report;
 #[cfg(test)]
 mod tests;
 
+use rankwise_schedule::Collective;
 use rankwise_transport::{Lane, Progress};
 
 use self::action::Operands;
@@ -26,8 +27,8 @@ const CACHE_LINE: usize = 64;
 pub(crate) struct Engine {
     rank: usize,
     size: usize,
-    /// The number of blocks in the call under way.
-    blocks: usize,
+    /// That of the call under way.
+    collective: Collective,
     cursors: Vec<Cursor>,
     operands: Operands,
     scratch: Vec<u8>,
@@ -45,14 +46,14 @@ struct Cursor {
 impl Engine {
     pub(crate) fn new(rank: usize, size: usize) -> Self {
         let (cursors, operands, scratch, audience) = Default::default();
-        Self { rank, size, blocks: 0, cursors, operands, scratch, audience }
+        Self { rank, size, collective: Collective::Barrier, cursors, operands, scratch, audience }
     }
 
     /// Readies a call. Nothing is sent yet.
     #[inline]
     pub(crate) fn start(&mut self, call: &Checked, prepared: &mut Prepared, lane: &Lane) -> Job {
         prepared.bind(call, (self.rank, self.size), lane.endpoint().options().slot_size);
-        self.blocks = call.collective.blocks(self.size);
+        self.collective = call.collective;
         self.cursors.clear();
         self.cursors.resize(prepared.plan.strands().len(), Cursor { tile: 0, action: None });
         self.operands.streams_output =
@@ -76,7 +77,7 @@ impl Engine {
         lane: &mut Lane,
     ) -> Result<Progress> {
         if prepared.ports.len() < prepared.plan.peers().len()
-            && !connect(prepared, self.blocks, lane, &mut self.audience)?
+            && !connect(prepared, (self.collective, self.size), lane, &mut self.audience)?
         {
             return Ok(Progress::Stuck);
         }
@@ -147,7 +148,7 @@ impl Engine {
 #[cold]
 fn connect(
     prepared: &mut Prepared,
-    blocks: usize,
+    (collective, size): (Collective, usize),
     lane: &mut Lane,
     audience: &mut Audience,
 ) -> Result<bool> {
@@ -160,7 +161,7 @@ fn connect(
         prepared.ports.extend(port);
     }
     if all_open {
-        prepared.hop = Hop::of(&prepared.plan, &prepared.ports, blocks);
+        prepared.hop = Hop::of(&prepared.plan, &prepared.ports, collective, size);
     } else {
         prepared.ports.clear();
         lane.push();

@@ -26,7 +26,7 @@ impl Pass<'_> {
     ) {
         let (action, peers) = (self.action, self.prepared.plan.peers());
         let ranks = |of: &[usize]| SmallVec::<[_; 8]>::from_iter(of.iter().map(|&it| peers[it]));
-        let (sources, destinations) = (ranks(&action.receives), ranks(&action.sends));
+        let (sources, destinations) = (ranks(action.receives()), ranks(action.sends()));
         if !is_done {
             // Messages are found first, then room, and then bytes that are still on their way.
             let unfetched = operands.inbound.iter().position(|message| message.ptr.is_null());

@@ -61,7 +61,7 @@ fn tiles_finished_ahead_of_the_network(template: &dyn Template) -> usize {
     let topology = "2,2".parse().unwrap();
     let steps = |rank| Steps::of(template, Task::new(Collective::AllReduce, &topology), rank);
     // Shared memory throughout, since over TCP a message takes a while to show.
-    let connectors = InProcess::connectors(4, |_, _| Route::SharedMemory).into_iter().enumerate();
+    let connectors = InProcess::connectors(4, |_, _| Route::Shm).into_iter().enumerate();
     let mut puppets: Vec<_> =
         connectors.map(|(rank, it)| Puppet::new(&steps(rank).unwrap(), it)).collect();
     while puppets.iter_mut().map(Puppet::unopened_channels).sum::<usize>() > 0 {}

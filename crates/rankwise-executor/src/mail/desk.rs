@@ -67,7 +67,8 @@ impl Desk {
         tag: u64,
         bytes: &[u8],
     ) -> Result<Option<Status>> {
-        let Some(peer) = self.peers[to].as_deref_mut().filter(|_| lane.abort().check().is_ok())
+        let Some(peer) =
+            self.peers[to].as_deref_mut().filter(|_| lane.abort_cell().check().is_ok())
         else {
             return Ok(None);
         };
@@ -136,7 +137,7 @@ impl Desk {
     /// A transfer may be over before the lane is next driven, which would notice too late.
     #[inline]
     fn heed_abort(&mut self, lane: &mut Lane) {
-        if let (None, Err(abort)) = (&self.failure, lane.abort().check()) {
+        if let (None, Err(abort)) = (&self.failure, lane.abort_cell().check()) {
             self.fail(lane, abort.into());
         }
     }

@@ -30,7 +30,7 @@ impl Driver {
     pub(super) fn new(mut lane: Lane, desk: Desk) -> Self {
         let (waker, limit) = (lane.waker(), lane.endpoint().options().timeout);
         // The lane's limit only wakes the caller, which has a deadline of its own.
-        lane.set_time_limit(deadline::tick(limit));
+        lane.set_timeout(deadline::tick(limit));
         Self { post: Mutex::new((lane, desk)), callers: AtomicUsize::new(0), waker, limit }
     }
 
@@ -62,9 +62,9 @@ impl Driver {
     pub(super) fn serve(&self) {
         loop {
             let mut post = self.post.lock();
-            post.0.set_time_limit(Duration::MAX);
+            post.0.set_serving(true);
             self.drive(&mut post, |desk, _| desk.is_idle());
-            post.0.set_time_limit(self.tick());
+            post.0.set_serving(false);
             let is_over = post.1.is_idle() || self.is_wanted();
             release(post);
             if is_over {

@@ -57,11 +57,18 @@ pub struct Receipt(Option<Arc<Ticket>>);
 
 impl Mailroom {
     /// For `rank` of `size`, on a lane that carries nothing else.
-    pub fn new(rank: usize, size: usize, lane: Lane) -> Self {
+    pub fn new(rank: usize, size: usize, lane: Lane) -> Result<Self> {
+        if rank >= size {
+            return Err(Error::argument("rank", format!("is {rank}, but there are {size} ranks")));
+        }
         let desk = Desk::new(rank, size, &lane);
         let driver = Arc::new(Driver::new(lane, desk));
         let served = driver.clone();
-        Self { background: Background::new("rankwise mail", move || served.serve()), driver, size }
+        Ok(Self {
+            background: Background::new("rankwise mail", move || served.serve()),
+            driver,
+            size,
+        })
     }
 
     /// Has `witness` told when a link fails with small messages still to leave. Their sends have

@@ -388,8 +388,7 @@ impl Peer {
             if lends {
                 channel.lend(envelope, &[loan])?;
             } else {
-                let to =
-                    Destination { ptr: slot.ptr, form: Form::Input, streaming: slot.streaming };
+                let to = Destination::new(slot.ptr, Form::Input).with_streaming(slot.streaming);
                 Kernel::bytes().run(&[Source { ptr: rest.ptr, form: Form::Input }], &[to], len);
                 channel.post(envelope)?;
             }

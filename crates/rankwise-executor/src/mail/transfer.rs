@@ -16,6 +16,7 @@ use crate::{Error, Result};
 #[derive(Debug)]
 pub enum Letter<'a> {
     /// Sends `bytes`.
+    #[non_exhaustive]
     Send {
         /// The receiving rank, which may be this one.
         to: usize,
@@ -27,6 +28,7 @@ pub enum Letter<'a> {
         is_synchronous: bool,
     },
     /// Receives into the start of `bytes`.
+    #[non_exhaustive]
     Receive {
         /// Which message.
         filter: Filter,

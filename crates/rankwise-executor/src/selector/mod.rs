@@ -7,8 +7,8 @@ mod tests;
 use std::sync::Arc;
 
 use rankwise_schedule::{Collective, Flaw, Model, Order, Plan, Steps, Task, Template, Volume};
-
 use rankwise_topology::{Level, Topology};
+use rankwise_transport::LEAST_LOAN;
 
 use self::choice::{Choice, Forced};
 use crate::{Error, Result};
@@ -32,7 +32,7 @@ impl Query {
     }
 
     /// A gather, scatter or all-to-all with a count for each rank. It is priced at a middling size.
-    pub fn with_private_counts(collective: Collective) -> Self {
+    pub(crate) fn of_private_counts(collective: Collective) -> Self {
         Self { private_counts: true, ..Self::new(collective, Volume::new(16 << 10, 1)) }
     }
 
@@ -65,6 +65,8 @@ const WORTH_VARYING: f64 = 4.0;
 /// Pricing takes time in proportion to the ranks, so a selection tries no more variants than this
 /// over their number. That is all of them up to some thousands of ranks.
 const VARYING_EFFORT: usize = 1 << 19;
+/// What a small call loses if its blocks are cut, since it then can't take the engine's tighter loop.
+const GENERAL_LOOP_NS: f64 = 100.0;
 
 /// Prices templates on a model of the cluster, and picks the cheapest.
 #[derive(Clone, Debug)]
@@ -94,16 +96,20 @@ impl Selector {
 
     /// Allows only templates that reduce as a serial loop over the ranks would. The bits of a result
     /// then depend on nothing but the inputs.
-    pub fn keep_serial_order(&mut self) {
+    pub fn make_reproducible(&mut self) {
         self.reproducible = true;
     }
 
     /// The same choices and costs for a subgroup of `ranks`.
-    pub fn among(&self, ranks: &[usize]) -> Self {
+    pub fn among(&self, ranks: &[usize]) -> Result<Self> {
         let (whole, mut selector) = (&self.model.topology, self.clone());
+        if let Some(rank) = ranks.iter().find(|&&rank| rank >= whole.size()) {
+            let problem = format_args!("has {rank}, but there are {} ranks", whole.size());
+            return Err(Error::argument("ranks", problem));
+        }
         let hosts = Topology::from_places(ranks.iter().map(|&rank| whole.host_of(rank)));
         selector.model.topology = hosts.with_pods(|member| whole.pod_of(ranks[member]));
-        selector
+        Ok(selector)
     }
 
     /// The cluster that it prices for.
@@ -196,7 +202,7 @@ impl Selector {
             }
         }
         composed.sort_by(|a, b| a.1.time_ns.total_cmp(&b.1.time_ns));
-        let mut tries = VARYING_EFFORT / self.model.topology.size();
+        let mut tries = VARYING_EFFORT / self.model.topology.size().max(1);
         for (choice, candidate) in composed {
             let varied = self.vary(choice, candidate, query, &mut tries)?;
             best = best.filter(|best| to_beat(best) <= varied.time_ns).or(Some(varied));
@@ -245,9 +251,13 @@ impl Selector {
         if !self.allows(choice, query) {
             return Ok(None);
         }
+        let Volume { block_len, partial_size, .. } = query.volume;
+        let is_small = block_len.saturating_mul(partial_size) <= LEAST_LOAN;
+        let is_cut = template.outline(&task).is_some_and(|it| it.pieces() > 1);
+        let extra = if is_small && is_cut { GENERAL_LOOP_NS } else { 0.0 };
         let label = choice.label();
-        let estimate = self.model.estimate(&**template, task, query.volume, bound);
-        let time_ns = estimate.map_err(flawed(&label))?;
+        let estimate = self.model.estimate(&**template, task, query.volume, bound - extra);
+        let time_ns = estimate.map_err(flawed(&label))?.map(|it| it + extra);
         Ok(time_ns.map(|time_ns| Candidate { template: template.clone(), label, time_ns }))
     }
 

@@ -97,7 +97,7 @@ fn a_malformed_choice_says_what_there_is() {
 #[test]
 fn private_counts_take_a_direct_template_unless_an_all_to_all_is_forced() {
     let is_direct = |forced, collective| {
-        let (selector, query) = (selector("8x8", forced), Query::with_private_counts(collective));
+        let (selector, query) = (selector("8x8", forced), Query::of_private_counts(collective));
         selector.plan(&query, 1, false).unwrap().outline().is_direct()
     };
     assert!(is_direct("", AllToAll) && is_direct("", Gather) && is_direct("tree", Gather));
@@ -107,7 +107,7 @@ fn private_counts_take_a_direct_template_unless_an_all_to_all_is_forced() {
 #[test]
 fn reproducible_mode_overrides_a_general_choice() {
     let mut selector = selector("4x4", "ring");
-    selector.keep_serial_order();
+    selector.make_reproducible();
     let plan = selector.plan(&query(AllReduce, 1 << 20), 0, false).unwrap();
     assert_eq!(plan.outline().order(), Order::Serial);
     assert_eq!(chosen(&selector, Broadcast, 8), "ring");

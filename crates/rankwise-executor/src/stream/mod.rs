@@ -178,9 +178,9 @@ impl Relay {
         };
         let form_of =
             |nth: usize| prepared.received_forms.get(index).map_or(Form::Partial, |it| it[nth]);
-        let receives = action.receives.iter().enumerate();
+        let receives = action.receives().iter().enumerate();
         let receives = receives.map(|(nth, &peer)| parcel(peer, form_of(nth), false)).collect();
-        let sends = action.sends.iter().map(|&peer| parcel(peer, action.form, true)).collect();
+        let sends = action.sends().iter().map(|&peer| parcel(peer, action.form, true)).collect();
         Some((pass, Step::new(receives, sends)))
     }
 }
@@ -198,13 +198,13 @@ pub(crate) fn received_forms(plan: &Plan, rank: usize, senders: &[Plan]) -> Vec<
     let sent_by = |sender: &Plan| -> Vec<Form> {
         let us = sender.peers().iter().position(|&peer| peer == rank);
         let to_us =
-            sender.actions().iter().filter(|it| us.is_some_and(|us| it.sends.contains(&us)));
+            sender.actions().iter().filter(|it| us.is_some_and(|us| it.sends().contains(&us)));
         to_us.rev().map(|action| action.form).collect()
     };
     let mut sent: Vec<_> = senders.iter().map(sent_by).collect();
     // A template that lacks a send is left to the time limit, as on the host.
     let mut next_from = |&peer: &usize| sent[peer].pop().unwrap_or(Form::Partial);
-    plan.actions().iter().map(|it| it.receives.iter().map(&mut next_from).collect()).collect()
+    plan.actions().iter().map(|it| it.receives().iter().map(&mut next_from).collect()).collect()
 }
 
 /// Round by round, and within a round strand by strand. All ranks keep this order, and a message is
@@ -226,7 +226,7 @@ fn passes<'a>(job: &'a Job, prepared: &'a Prepared) -> impl Iterator<Item = (usi
 /// As for [`Relay::enqueue`].
 unsafe fn enqueue_pass(pass: &Pass, step: &Step, stream: &mut impl Stream) -> Result<()> {
     let mut passed = 0;
-    for segment in &pass.action.segments {
+    for segment in pass.action.segments() {
         let within = |parcel: &Parcel| {
             (parcel.bytes.skip(passed * pass.size(parcel.form)).ptr, for_kernel(parcel.form))
         };
@@ -234,9 +234,9 @@ unsafe fn enqueue_pass(pass: &Pass, step: &Step, stream: &mut impl Stream) -> Re
             Operand::Received(index) => within(&step.receives[index as usize]),
             local => pass.locate(segment, local),
         };
-        let sources = segment.sources.iter().map(place).map(|(ptr, form)| Source { ptr, form });
-        let places = segment.destinations.iter().map(place).chain(step.sends.iter().map(within));
-        let destinations = places.map(|(ptr, form)| Destination { ptr, form, streaming: false });
+        let sources = segment.sources().iter().map(place).map(|(ptr, form)| Source { ptr, form });
+        let places = segment.destinations().iter().map(place).chain(step.sends.iter().map(within));
+        let destinations = places.map(|(ptr, form)| Destination::new(ptr, form));
         let (sources, destinations): (Vec<_>, Vec<_>) = (sources.collect(), destinations.collect());
         let count = pass.count(segment);
         if count > 0 && !destinations.is_empty() {

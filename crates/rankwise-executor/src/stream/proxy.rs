@@ -64,7 +64,7 @@ impl Proxy {
         counters: SharedCounters,
         outcomes: Arc<Outcomes>,
     ) -> Result<Self> {
-        let ((sender, orders), abort) = (mpsc::channel(), lane.abort().clone());
+        let ((sender, orders), abort) = (mpsc::channel(), lane.abort_cell().clone());
         let serve = move || {
             let (steps, posts, moved_at) = (VecDeque::new(), BTreeMap::new(), Instant::now());
             let work = Work {
@@ -186,7 +186,7 @@ impl Work {
     }
 
     fn advance(&mut self, lane: &mut Lane) -> Result<Progress> {
-        lane.abort().check()?;
+        lane.abort_cell().check()?;
         while let Ok(steps) = self.orders.try_recv() {
             self.accept(steps);
         }
@@ -210,7 +210,7 @@ impl Work {
         } else if moved {
             Ok(Progress::Moved)
         } else if self.granted > self.completed {
-            self.await_stream(lane.time_limit()).map(|()| Progress::Moved)
+            self.await_stream(lane.timeout()).map(|()| Progress::Moved)
         } else {
             Ok(Progress::Stuck)
         }

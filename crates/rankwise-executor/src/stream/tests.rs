@@ -100,7 +100,7 @@ fn ranks(hosts: &str) -> Vec<Rank> {
     let is_far = move |a, b| places.host_of(a) != places.host_of(b);
     let ring = || leaked(SLOTS * SLOT_SIZE);
     let outboxes: Vec<_> = (0..size * size).map(|_| ring()).collect();
-    let routes = [transport::Route::SharedMemory, transport::Route::Network];
+    let routes = [transport::Route::Shm, transport::Route::Network];
     let connectors = InProcess::connectors(size, {
         let is_far = is_far.clone();
         move |a, b| routes[usize::from(is_far(a, b))]

@@ -35,7 +35,7 @@ fn nvrtc_builds_each_family_for_each_type_and_each_operator() {
     use Op::*;
     let ops = [Min, Avg, Max, Avg, And, Or, Xor, ScaledSum(2.0), Sum, Product, Avg, Min];
     let ops = ops.into_iter().chain([ScaledSum(2.0), Max]);
-    let cases = DataType::ALL.into_iter().zip(ops);
+    let cases = DataType::ALL.iter().copied().zip(ops);
     let cases = cases.chain([(DataType::U8, Sum), (DataType::U64, Product)]);
     thread::scope(|scope| {
         for family in FAMILIES {

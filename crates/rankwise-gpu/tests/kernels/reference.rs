@@ -29,7 +29,7 @@ pub(crate) fn source(address: u64, form: Form) -> Source {
 }
 
 pub(crate) fn destination(address: u64, form: Form) -> Destination {
-    Destination { ptr: address as _, form, streaming: false }
+    Destination::new(address as _, form)
 }
 
 /// Any bits, with many of the bytes that make zeros, infinities, NaNs, subnormals and ties.

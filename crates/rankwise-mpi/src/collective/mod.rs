@@ -1,6 +1,7 @@
 //! Collective calls. Each becomes one call of `rankwise`'s, and something to do when that is over.
 
 mod across;
+mod direct;
 mod moving;
 mod neighbours;
 mod reducing;
@@ -121,6 +122,13 @@ impl Task for Plan {
         let (input, mut output) = self.buffers()?;
         self.comm.link()?.run(&self.arguments, input.as_deref(), &mut output)?;
         self.finish(&mut output)
+    }
+
+    fn isolate(&mut self) -> Outcome {
+        if self.comm.link()?.size() > 1 {
+            self.comm = Held::Owned(self.comm.private_twin()?.into());
+        }
+        Ok(())
     }
 
     fn start(self: Arc<Self>) -> Outcome<Box<dyn Work>> {

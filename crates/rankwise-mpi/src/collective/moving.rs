@@ -4,7 +4,7 @@ use std::ffi::c_int;
 
 use rankwise::{Arguments, Collective};
 
-use super::{Output, Plan, Role};
+use super::{Output, Plan, Role, direct};
 use crate::comm::Comm;
 use crate::data::{Blocks, Buffer, Data};
 use crate::datatype::Datatype;
@@ -113,13 +113,13 @@ fn all_to_all(
 }
 
 export!(
-    #[form(collective, MPI_Ibarrier)]
+    #[form(collective, MPI_Ibarrier, direct::barrier)]
     fn MPI_Barrier(comm: Handle<Comm>) -> Outcome<Plan> {
         let arguments = Arguments::moving(Collective::Barrier, 1);
         Ok(Plan { comm: comm.get()?, arguments, input: None, output: Output::Dropped(0) })
     }
 
-    #[form(collective, MPI_Ibcast)]
+    #[form(collective, MPI_Ibcast, direct::broadcast)]
     fn MPI_Bcast<C>(
         buffer: Buffer,
         count: C,
@@ -205,7 +205,7 @@ export!(
         dealing(Collective::Scatter, true, (output, count, datatype), whole, Some(root), comm)
     }
 
-    #[form(collective, MPI_Iallgather)]
+    #[form(collective, MPI_Iallgather, direct::exchange::<false>)]
     fn MPI_Allgather<C>(
         input: Buffer,
         input_count: C,
@@ -234,7 +234,7 @@ export!(
         dealing(Collective::AllGather, true, (input, input_count, input_type), whole, None, comm)
     }
 
-    #[form(collective, MPI_Ialltoall)]
+    #[form(collective, MPI_Ialltoall, direct::exchange::<true>)]
     fn MPI_Alltoall<C>(
         input: Buffer,
         input_count: C,

@@ -6,7 +6,7 @@ use rankwise::Collective::{self, *};
 use rankwise::{Arguments, Reduction};
 
 use super::moving::Type;
-use super::{Fold, Output, Plan, Role};
+use super::{Fold, Output, Plan, Role, direct};
 use crate::comm::Comm;
 use crate::data::{Blocks, Buffer, Data, Values};
 use crate::error::Outcome;
@@ -119,7 +119,7 @@ fn reduce_across(call: Call, role: Role, count: impl Count) -> Outcome<Plan> {
 }
 
 export!(
-    #[form(collective, MPI_Iallreduce)]
+    #[form(collective, MPI_Iallreduce, direct::all_reduce)]
     fn MPI_Allreduce<C>(
         input: Buffer,
         output: Buffer,
@@ -133,7 +133,7 @@ export!(
         call.plan(AllReduce, Share::all(count)?, counted, |it, _| it)
     }
 
-    #[form(collective, MPI_Ireduce)]
+    #[form(collective, MPI_Ireduce, direct::reduce)]
     fn MPI_Reduce<C>(
         input: Buffer,
         output: Buffer,
@@ -180,7 +180,7 @@ export!(
         call.plan(ExclusiveScan, Share::all(count)?, counted, |it, _| it)
     }
 
-    #[form(collective, MPI_Ireduce_scatter_block)]
+    #[form(collective, MPI_Ireduce_scatter_block, direct::reduce_scatter)]
     fn MPI_Reduce_scatter_block<C>(
         input: Buffer,
         output: Buffer,

@@ -2,7 +2,6 @@
 
 use std::ffi::c_int;
 use std::hash::{BuildHasher, Hash};
-use std::sync::atomic::Ordering::Relaxed;
 
 use rankwise::Communicator;
 use rustc_hash::FxBuildHasher;
@@ -51,8 +50,9 @@ impl Comm {
 
     /// Gives it each link that it lacks.
     pub(super) fn connect(&self, mut make: impl FnMut() -> Outcome<Communicator>) -> Outcome {
-        let cells = [&self.link].into_iter().chain(self.grid.iter().map(|it| &it.neighbours.link));
-        cells
+        let links = [&self.link].into_iter().chain(self.grid.iter().map(|it| &it.neighbours.link));
+        links
+            .map(|link| &link.cell)
             .filter(|cell| cell.get().is_none())
             .try_for_each(|cell| make().map(|it| _ = cell.set(it)))
     }
@@ -89,7 +89,7 @@ export!(
         let ranks = Vec::from_iter(0..comm.link()?.size());
         comm.give_twin(info, out)?;
         let (parent, twin) = (comm.clone(), out.get()?.get()?);
-        let tag = ("idup", comm.duplications.fetch_add(1, Relaxed));
+        let tag = ("idup", comm.next_number());
         let work = aside(move || twin.connect(|| parent.link_among(&ranks, tag)))?;
         request.create(Request::of(Some(comm), work))
     }

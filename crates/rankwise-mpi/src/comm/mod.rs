@@ -3,15 +3,19 @@
 mod create;
 mod grid;
 mod inter;
+mod link;
 
 use std::ffi::c_int;
+use std::sync::Arc;
 use std::sync::atomic::AtomicU32;
-use std::sync::{Arc, OnceLock};
+use std::sync::atomic::Ordering::Relaxed;
 
 use parking_lot::Mutex;
 use rankwise::Communicator;
 
 use self::grid::Grid;
+use self::link::Link;
+pub(crate) use self::link::end_retired_links;
 use crate::abi::*;
 use crate::attribute::{Attributes, Name};
 use crate::errhandler::Errhandler;
@@ -32,15 +36,14 @@ pub(crate) struct Comm {
     pub(crate) peers: Arc<Group>,
     /// Where they begin among the link's ranks.
     pub(crate) first_peer: usize,
-    /// It is missing until a non-blocking duplication has ended.
-    link: OnceLock<Communicator>,
+    link: Link,
     pub(crate) grid: Option<Grid>,
     pub(crate) errhandler: Mutex<Arc<Errhandler>>,
     pub(crate) attributes: Attributes,
     pub(crate) name: Name,
     pub(crate) buffer: SendBuffer,
-    /// The non-blocking duplications so far, which tells them apart.
-    duplications: AtomicU32,
+    /// How many [numbers](Self::next_number) it has given out.
+    numbered: AtomicU32,
 }
 
 type CommOut = Out<Handle<Comm>>;
@@ -55,7 +58,7 @@ fn predefined(handle: usize) -> Option<&'static Arc<Comm>> {
 impl Comm {
     /// An intracommunicator without a handle or a link.
     fn new(group: Arc<Group>, rank: usize) -> Self {
-        let (link, attributes, name, buffer, duplications) = Default::default();
+        let (link, attributes, name, buffer, numbered) = Default::default();
         Self {
             handle: Handle::NULL,
             rank,
@@ -68,7 +71,7 @@ impl Comm {
             attributes,
             name,
             buffer,
-            duplications,
+            numbered,
         }
     }
 
@@ -95,9 +98,21 @@ impl Comm {
         out.set(child.map_or(Handle::NULL, |it| it.register(self.errhandler.lock().clone())))
     }
 
+    /// Tells a collective call that goes by messages from the others.
+    pub(crate) fn next_number(&self) -> u32 {
+        self.numbered.fetch_add(1, Relaxed)
+    }
+
+    /// One that serves only for collectives on a new link among the same ranks. All of them call it.
+    pub(crate) fn private_twin(&self) -> Outcome<Self> {
+        let mut twin = Self::over(self.link()?.duplicate()?);
+        twin.link.is_private = true;
+        Ok(twin)
+    }
+
     #[inline]
     pub(crate) fn link(&self) -> Outcome<&Communicator> {
-        self.link.get().ok_or_else(|| Error::new(ERR_COMM, "the duplication isn't complete"))
+        self.link.cell.get().ok_or_else(|| Error::new(ERR_COMM, "the duplication isn't complete"))
     }
 
     #[inline]

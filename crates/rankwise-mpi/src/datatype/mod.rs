@@ -20,7 +20,7 @@ pub(crate) use self::shape::Shape;
 use crate::abi::*;
 use crate::attribute::{Attributes, Name};
 use crate::error::Outcome;
-use crate::handle::{Handle, Held, object};
+use crate::handle::{Handle, Held, Object, object};
 use crate::pointer::Out;
 
 pub(crate) struct Datatype {
@@ -46,7 +46,7 @@ impl Datatype {
 }
 
 impl Handle<Datatype> {
-    #[inline]
+    #[inline(always)]
     pub(crate) fn committed(self) -> Outcome<Held<Datatype>> {
         let datatype = self.get()?;
         ensure!(datatype.is_committed.load(Relaxed), ERR_TYPE, "the datatype isn't committed");
@@ -77,7 +77,10 @@ export!(
     }
 
     fn MPI_Type_free(datatype: TypeOut) -> Outcome {
-        datatype.freeable()?.attributes.clear(datatype.get()?.0)?;
+        let (object, number) = (datatype.freeable()?, datatype.get()?.0);
+        object.attributes.clear(number)?;
+        // A pending call passes the handle to the program's operator.
+        Datatype::table().let_linger(number, &object);
         datatype.free()
     }
 

@@ -1,4 +1,4 @@
-//! Buffered sends. The copies are on the heap: an attached buffer only bounds them.
+//! Buffered sends. The copies are on the heap: an attached buffer only bounds the size of each.
 
 use parking_lot::Mutex;
 
@@ -18,8 +18,8 @@ pub(crate) struct SendBuffer(Mutex<Option<Attached>>);
 struct Attached {
     address: usize,
     size: usize,
-    /// The sends that may be under way, each with the room that it takes.
-    sends: Vec<(usize, Box<dyn Work>)>,
+    /// Those that may be under way.
+    sends: Vec<Box<dyn Work>>,
 }
 
 /// Has `launch` start a send of `len` bytes, if there is room for it.
@@ -32,15 +32,11 @@ pub(super) fn send(
     let mut buffer = buffers.find(|it| it.is_some());
     let Attached { address, size, sends } =
         buffer.as_mut().and_then(|it| it.as_mut()).ok_or_else(none_attached)?;
-    sends.extract_if(.., |it| it.1.is_over()).try_for_each(|it| it.1.release().outcome)?;
-    let (need, used) = (len + BSEND_OVERHEAD, sends.iter().map(|it| it.0).sum::<usize>());
-    let fits = *address == BUFFER_AUTOMATIC || used + len <= *size;
-    ensure!(
-        fits,
-        ERR_BUFFER,
-        "it needs {need} bytes, but {used} of the buffer's {size} are in use"
-    );
-    launch().map(|work| sends.push((need, work)))
+    sends.extract_if(.., |it| it.is_over()).try_for_each(|it| it.release().outcome)?;
+    // The others don't count: one may have been received, and not yet be known to be over.
+    let fits = *address == BUFFER_AUTOMATIC || len <= *size;
+    ensure!(fits, ERR_BUFFER, "the message has {len} bytes, but the attached buffer has {size}");
+    launch().map(|work| sends.push(work))
 }
 
 fn none_attached() -> Error {
@@ -64,13 +60,7 @@ impl SendBuffer {
     }
 
     fn take_sends(&self) -> Box<All> {
-        Box::new(All(self
-            .0
-            .lock()
-            .iter_mut()
-            .flat_map(|it| it.sends.drain(..))
-            .map(|it| it.1)
-            .collect()))
+        Box::new(All(self.0.lock().iter_mut().flat_map(|it| it.sends.drain(..)).collect()))
     }
 }
 

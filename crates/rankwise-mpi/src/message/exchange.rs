@@ -72,6 +72,15 @@ impl Task for Exchange {
         self.complete()?.outcome
     }
 
+    fn isolate(&mut self) -> Outcome {
+        // The tags below it are the directions.
+        let first =
+            self.carrier.next_number().wrapping_add(1).wrapping_mul(self.sends.len() as u32);
+        self.sends.iter_mut().for_each(|it| it.shift_tag(first));
+        self.receives.iter_mut().for_each(|it| it.shift_tag(first));
+        Ok(())
+    }
+
     fn start(self: Arc<Self>) -> Outcome<Box<dyn Work>> {
         // Before a receive can replace them.
         let contents = self.contents()?;

@@ -89,9 +89,7 @@ fn probe(
                 it.create(Matched { message: message.into(), comm: comm.into_owned() })
             })
         }
-        (Ok(None) | Err(Completion { is_forlorn: true, .. }), Some(flag)) => {
-            flag.set(0).and(handle.map_or(Ok(()), |it| it.set(Handle::NULL)))
-        }
+        (Ok(None), Some(flag)) => flag.set(0).and(handle.map_or(Ok(()), |it| it.set(Handle::NULL))),
         (other, _) => other.map_or_else(|failure| failure.outcome, |_| Ok(())),
     }
 }

@@ -3,7 +3,7 @@
 use std::ffi::c_int;
 use std::sync::Arc;
 
-use rankwise::{CallError, Message, Operation, TransportError};
+use rankwise::{CallError, Message, Operation};
 
 use crate::abi::*;
 use crate::comm::Comm;
@@ -24,7 +24,7 @@ pub(super) struct Filter {
 
 impl Filter {
     /// `MPI_PROC_NULL` has none.
-    #[inline]
+    #[inline(always)]
     pub(super) fn new(comm: &Comm, source: c_int, tag: c_int) -> Outcome<Option<Self>> {
         let tag = if tag == ANY_TAG { None } else { Some(super::tag(tag)?) };
         Ok(match source {
@@ -39,7 +39,7 @@ impl Filter {
 }
 
 impl Comm {
-    #[inline]
+    #[inline(always)]
     pub(super) fn status(&self, found: rankwise::Status) -> Status {
         Status::new(
             (found.source() - self.first_peer) as c_int,
@@ -59,8 +59,7 @@ impl Comm {
             }
             _ => Status::EMPTY,
         };
-        let is_forlorn = matches!(cause, Some(CallError::Transport(TransportError::Lost { .. })));
-        Completion { status, outcome: Err(error.into()), is_forlorn }
+        Completion { status, outcome: Err(error.into()) }
     }
 }
 
@@ -72,23 +71,27 @@ pub(crate) struct Incoming {
 }
 
 impl Incoming {
-    #[inline]
+    #[inline(always)]
     pub(crate) fn new(comm: Held<Comm>, data: Data, source: c_int, tag: c_int) -> Outcome<Self> {
         Ok(Self { filter: Filter::new(&comm, source, tag)?, comm, data })
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn room(&self) -> Outcome<Bytes> {
         self.data.room()
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn message<'a>(&self, room: &'a mut [u8]) -> Option<Message<'a>> {
         self.filter.map(|it| Message::receive(room, it.source, it.tag).dropping_excess())
     }
 
+    pub(super) fn shift_tag(&mut self, by: u32) {
+        self.filter.iter_mut().for_each(|it| it.tag = it.tag.map(|tag| tag.wrapping_add(by)));
+    }
+
     /// `next` gives the status of its message, if it has one.
-    #[inline]
+    #[inline(always)]
     pub(super) fn store(
         &self,
         room: &Bytes,
@@ -99,10 +102,10 @@ impl Incoming {
         self.comm.status(found)
     }
 
-    #[inline]
+    #[inline(always)]
     fn receive(&self) -> Outcome<Completion> {
         let (link, mut room) = (self.comm.link()?, self.room()?);
-        Ok(match self.message(&mut room).map(|it| link.transfer(it)).transpose() {
+        Ok(match self.message(&mut room).map(|it| link.post(it)).transpose() {
             Ok(found) => Completion::of(self.store(&room, || found)),
             Err(error) => self.comm.receive_failed(error),
         })

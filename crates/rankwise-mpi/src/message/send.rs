@@ -33,7 +33,7 @@ pub(crate) struct Outgoing {
 }
 
 impl Outgoing {
-    #[inline]
+    #[inline(always)]
     pub(crate) fn new(
         comm: Held<Comm>,
         data: Data,
@@ -49,7 +49,7 @@ impl Outgoing {
         Ok(Self { comm, data, to, tag: super::tag(tag)?, mode })
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn bytes(&self) -> Outcome<Bytes> {
         match self.mode {
             _ if self.to.is_none() => Ok(Bytes::NONE),
@@ -58,10 +58,14 @@ impl Outgoing {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn message<'a>(&self, bytes: &'a [u8]) -> Option<Message<'a>> {
         let message = Message::send(bytes, self.to?, self.tag);
         Some(if self.mode == Mode::Synchronous { message.synchronous() } else { message })
+    }
+
+    pub(super) fn shift_tag(&mut self, by: u32) {
+        self.tag = self.tag.wrapping_add(by);
     }
 
     pub(super) fn launch(&self, bytes: Bytes) -> Outcome<Box<dyn Work>> {
@@ -77,13 +81,13 @@ impl Task for Outgoing {
         &self.comm
     }
 
-    #[inline]
+    #[inline(always)]
     fn run(&self) -> Outcome {
         if self.mode == Mode::Buffered && self.to.is_some() {
             return buffered::send(&self.comm, self.data.len(), || self.launch(self.bytes()?));
         }
         if let Some(message) = self.message(&self.bytes()?) {
-            self.comm.link()?.transfer(message)?;
+            self.comm.link()?.post(message)?;
         }
         Ok(())
     }

@@ -42,8 +42,13 @@ impl Handle<Op> {
     /// The operator on a datatype, whose size is a multiple of the reduction's elements.
     #[inline]
     pub(crate) fn on(self, datatype: Handle<Datatype>, shape: &Arc<Shape>) -> Outcome<Reduction> {
-        let native = shape.element.and_then(|element| predefined::native(self.0, element));
-        native.map_or_else(|| self.made_for(datatype, shape), Ok)
+        self.native(shape).map_or_else(|| self.made_for(datatype, shape), Ok)
+    }
+
+    /// The same, if `rankwise` has a kernel for it.
+    #[inline(always)]
+    pub(crate) fn native(self, shape: &Shape) -> Option<Reduction> {
+        predefined::native(self.0, shape.element?)
     }
 
     fn made_for(self, datatype: Handle<Datatype>, shape: &Arc<Shape>) -> Outcome<Reduction> {
@@ -69,7 +74,8 @@ fn laid_out(shape: &Shape, left: &[u8], right: &mut [u8], apply: impl Fn(usize, 
     let origin =
         |start: *const u8| start.expose_provenance().wrapping_sub(shape.true_lower as usize);
     let origins = [origin(left.as_ptr()), origin(right.as_mut_ptr())];
-    if shape.is_dense(count) && origins.iter().all(|it| it.is_multiple_of(ALIGNMENT)) {
+    let lacks_padding = shape.is_dense(2) && shape.lower == shape.true_lower;
+    if lacks_padding && origins.iter().all(|it| it.is_multiple_of(ALIGNMENT)) {
         return apply(origins[0], origins[1], count);
     }
     // A function may assign whole structs, with their padding. Copies that overlap go one by one.

@@ -12,7 +12,7 @@ use crate::datatype::Element::{self, Pair, Single};
 use crate::datatype::Format::*;
 
 /// Those that `rankwise` has kernels for.
-#[inline]
+#[inline(always)]
 pub(super) fn native(op: usize, element: Element) -> Option<Reduction> {
     let Single(basic) = element else { return None };
     let (data_type, is_integer) = match basic {

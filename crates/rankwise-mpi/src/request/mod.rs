@@ -24,6 +24,12 @@ pub(crate) trait Task: Send + Sync + 'static {
     fn comm(&self) -> &Arc<Comm>;
     fn run(&self) -> Outcome;
     fn start(self: Arc<Self>) -> Outcome<Box<dyn Work>>;
+
+    /// Keeps a persistent collective from meeting others, since each rank may start them in its own
+    /// order.
+    fn isolate(&mut self) -> Outcome {
+        Ok(())
+    }
 }
 
 pub(crate) struct Request {
@@ -54,12 +60,10 @@ impl Request {
         out.checked()?.create(Self::of(Some(task.comm().clone()), Arc::new(task).start()?))
     }
 
-    pub(crate) fn persistent(task: impl Task, out: RequestOut) -> Outcome {
-        out.create(Self {
-            comm: Some(task.comm().clone()),
-            task: Some(Arc::new(task)),
-            work: None.into(),
-        })
+    pub(crate) fn persistent(mut task: impl Task, out: RequestOut) -> Outcome {
+        let (comm, out) = (Some(task.comm().clone()), out.checked()?);
+        task.isolate()?;
+        out.create(Self { comm, task: Some(Arc::new(task)), work: None.into() })
     }
 
     fn is_active(&self) -> bool {

@@ -1,11 +1,9 @@
 //! The wait, test and get-status families. Each looks at one, any, some or all of its requests.
 
 use std::ffi::c_int;
-use std::ops::ControlFlow::{self, Break, Continue};
+use std::ops::ControlFlow::Continue;
 use std::sync::Arc;
-use std::task::{Wake, Waker};
-use std::thread::{self, Thread};
-use std::time::Duration;
+use std::thread;
 
 use super::{Request, RequestOut};
 use crate::abi::*;
@@ -39,10 +37,6 @@ fn active(count: c_int, handles: RequestOut) -> Outcome<Vec<Entry>> {
 }
 
 impl Request {
-    fn is_complete(&self) -> bool {
-        self.is_over() && !self.work.write().as_mut().is_some_and(|work| work.is_forlorn())
-    }
-
     fn report(&self, manner: Manner, handle: RequestOut, status: Out<Status>) -> Outcome {
         let outcome =
             if manner == Manner::Peek { self.completion() } else { self.conclude() }.report(status);
@@ -68,45 +62,24 @@ fn not_yet(flag: Out<c_int>) -> Outcome {
 /// Up to `most` that are complete. A wait gives at least one.
 fn complete(entries: &[Entry], manner: Manner, most: usize) -> Vec<&Entry> {
     loop {
-        // First, so that none can end unseen between the two looks.
-        let open = Vec::from_iter(entries.iter().filter(|it| !it.request.is_over()));
-        let found = Vec::from_iter(entries.iter().filter(|it| it.request.is_complete()).take(most));
-        match &open[..] {
+        let found = Vec::from_iter(entries.iter().filter(|it| it.request.is_over()).take(most));
+        match entries {
             _ if !found.is_empty() || manner != Manner::Wait => return found,
-            [] => return vec![&entries[0]],
             [only] => only.request.settle(),
             several => wait_for_any(several),
         }
     }
 }
 
-fn wait_for_any(entries: &[&Entry]) {
+fn wait_for_any(entries: &[Entry]) {
     let works = Vec::from_iter(entries.iter().map(|it| it.request.work.read_recursive()));
     let mut watches = Vec::from_iter(works.iter().flat_map(|it| it.iter()).map(|it| it.watch()));
-    park_until(|waker| {
+    rankwise::park_until(|waker| {
         let soonest = |sleep, watch: &mut super::Watch| {
             Continue(watch(waker)?.into_iter().chain(sleep).min())
         };
         watches.iter_mut().try_fold(None, soonest)
     });
-}
-
-pub(super) fn park_until(mut watch: impl FnMut(&Waker) -> ControlFlow<(), Option<Duration>>) {
-    struct Unpark(Thread);
-
-    impl Wake for Unpark {
-        fn wake(self: Arc<Self>) {
-            self.0.unpark();
-        }
-    }
-
-    let waker = Arc::new(Unpark(thread::current())).into();
-    loop {
-        match watch(&waker) {
-            Break(()) => return,
-            Continue(limit) => limit.map_or_else(thread::park, thread::park_timeout),
-        }
-    }
 }
 
 /// Reports each with the status at its place. If any has failed, all statuses get their errors.
@@ -139,7 +112,7 @@ fn one(manner: Manner, handle: RequestOut, flag: Out<c_int>, status: Out<Status>
     };
     if manner == Manner::Wait {
         request.settle();
-    } else if !request.is_complete() {
+    } else if !request.is_over() {
         return not_yet(flag);
     }
     flag.set(1).and_then(|()| request.report(manner, handle, status))
@@ -196,7 +169,7 @@ fn all(
     let entries = active(count, handles)?;
     if manner == Manner::Wait {
         entries.iter().for_each(|it| it.request.settle());
-    } else if !entries.iter().all(|it| it.request.is_complete()) {
+    } else if !entries.iter().all(|it| it.request.is_over()) {
         return not_yet(flag);
     }
     flag.set(1)?;

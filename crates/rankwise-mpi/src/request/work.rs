@@ -1,8 +1,6 @@
 //! What an active request waits for.
 
 use std::ops::ControlFlow::{self, Break, Continue};
-use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::Relaxed;
 use std::task::Waker;
 use std::time::Duration;
 
@@ -23,15 +21,11 @@ pub(crate) trait Work: Send + Sync {
 
     /// Waits until it is over.
     fn settle(&self) {
-        super::wait::park_until(self.watch());
+        rankwise::park_until(self.watch());
     }
 
     fn cancel(&self) -> Outcome {
         Ok(())
-    }
-
-    fn is_forlorn(&mut self) -> bool {
-        false
     }
 
     fn release(mut self: Box<Self>) -> Completion {
@@ -43,19 +37,16 @@ pub(crate) trait Work: Send + Sync {
 pub(crate) struct Completion {
     pub(crate) status: Status,
     pub(crate) outcome: Outcome,
-    /// It is a receive whose senders have all freed the communicator. MPI has that pending, so its
-    /// error shows only where the program would wait for ever.
-    pub(crate) is_forlorn: bool,
 }
 
 impl Completion {
     pub(crate) const EMPTY: Self = Self::of(Status::EMPTY);
 
     pub(crate) const fn of(status: Status) -> Self {
-        Self { status, outcome: Ok(()), is_forlorn: false }
+        Self { status, outcome: Ok(()) }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn report(self, status: Out<Status>) -> Outcome {
         status.report(self.status);
         self.outcome
@@ -86,7 +77,6 @@ impl Work for Completion {
 struct Underway<B, F> {
     running: Option<(rankwise::Request<B>, F)>,
     completion: Completion,
-    is_cancelled: AtomicBool,
 }
 
 /// A request of `rankwise`'s, with what is left to do when that is over.
@@ -95,7 +85,7 @@ pub(crate) fn underway<B: Send + 'static>(
     sequel: impl FnOnce(rankwise::Result<Operation<B>>) -> Completion + Send + Sync + 'static,
 ) -> Box<dyn Work> {
     let (running, completion) = (Some((request, sequel)), Completion::EMPTY);
-    Box::new(Underway { running, completion, is_cancelled: false.into() })
+    Box::new(Underway { running, completion })
 }
 
 impl<B: Send, F> Work for Underway<B, F>
@@ -114,12 +104,7 @@ where
         if let Some((request, sequel)) = self.running.take() {
             self.completion = sequel(request.wait().map_err(Into::into));
         }
-        let is_cancelled = self.completion.is_forlorn && *self.is_cancelled.get_mut();
-        if is_cancelled { Completion::of(Status::CANCELLED) } else { self.completion.clone() }
-    }
-
-    fn is_forlorn(&mut self) -> bool {
-        self.completion().is_forlorn
+        self.completion.clone()
     }
 
     fn settle(&self) {
@@ -127,7 +112,6 @@ where
     }
 
     fn cancel(&self) -> Outcome {
-        self.is_cancelled.store(true, Relaxed);
         self.running.iter().for_each(|it| it.0.cancel());
         Ok(())
     }

@@ -6,7 +6,7 @@
 Import `rankwise.torch` for the PyTorch backend.
 """
 
-from ._collectives import Collectives, Op
+from ._collectives import Op
 from ._communicator import Communicator, Shrunk, Starter, Store
 from ._errors import (
     AbortedError,
@@ -19,16 +19,16 @@ from ._errors import (
     StalledError,
     StartError,
 )
-from ._request import Request, Status
+from ._request import MessageRequest, Request, Status
 
 __all__ = [
     "AbortedError",
     "ArgumentError",
-    "Collectives",
     "Communicator",
     "CommunicatorError",
     "Error",
     "ExcludedError",
+    "MessageRequest",
     "MismatchError",
     "Op",
     "RankLostError",

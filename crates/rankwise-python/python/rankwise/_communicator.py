@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from types import TracebackType
-from typing import TYPE_CHECKING, NamedTuple, Protocol, Self
+from typing import TYPE_CHECKING, Protocol, Self
 
 from ._collectives import Collectives
 from ._ending import close_at_exit, reason_for
@@ -25,7 +26,8 @@ class Store(Protocol):
         """Gives `None` if there is no value yet, and doesn't wait."""
 
 
-class Shrunk(NamedTuple):
+@dataclass(frozen=True)
+class Shrunk:
     """The survivors, the old ranks that are out, and the last call that all completed."""
 
     communicator: Communicator

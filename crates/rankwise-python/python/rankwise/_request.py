@@ -1,12 +1,13 @@
 """Operations that are under way."""
 
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from ._errors import StalledError
 from ._native import Core, Pending
 
 
-class Status(NamedTuple):
+@dataclass(frozen=True)
+class Status:
     """Who sent a message, its tag and its length."""
 
     source: int

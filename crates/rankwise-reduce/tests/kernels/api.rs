@@ -21,7 +21,7 @@ fn codes_and_names_are_stable() {
 #[test]
 fn a_kernel_says_what_it_would_only_copy() {
     let forms = [Form::Input, Form::Partial, Form::Result];
-    for data_type in DataType::ALL {
+    for &data_type in DataType::ALL {
         for op in [Op::Sum, Op::Product, Op::Min, Op::Max, Op::Avg, Op::ScaledSum(1.0)] {
             let model = Model { data_type, op, contributions: 2 };
             let kernel = Kernel::new(data_type, op, 2).unwrap();
@@ -48,7 +48,7 @@ fn a_kernel_says_what_it_was_made_from() {
 fn the_byte_kernel_copies_between_any_forms() {
     let (input, mut output) = (*b"hello", *b"......");
     let from = Source { ptr: input.as_ptr(), form: Form::Input };
-    let to = Destination { ptr: output.as_mut_ptr(), form: Form::Partial, streaming: false };
+    let to = Destination::new(output.as_mut_ptr(), Form::Partial);
     // SAFETY: both buffers hold five bytes.
     unsafe { Kernel::bytes().run(&[from], &[to], 5) };
     assert_eq!(&output, b"hello.");

@@ -17,13 +17,7 @@ fn gives<T: Element>(op: Op, inputs: &[T], expected: T) {
         bytemuck::cast_slice_mut(&mut output).fill(0x5a_u8);
         let ptr = output.as_mut_ptr().cast();
         // SAFETY: the buffers are distinct, and hold `COUNT` elements.
-        unsafe {
-            kernel.run(
-                &sources,
-                &[Destination { ptr, form: Form::Result, streaming: false }],
-                COUNT,
-            )
-        };
+        unsafe { kernel.run(&sources, &[Destination::new(ptr, Form::Result)], COUNT) };
         for found in output {
             assert_eq!(
                 bytemuck::bytes_of(&found),

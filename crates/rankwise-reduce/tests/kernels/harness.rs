@@ -109,7 +109,8 @@ pub(crate) fn check(model: Model, sources: &[Read], destinations: &[Write]) {
                 }
             };
             buffers[index].1 = result;
-            raw_destinations.push(Destination { ptr: buffers[index].0.ptr(), form, streaming });
+            raw_destinations
+                .push(Destination::new(buffers[index].0.ptr(), form).with_streaming(streaming));
         }
         // SAFETY: each buffer has `count` elements of its form, and tests share one only between
         // a source and a destination of the same size.

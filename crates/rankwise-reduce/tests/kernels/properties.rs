@@ -102,7 +102,7 @@ fn run(
 #[test]
 fn every_kernel_matches_the_model() {
     let kernels =
-        DataType::ALL.into_iter().flat_map(|t| operators(t).into_iter().map(move |op| (t, op)));
+        DataType::ALL.iter().copied().flat_map(|t| operators(t).into_iter().map(move |op| (t, op)));
     for (seed, (data_type, op)) in (0..).zip(kernels) {
         let rng_seed = RngSeed::Fixed(seed);
         let config = Config { cases: 96, rng_seed, failure_persistence: None, ..Config::default() };

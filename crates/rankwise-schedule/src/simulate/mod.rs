@@ -37,6 +37,7 @@ impl<'a> Simulation<'a> {
     }
 
     /// As [`new`](Self::new), with each rank simulated even where one host could stand for all.
+    #[doc(hidden)]
     pub fn in_full(
         model: &'a Model,
         template: &dyn Template,

@@ -32,6 +32,7 @@ pub(crate) use registry::{Hold, Registry};
 
 /// What peers may do to registered memory.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Rights {
     /// Nothing. The NIC may still read and write it on this rank's behalf.
     Local,

@@ -32,7 +32,7 @@ impl Endpoint {
     }
 
     /// Makes a region of a vector. [`Region::into_vec`] gives it back.
-    pub fn register<T: Pod + Send + Sync>(
+    pub fn region_from_vec<T: Pod + Send + Sync>(
         &self,
         elements: Vec<T>,
         rights: Rights,
@@ -72,6 +72,7 @@ impl Endpoint {
     }
 
     /// The number of registrations that buffers, regions, imports and operations keep alive.
+    #[doc(hidden)]
     pub fn registrations(&self) -> usize {
         self.registry().len()
     }

@@ -158,7 +158,7 @@ impl World {
                 self.admit(self.endpoint.alloc_region(40, rights).unwrap());
             }
             Step::Register { in_heap: false, rights } => {
-                self.admit(self.endpoint.register(vec![0; 40], rights).unwrap());
+                self.admit(self.endpoint.region_from_vec(vec![0; 40], rights).unwrap());
             }
             Step::Alias(of, ends, rights) => {
                 let (region, _) = &self.handles[pick(of, self.handles.len())?];
@@ -239,7 +239,7 @@ proptest! {
 #[test]
 fn a_look_up_sees_past_nearer_ranges_that_end_too_soon() {
     let endpoint = Hardware::default().endpoint();
-    let whole = endpoint.register(vec![0u8; 100], Rights::Read).unwrap();
+    let whole = endpoint.region_from_vec(vec![0u8; 100], Rights::Read).unwrap();
     let _nearer = [10, 20, 30].map(|offset| whole.slice(offset, 15, Rights::ReadWrite).unwrap());
     assert_eq!(endpoint.registrations(), 4, "partial overlaps get their own");
     let found = endpoint.registry().find(whole.claim.span().skip(40), Rights::Read);

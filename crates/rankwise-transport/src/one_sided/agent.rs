@@ -60,7 +60,7 @@ impl Drop for Agent {
 fn serve(mut lane: Lane, mut guests: Vec<Guest>, news: &News, stop: &AtomicBool) {
     let eviction = lane.endpoint().registry().exports.watch_evictions(lane.waker());
     let outcome = lane.drive(|lane| {
-        lane.abort().check()?;
+        lane.abort_cell().check()?;
         let must_look = eviction.take();
         let mut moved = false;
         guests.retain_mut(|guest| {

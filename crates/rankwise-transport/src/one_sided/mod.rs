@@ -42,7 +42,7 @@ use crate::{Abort, Descriptor, Endpoint, Error, Lane, Port, Region, Result};
 /// }
 /// let [(owner, endpoint), (peer, _)] = &ranks[..] else { unreachable!() };
 ///
-/// let region = endpoint.register(vec![0u32; 4], Rights::Write)?;
+/// let region = endpoint.region_from_vec(vec![0u32; 4], Rights::Write)?;
 /// peer.import::<u32>(0, region.export())?.put_notify(1, &[7, 8])?;
 /// owner.wait(&region, 1)?;
 /// assert_eq!(region.into_vec(), [0, 7, 8, 0]);
@@ -109,7 +109,10 @@ impl OneSided {
                 return Err(failure.clone());
             }
             let left = after.checked_sub(start.elapsed());
-            let left = left.ok_or_else(|| Error::Timeout { peers: vec![peer], after })?;
+            let left = left.ok_or_else(|| Error::Timeout {
+                peers: vec![self.endpoint.name_of(peer)],
+                after,
+            })?;
             self.news.changed.wait_for(&mut failures, left);
         }
     }

@@ -30,6 +30,7 @@ pub struct Remote<T> {
 
 /// One access of a [batch](Remote::batch).
 #[derive(Debug)]
+#[non_exhaustive]
 pub enum Transfer<'a, T> {
     /// Stores these elements, from this offset on.
     Put(usize, &'a [T]),

@@ -254,6 +254,8 @@ impl RdmaChannel {
     }
 }
 
+impl crate::channel::sealed::Sealed for RdmaChannel {}
+
 impl Channel for RdmaChannel {
     fn reserve(&mut self, len: usize) -> Result<Option<Slot>> {
         if len > self.area.slot_size {

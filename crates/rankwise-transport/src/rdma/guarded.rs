@@ -15,6 +15,8 @@ use crate::{Channel, Envelope, Message, Result, Slot};
 
 pub(super) struct Guarded(pub(super) Arc<Mutex<RdmaChannel>>);
 
+impl crate::channel::sealed::Sealed for Guarded {}
+
 impl Channel for Guarded {
     fn reserve(&mut self, len: usize) -> Result<Option<Slot>> {
         self.0.lock().reserve(len)

@@ -73,7 +73,7 @@ impl RdmaLink {
         bell: &Arc<Bell>,
         endpoint: &Endpoint,
     ) -> Result<Guarded> {
-        let control = TcpChannel::new(self.control.clone(), lane, keeper.bell.clone());
+        let control = TcpChannel::new(self.control.clone(), lane, keeper.bell.clone())?;
         let rail = self.port.working_rail(self.good_rail.load(Relaxed));
         let port = rail.map_or_else(|_| self.port.clone(), |(_, port)| port);
         let boxes = boxes(&port, endpoint)?;
@@ -103,7 +103,7 @@ impl Link for RdmaLink {
         }
         let (port, peer) = (self.port.clone(), self.peer());
         // First, so that dropping it tells the peer if the rest fails.
-        let mut control = TcpChannel::new(self.control.clone(), lane, bell.clone());
+        let mut control = TcpChannel::new(self.control.clone(), lane, bell.clone())?;
         let boxes = boxes(&port, endpoint)?;
         let (pair, ours) = Offer::make(&port, peer, &boxes[0], endpoint.options().slot_size)?;
         send(&mut control, peer, bytemuck::bytes_of(&ours))?;

@@ -85,7 +85,10 @@ impl ShmChannel {
         unsafe { cell.copy_from_nonoverlapping(bytes.ptr, bytes.len) };
         self.reserved = None;
         self.publish(envelope, Way::Cell, bytes.len);
-        self.ring.claim(self.writer.next(), bytes.len);
+        // In a full ring the peer has yet to read those lines.
+        if self.writer.is_below(&self.ring, CELLS) {
+            self.ring.claim(self.writer.next(), bytes.len);
+        }
         Ok(true)
     }
 
@@ -222,6 +225,8 @@ impl ShmChannel {
         Ok(())
     }
 }
+
+impl crate::channel::sealed::Sealed for ShmChannel {}
 
 impl Channel for ShmChannel {
     fn reserve(&mut self, len: usize) -> Result<Option<Slot>> {

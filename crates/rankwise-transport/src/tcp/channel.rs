@@ -41,12 +41,15 @@ impl Incoming {
 }
 
 impl TcpChannel {
-    pub(crate) fn new(link: Arc<Link>, lane: u32, bell: Arc<Bell>) -> Self {
+    pub(crate) fn new(link: Arc<Link>, lane: u32, bell: Arc<Bell>) -> Result<Self> {
         let mut state = link.state.lock();
-        state.lane(lane).is_open = true;
+        // Two channels would free one another's messages.
+        if std::mem::replace(&mut state.lane(lane).is_open, true) {
+            return Err(Error::LaneInUse { peer: link.peer });
+        }
         state.lane(lane).messages.reserve(WINDOW as usize);
         drop(state);
-        Self {
+        Ok(Self {
             link,
             lane,
             bell,
@@ -57,7 +60,7 @@ impl TcpChannel {
             owed: 0,
             awaits_input: false,
             awaits_output: false,
-        }
+        })
     }
 
     /// Reads the stream until `look` finds something, or nothing more has arrived.
@@ -113,6 +116,8 @@ impl TcpChannel {
         state.inbox.evict(self.lane);
     }
 }
+
+impl crate::channel::sealed::Sealed for TcpChannel {}
 
 impl Channel for TcpChannel {
     fn reserve(&mut self, len: usize) -> Result<Option<Slot>> {

@@ -327,14 +327,14 @@ impl link::Link for Link {
         bell: &Arc<Bell>,
         _: &Endpoint,
     ) -> Result<Box<dyn Opening>> {
-        Ok(Box::new(Some(Open::Other(Box::new(TcpChannel::new(self, lane, bell.clone()))))))
+        Ok(Box::new(Some(Open::Other(Box::new(TcpChannel::new(self, lane, bell.clone())?)))))
     }
 
     fn forget(&self, lanes: RangeInclusive<u32>) {
         let state = &mut *self.state.lock();
         // The peer's frames of this kind would pile up on a link that no lane reads.
         while self.read(state).unwrap_or(false) {}
-        state.lanes.retain(|id, _| !lanes.contains(id));
+        state.lanes.retain(|id, lane| lane.is_open || !lanes.contains(id));
         for lane in lanes {
             let (frame, buffer) =
                 (Frame { lane, credit: 0, body: Body::Cancelled }, state.pool.take(0));

@@ -147,7 +147,7 @@ fn over_shm_an_offer_without_its_memory_is_refused() {
 
 #[test]
 fn over_shm_slots_of_another_size_are_refused() {
-    let mut connectors = InProcess::connectors(2, |_, _| Route::SharedMemory);
+    let mut connectors = InProcess::connectors(2, |_, _| Route::Shm);
     let [mut a, mut b] = [4096, 8192].map(|slot_size| {
         lane(&Endpoint::new(connectors.remove(0), options(slot_size)).unwrap(), 0)
     });

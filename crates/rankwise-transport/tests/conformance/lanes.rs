@@ -2,7 +2,7 @@
 
 use std::thread;
 
-use rankwise_transport::Envelope;
+use rankwise_transport::{Abort, Envelope, Error};
 
 use crate::pair::{
     HUGE, Route, SLOT, assert_lost, assert_pattern, beside, endpoints, lane, lanes, let_it_sleep,
@@ -106,4 +106,11 @@ fn over_tcp_a_sleeper_gets_a_message_that_another_lane_took_off_the_link() {
         })
     });
     assert_eq!(found.unwrap().len, b"second".len());
+}
+
+#[test]
+fn a_number_that_is_in_use_gives_no_second_channel_on_tcp() {
+    let [[a, _b]] = lanes(Route::Tcp, options(SLOT));
+    let mut twin = a.lane.endpoint().lane(0, Abort::new().unwrap()).unwrap();
+    assert!(matches!(twin.open(1), Err(Error::LaneInUse { peer: 1, .. })));
 }

@@ -154,7 +154,7 @@ fn a_lender_learns_that_its_peer_has_left(route: Route) {
 
 #[test]
 fn over_shm_a_shared_buffer_is_read_in_place_however_far_into_the_heap() {
-    let [mut a, mut b] = pair(Route::SharedMemory);
+    let [mut a, mut b] = pair(Route::Shm);
     let mut buffer = a.lane.endpoint().alloc::<u8>(64 << 20).unwrap();
     for lent in [0..LEAST_LOAN, buffer.len() - SLOT..buffer.len()] {
         // SAFETY: the buffer outlives the flush.
@@ -174,7 +174,7 @@ fn over_shm_a_shared_buffer_is_read_in_place_however_far_into_the_heap() {
 fn over_shm_private_memory_is_not_lent_with_single_copy_off() {
     let mut options = options(SLOT);
     options.single_copy = false;
-    let [[mut a, _b]] = lanes(Route::SharedMemory, options);
+    let [[mut a, _b]] = lanes(Route::Shm, options);
     let borrowed = ALLOCATORS.map(|allocate| {
         let buffer = allocate(&a, pattern(0, SLOT));
         a.channel().borrows(&[Span::of(&buffer)])

@@ -7,7 +7,7 @@ macro_rules! on_each_route {
         on_each_route!(tcp_under_resets: TcpUnderResets, $($test)*);
     };
     (without_retry: [$($test:ident,)*]) => {
-        on_each_route!(shm: SharedMemory, $($test)*);
+        on_each_route!(shm: Shm, $($test)*);
         on_each_route!(tcp: Tcp, $($test)*);
         on_each_route!(device rdma: Rdma, $($test)*);
     };

@@ -92,7 +92,7 @@ fn a_message_that_is_too_long_is_refused_and_does_no_harm(route: Route) {
     let [mut a, mut b] = pair(route);
     for excess in [SLOT + 1, (1 << 32) + 1, usize::MAX] {
         let refusal = a.channel().reserve(excess).unwrap_err();
-        assert!(matches!(refusal, Error::TooLong { len, limit: SLOT } if len == excess));
+        assert!(matches!(refusal, Error::TooLong { len, limit: SLOT, .. } if len == excess));
     }
     a.send(b"next").unwrap();
     assert_eq!(b.receive().unwrap(), b"next");

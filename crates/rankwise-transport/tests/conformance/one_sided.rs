@@ -51,7 +51,7 @@ pub(crate) fn ranks(route: Route, options: Options) -> [Rank; 2] {
 /// Runs `test` on `len` zeros in the heap, in a vector and in a scope.
 fn on_each_kind(owner: &Rank, len: usize, rights: Rights, test: impl Fn(Region<u8>)) {
     test(owner.endpoint.alloc_region(len, rights).unwrap());
-    test(owner.endpoint.register(vec![0; len], rights).unwrap());
+    test(owner.endpoint.region_from_vec(vec![0; len], rights).unwrap());
     promptly(|| owner.endpoint.with_region(&mut vec![0; len], rights, test).unwrap());
 }
 
@@ -206,7 +206,7 @@ fn an_import_keeps_the_registration_alive(route: Route) {
     let [owner, peer] = ranks(route, options(SLOT));
     let elements = pattern(0, 9000);
     let address = elements.as_ptr();
-    let region = owner.endpoint.register(elements, Rights::Read).unwrap();
+    let region = owner.endpoint.region_from_vec(elements, Rights::Read).unwrap();
     let import = || peer.access.import::<u8>(0, region.export()).unwrap();
     let (first, second) = (import(), import());
     assert_eq!([0, 1].map(|rank| region.imports(rank)), [0, 2]);
@@ -223,7 +223,7 @@ fn an_import_keeps_the_registration_alive(route: Route) {
     until(|| (owner.endpoint.registrations() == 0).then_some(()));
 
     let address = copy.as_ptr();
-    let unshared = owner.endpoint.register(copy, Rights::Read).unwrap().into_vec();
+    let unshared = owner.endpoint.region_from_vec(copy, Rights::Read).unwrap().into_vec();
     assert_eq!(unshared.as_ptr(), address);
 }
 
@@ -283,7 +283,7 @@ fn memory_mapped_again_at_the_same_address_meets_no_old_key(route: Route) {
         let fill = |region: Region<u8>| {
             if let Some(old) = earlier.replace(region.export()) {
                 let refusal = peer.access.import::<u8>(0, old);
-                assert!(matches!(refusal, Err(Error::StaleDescriptor { peer: 0 })));
+                assert!(matches!(refusal, Err(Error::StaleDescriptor { peer: 0, .. })));
             }
             peer.access.import(0, region.export()).unwrap().put(0, &pattern(seed, SLOT)).unwrap();
         };
@@ -331,7 +331,7 @@ fn both_ranks_and_many_threads_may_access_at_once(route: Route) {
     let ranks = &ranks(route, options(SLOT));
     let regions = &ranks
         .each_ref()
-        .map(|it| it.endpoint.register(vec![0u8; 3 * LEN], Rights::ReadWrite).unwrap());
+        .map(|it| it.endpoint.region_from_vec(vec![0u8; 3 * LEN], Rights::ReadWrite).unwrap());
     let work = |rank: usize, part: usize| {
         let remote = ranks[rank].access.import(1 - rank, regions[1 - rank].export()).unwrap();
         for seed in part..part + 20 {

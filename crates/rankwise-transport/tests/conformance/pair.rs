@@ -17,7 +17,7 @@ pub(crate) const HUGE: usize = 8 << 20;
 
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Route {
-    SharedMemory,
+    Shm,
     Tcp,
     /// With retry on, and each connection reset within milliseconds.
     TcpUnderResets,
@@ -37,7 +37,7 @@ pub(crate) fn endpoints(route: Route, options: Options) -> [Endpoint; 2] {
         return crate::cuts::Network::stormy().endpoints(options);
     }
     let mut connectors = InProcess::connectors(2, move |_, _| match route {
-        Route::SharedMemory => rankwise_transport::Route::SharedMemory,
+        Route::Shm => rankwise_transport::Route::Shm,
         _ => rankwise_transport::Route::Network,
     });
     [0, 1].map(|rank| {

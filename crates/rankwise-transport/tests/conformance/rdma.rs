@@ -98,7 +98,7 @@ fn in_the_vm_a_message_splits_at_the_ports_limit() {
     assert_eq!(counters(a.lane.endpoint()).requests, 2);
 
     let [owner, peer] = ranks(Route::Rdma, options(SLOT));
-    let region = owner.endpoint.register(pattern(1, HUGE + 1), Rights::Read).unwrap();
+    let region = owner.endpoint.region_from_vec(pattern(1, HUGE + 1), Rights::Read).unwrap();
     let remote = peer.access.import::<u8>(0, region.export()).unwrap();
     let (mut target, before) = (peer.endpoint.alloc(HUGE + 1).unwrap(), counters(&peer.endpoint));
     assert_pattern(remote.get(0, &mut target).map(|()| target.to_vec()), 1, HUGE + 1);

@@ -99,7 +99,7 @@ fn leaving_does_not_wait_for_a_peer_to_make_a_call() {
 fn a_peer_that_leaves_during_an_outage_is_lost_without_further_tries() {
     let (network, [mut a, b]) = met(retrying(SLOT, 100, FOR_EVER));
     cut_off(&network);
-    b.lane.abort().raise("enough");
+    b.lane.abort_cell().raise("enough");
     assert_lost(beside(|| promptly(|| drop(b)), || a.receive()), 1);
 }
 
@@ -108,7 +108,7 @@ fn an_abort_waits_for_no_try() {
     let (network, [_a, mut b]) = met(retrying(SLOT, 100, FOR_EVER));
     b.send(b"never acknowledged").unwrap();
     cut_off(&network);
-    let abort = b.lane.abort().clone();
+    let abort = b.lane.abort_cell().clone();
     let raise = || {
         let_it_sleep();
         abort.raise("enough");
@@ -211,7 +211,8 @@ fn time_to_leave(linger: Duration, before: impl FnOnce(&mut End, End)) -> Durati
 #[test]
 fn lingering_has_a_bound_and_is_left_out_only_for_the_aborted_lane() {
     let linger = Duration::from_millis(200);
-    let another_is_aborted = time_to_leave(linger, |_, other| other.lane.abort().raise("enough"));
+    let another_is_aborted =
+        time_to_leave(linger, |_, other| other.lane.abort_cell().raise("enough"));
     assert!((linger..PATIENCE / 2).contains(&another_is_aborted), "{another_is_aborted:?}");
-    assert!(time_to_leave(PATIENCE, |end, _| end.lane.abort().raise("enough")) < PATIENCE / 2);
+    assert!(time_to_leave(PATIENCE, |end, _| end.lane.abort_cell().raise("enough")) < PATIENCE / 2);
 }

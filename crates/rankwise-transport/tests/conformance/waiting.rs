@@ -92,7 +92,7 @@ fn a_peer_that_never_opened_its_end_is_lost_when_it_leaves(route: Route) {
 
 fn an_abort_ends_this_wait_and_all_later_ones(route: Route) {
     let [_a, mut b] = pair(route);
-    let abort = b.lane.abort().clone();
+    let abort = b.lane.abort_cell().clone();
     let first = during(|| b.receive(), || abort.raise("enough"));
     abort.raise("a later reason");
     for outcome in [first, b.receive()] {

@@ -37,7 +37,7 @@ struct Wait {
 impl Observer for Calls {
     fn note(&mut self, event: Event<'_>) {
         match event {
-            Event::Entered { call: signature, collective, bytes, enqueued } => {
+            Event::Entered { call: signature, collective, bytes, enqueued, .. } => {
                 let (call, group) = (signature.number(), self.trace.roster.clone());
                 let (template, moved, error) = Default::default();
                 let what = What::Call(Box::new(Call {
@@ -63,8 +63,8 @@ impl Observer for Calls {
                 self.strands[strand].began.get_or_insert(now);
                 self.strands[strand].tried = now;
             }
-            Event::Stuck { strand, lack, peer } => self.wait(strand, (lack, peer)),
-            Event::Stepped { strand, step, tile, received, sent } => {
+            Event::Stuck { strand, lack, peer, .. } => self.wait(strand, (lack, peer)),
+            Event::Stepped { strand, step, tile, received, sent, .. } => {
                 let ranks = |peers: &[usize]| peers.iter().map(|&it| self.in_job(it)).collect();
                 let moved = Moved { bytes_sent: sent.1, bytes_received: received.1 };
                 let (from, to) = (ranks(received.0), ranks(sent.0));

@@ -69,7 +69,7 @@ impl Recorder {
 
     /// Whether this is a forked child, in which the locks may be held for good.
     pub(super) fn is_inherited(&self) -> bool {
-        self.birthplace.is_parent()
+        self.birthplace.is_inherited()
     }
 
     /// The lowest that is free, so that subgroups which come and go share their rows.

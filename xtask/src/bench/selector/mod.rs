@@ -14,7 +14,7 @@ use xshell::cmd;
 use self::field::{Field, Planning};
 use super::race::Buffers;
 use super::size::{Size, kib, mib};
-use super::{JOB_LIMIT, programs, report};
+use super::{JOB_LIMIT, report};
 use crate::process;
 use crate::workspace::Workspace;
 
@@ -50,7 +50,7 @@ impl Survey {
 
     /// Measures, prints the report, and saves it in `folder`.
     pub(super) fn run(&self, workspace: &Workspace, folder: &Path) -> Result<()> {
-        programs::build_ours(workspace)?;
+        workspace.build_release()?;
         let mut text = format!(
             "{} Buffers: {}.\n",
             report::conditions(&[], &format!("{} or more", self.rounds))?,

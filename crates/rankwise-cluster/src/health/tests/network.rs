@@ -9,7 +9,7 @@ use parking_lot::Mutex;
 use crate::health::group::Family;
 use crate::health::mind::Mind;
 use crate::health::note::{GroupId, Note, Survivors};
-use crate::health::{Call, Fault, Limits, Subject};
+use crate::health::{CallWords, Fault, Limits, Subject};
 
 pub(super) const GROUP: GroupId = 1;
 pub(super) const SILENCE: Duration = Duration::from_secs(8);
@@ -17,10 +17,10 @@ const TICK: Duration = Duration::from_millis(100);
 
 /// A rank's calls, the last one that it completed, and what has stopped it.
 #[derive(Default)]
-pub(super) struct Program(pub(super) Mutex<(Vec<Call>, u64, Option<Fault>)>);
+pub(super) struct Program(pub(super) Mutex<(Vec<CallWords>, u64, Option<Fault>)>);
 
 impl Subject for Program {
-    fn calls(&self) -> Vec<Call> {
+    fn calls(&self) -> Vec<CallWords> {
         self.0.lock().0.clone()
     }
 
@@ -28,7 +28,7 @@ impl Subject for Program {
         self.0.lock().1
     }
 
-    fn describe(&self, [number, count, _]: Call) -> String {
+    fn describe(&self, [number, count, _]: CallWords) -> String {
         format!("call {number} of {count}")
     }
 
