@@ -28,7 +28,7 @@ pub use check::check;
 #[cfg(feature = "cuda")]
 pub use device::stream;
 pub use job::Job;
-pub use processes::{Ranks, as_rank, report};
+pub use processes::{Ranks, as_rank, memory_status, report};
 pub use scalar::{Scalar, ops_of};
 pub use timeline::{Timeline, TraceFile};
 

@@ -4,7 +4,7 @@ use std::io::{BufRead, BufReader};
 use std::path::PathBuf;
 use std::process::{self, Child, ChildStdout, Command, Stdio};
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::{env, fmt, thread};
+use std::{env, fmt, fs, thread};
 
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
@@ -119,4 +119,11 @@ impl Drop for Ranks {
     fn drop(&mut self) {
         (0..self.0.len()).for_each(|rank| self.kill(rank));
     }
+}
+
+/// A line of `/proc/self/status`, in bytes.
+pub fn memory_status(field: &str) -> usize {
+    let status = fs::read_to_string("/proc/self/status").unwrap();
+    let line = status.lines().find_map(|line| line.strip_prefix(field)).unwrap();
+    line.trim_matches([':', '\t', ' ', 'k', 'B']).parse::<usize>().unwrap() << 10
 }

@@ -1,7 +1,7 @@
-//! Counts and offsets beyond 32 bits.
+//! Calls on very large buffers.
 
-use rankwise::Op;
-use rankwise_tests::Job;
+use rankwise::{Communicator, Op};
+use rankwise_tests::{Job, as_rank, memory_status, report};
 
 /// Past what an `i32` holds, by an odd number of elements.
 const LEN: usize = (1 << 31) + 1_000_003;
@@ -21,4 +21,28 @@ fn an_all_reduce_of_more_than_2_to_the_31_elements() {
         assert_eq!((0..LEN).find(is_wrong), None);
         Ok(())
     });
+}
+
+#[test]
+#[ignore = "needs 3 GiB of memory; `cargo xtask test --all` runs it"]
+fn ten_times_the_bytes_take_no_more_of_the_library_s_memory() {
+    const MIB: usize = 1 << 20;
+    as_rank(|config| {
+        let (input, mut output) = (vec![1f32; 640 * MIB / 4], vec![1f32; 640 * MIB / 4]);
+        let before = memory_status("VmRSS");
+        let comm = Communicator::new(&config)?;
+        for len in [input.len() / 10, input.len()] {
+            comm.all_reduce_into(&input[..len], &mut output[..len], Op::Sum)?;
+            report(memory_status("VmHWM") - before);
+        }
+        Ok(())
+    });
+    for job in Job::on_each_transport(2) {
+        let mut ranks = job.launch();
+        let [one, ten] = [0; 2].map(|rank| ranks.next_report(rank).parse::<usize>().unwrap());
+        println!("{} KiB after 64 MiB, and {} KiB after 640 MiB", one >> 10, ten >> 10);
+        // The kernel's count is not exact.
+        assert!(ten < one + MIB);
+        ranks.succeed();
+    }
 }

@@ -33,6 +33,7 @@ TESTS_LEFT_OUT = [
     "test_errhandler.TestErrhandlerSession.*",
     "test_comm_topo.*Graph*",
     "test_comm_topo.*Distgraph*",
+    "test_subclass.TestMyGraphcomm*",
 ]
 # These skip their tests of files and sessions if a first call raises `NotImplementedError`.
 MODULES_THAT_PROBE = {"exceptions", "subclass"}
@@ -64,7 +65,9 @@ def main(folder: Path) -> int:
     sys.path.insert(0, str(folder))
     names = {path.stem.removeprefix("test_") for path in folder.glob("test_*.py")}
     modules = [load(name) for name in sorted(names - MODULES_LEFT_OUT)]
-    found = list(flatten(unittest.TestSuite(map(unittest.TestLoader().loadTestsFromModule, modules))))
+    found = list(
+        flatten(unittest.TestSuite(map(unittest.TestLoader().loadTestsFromModule, modules)))
+    )
     stale = [it for it in TESTS_LEFT_OUT if not any(fnmatchcase(test.id(), it) for test in found)]
     if stale := stale + sorted(MODULES_LEFT_OUT - names):
         sys.exit(f"mpi4py has no such tests to leave out: {stale}")

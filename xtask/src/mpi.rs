@@ -16,8 +16,8 @@ pub(crate) const SONAME: &str = "libmpi_abi.so.1";
 pub(crate) const LOCAL_LAUNCH: [&str; 4] = ["-launcher", "fork", "-localhost", "127.0.0.1"];
 
 const MPI4PY: &str = "4.1.2";
-/// Fewer would mean that mpi4py has begun to skip tests.
-const MPI4PY_PASSES: usize = 1000;
+/// With 1, 2 and 3 ranks. Fewer would mean that mpi4py has begun to skip tests.
+const MPI4PY_PASSES: [usize; 3] = [1441, 1535, 1535];
 const JOB_LIMIT: Duration = Duration::from_secs(900);
 
 /// Two libraries with one interface. Each field is a folder for `LD_LIBRARY_PATH`.
@@ -153,12 +153,12 @@ fn run_mpi4py(abi: &Abi<'_>, folder: &Path) -> Result<()> {
     let in_python = |ranks| abi.rankwise_run(ranks).arg("--").arg(&python);
     let version = process::read_within(JOB_LIMIT, in_python(1).args(["-c", version]))?;
     ensure!(version.starts_with("rankwise"), "mpi4py has loaded {version}");
-    for ranks in 1..=3 {
+    for (ranks, expected) in (1..).zip(MPI4PY_PASSES) {
         let tests = in_python(ranks).arg(&runner).arg(format!("mpi4py-{MPI4PY}/test"));
         let summary = process::read_within(JOB_LIMIT, tests)?;
         eprintln!("mpi4py's tests with {ranks} ranks:\n{summary}");
         let passed = summary.lines().find_map(|it| it.strip_suffix(" passed")?.parse().ok());
-        ensure!(passed >= Some(MPI4PY_PASSES), "fewer than {MPI4PY_PASSES} passed");
+        ensure!(passed >= Some(expected), "fewer than {expected} passed");
     }
     Ok(())
 }

@@ -35,7 +35,7 @@ pub use call::{Buffers, Call};
 pub use cuda::{DeviceBuffers, DeviceLoan};
 pub use error::{Error, Result};
 pub use executor::Executor;
-pub use mail::{Claimed, Filter, Letter, Mailroom, Owner, Receipt, Status};
+pub use mail::{Filter, Letter, Mailroom, Matched, Owner, Receipt, Status};
 pub use observer::{Event, Lack, Observer};
 pub use queue::{Errand, Queue};
 pub use selector::{Candidate, Query, Selector};

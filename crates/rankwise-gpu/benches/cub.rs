@@ -142,7 +142,7 @@ impl Track {
                     queue.scan_raw(Scan::Inclusive, data_type, Op::Sum, a, ours, count)?
                 }
                 Work::Add => {
-                    gpu.fold(&stream, &kernel, &[a, b].map(input), &[output(ours)], count)?
+                    gpu.fold_raw(&stream, &kernel, &[a, b].map(input), &[output(ours)], count)?
                 }
             }
             Ok(())
@@ -176,8 +176,9 @@ impl Track {
         let (gpu, stream, kernel) = (&self.gpu, self.queue.stream(), Kernel::bytes());
         let (a, ours, theirs, raw) = (a + from, ours + to, theirs + to, stream.cu_stream());
         // SAFETY: the buffers are long enough for any offsets, and all work is on one stream.
-        let mut rankwise =
-            || Ok(unsafe { gpu.fold(stream, &kernel, &[input(a)], &[output(ours)], MOST_BYTES) }?);
+        let mut rankwise = || {
+            Ok(unsafe { gpu.fold_raw(stream, &kernel, &[input(a)], &[output(ours)], MOST_BYTES) }?)
+        };
         // SAFETY: likewise.
         let mut driver = || Ok(unsafe { result::memcpy_dtod_async(theirs, a, MOST_BYTES, raw) }?);
         let [rankwise, driver] = race(gpu, [&mut rankwise, &mut driver])?;

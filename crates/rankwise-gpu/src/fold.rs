@@ -42,7 +42,7 @@ impl Gpu {
     ///
     /// If the operator is a user's, a pointer is not aligned to its element (or to 8 bytes, for a
     /// wider one), the stream is of another context, or the kernels cannot be loaded or launched.
-    pub unsafe fn fold(
+    pub unsafe fn fold_raw(
         &self,
         stream: &CudaStream,
         kernel: &Kernel,
@@ -79,7 +79,7 @@ impl Gpu {
         }
     }
 
-    /// Loads all that [`fold`](Self::fold) needs for this kernel's type and operator, copies
+    /// Loads all that [`fold_raw`](Self::fold_raw) needs for this kernel's type and operator, copies
     /// included, so that no such call is cold. It is cheap if they are loaded already.
     ///
     /// # Errors
@@ -110,7 +110,7 @@ struct Operand {
 trait Operands: Iterator<Item = Operand> + Clone {}
 impl<I: Iterator<Item = Operand> + Clone> Operands for I {}
 
-/// A fold but for its operands. Its unsafe methods have the contract of [`Gpu::fold`], and need
+/// A fold but for its operands. Its unsafe methods have the contract of [`Gpu::fold_raw`], and need
 /// the context to be current.
 #[derive(Clone, Copy)]
 struct Call<'a> {

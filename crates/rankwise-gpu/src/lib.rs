@@ -23,7 +23,7 @@
 //!
 //! | What | On [`cudarc`] slices | On raw pointers |
 //! |---|---|---|
-//! | Many buffers into one, element by element | [`Queue::fold`] | [`Gpu::fold`] |
+//! | Many buffers into one, element by element | [`Queue::fold`] | [`Gpu::fold_raw`] |
 //! | A buffer into one element | [`Queue::reduce`] | [`Queue::reduce_raw`] |
 //! | A buffer's running totals | [`Queue::scan`], [`Queue::scan_in_place`] | [`Queue::scan_raw`] |
 //!

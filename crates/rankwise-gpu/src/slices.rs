@@ -42,7 +42,7 @@ impl Queue {
         let to = Destination::new(output as _, Form::Result);
         // SAFETY: the slices are equally long, the exclusive borrow overlaps none of the others,
         // and the guards order their later uses after this one.
-        unsafe { self.gpu.fold(stream, &kernel, &from, &[to], count) }
+        unsafe { self.gpu.fold_raw(stream, &kernel, &from, &[to], count) }
     }
 
     /// Reduces all of `input` into `output`, which has one element, in a single launch.

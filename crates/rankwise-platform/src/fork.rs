@@ -4,7 +4,7 @@
 
 use std::cell::UnsafeCell;
 use std::ops::Deref;
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
 use std::sync::Once;
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::Relaxed;
@@ -89,7 +89,11 @@ pub struct Unshared<T: AsFd>(T);
 
 impl<T: AsFd> Unshared<T> {
     /// In a child forked from here on, each use of `socket` fails.
-    pub fn new(socket: T) -> Self {
+    pub fn new(socket: T) -> Self
+    where
+        // A child closes it, which only an owner may.
+        T: Into<OwnedFd>,
+    {
         edit_registry(|all| all.push(socket.as_fd().as_raw_fd()));
         Self(socket)
     }

@@ -51,6 +51,15 @@ impl AsFd for Socket {
     }
 }
 
+impl From<Socket> for OwnedFd {
+    fn from(socket: Socket) -> Self {
+        match socket {
+            Socket::Local(stream) => stream.into(),
+            Socket::Network(stream) => stream.into(),
+        }
+    }
+}
+
 /// A copy of the local socket that the parent process left open as number `descriptor`. The
 /// original stays open, since other code may know its number too.
 pub fn inherited(descriptor: RawFd) -> io::Result<UnixStream> {

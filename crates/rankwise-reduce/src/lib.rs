@@ -51,6 +51,7 @@ mod user;
 #[cfg(target_arch = "x86_64")]
 mod x86;
 
+// The major versions of these two crates are part of this API.
 pub use float8::{F8E4M3, F8E5M2};
 pub use half::{bf16, f16};
 

@@ -31,7 +31,8 @@ impl Level {
 
 /// The ranks of a job, grouped into hosts and pods.
 ///
-/// Hosts and pods are numbered in the order of their lowest ranks.
+/// Hosts and pods are numbered in the order of their lowest ranks. As with a slice's index, a
+/// method panics if it is given a rank that the job doesn't have.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Topology {
     host_of_rank: Vec<usize>,

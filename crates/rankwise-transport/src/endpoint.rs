@@ -69,7 +69,7 @@ impl Default for Options {
 
 impl Options {
     /// The defaults, with slots small enough that a rank which talks to `peers` peers at once
-    /// holds no more than about 16 MiB of them.
+    /// holds no more than about 16 MiB of them, or 128 KiB for each peer beyond 128.
     pub fn for_peers(peers: usize) -> Self {
         let share = ((2 << 20) / peers.max(1)).max(16 << 10);
         let options = Self::default();

@@ -1,7 +1,7 @@
 //! Messages between two ranks.
 
 use bytemuck::{cast_slice, cast_slice_mut};
-use rankwise_executor::{Claimed, Filter, Letter, Mailroom};
+use rankwise_executor::{self as executor, Filter, Letter, Mailroom};
 
 use crate::{CallError, Communicator, Pod, Result, Status};
 
@@ -44,7 +44,7 @@ impl<'a> Message<'a> {
 #[derive(Debug)]
 pub struct Matched<'a> {
     comm: &'a Communicator,
-    claimed: Claimed<'a>,
+    claimed: executor::Matched<'a>,
 }
 
 impl Matched<'_> {
@@ -163,7 +163,8 @@ impl Communicator {
     }
 
     fn claim(&self, filter: Filter, wait: bool) -> Result<Option<Matched<'_>>> {
-        let status = |claimed: &Option<Claimed>| claimed.as_ref().map(Claimed::status);
+        let status =
+            |claimed: &Option<executor::Matched>| claimed.as_ref().map(executor::Matched::status);
         let claimed = self.by_mail(|mailroom| {
             self.timed(wait.then_some("probe"), filter, || mailroom.claim(filter, wait), status)
         })?;

@@ -1,20 +1,13 @@
 //! What a rank costs its host in memory and in processor time.
 
+use std::thread;
 use std::time::Duration;
-use std::{fs, thread};
 
 use nix::time::ClockId;
 use rankwise::{Communicator, Op, Operation};
-use rankwise_tests::{Job, as_rank, report};
+use rankwise_tests::{Job, as_rank, memory_status, report};
 
 use crate::make_every_call;
-
-/// A line of `/proc/self/status`, in bytes.
-fn status(field: &str) -> usize {
-    let status = fs::read_to_string("/proc/self/status").unwrap();
-    let line = status.lines().find_map(|line| line.strip_prefix(field)).unwrap();
-    line.trim_matches([':', '\t', ' ', 'k', 'B']).parse::<usize>().unwrap() << 10
-}
 
 /// The processor time of all this process's threads.
 fn busy() -> Duration {
@@ -27,13 +20,13 @@ fn eight_ranks_hold_under_32_mib_each_whatever_the_message_size() {
     const BLOCK: usize = 1_100_000;
     as_rank(|config| {
         let (input, mut output) = (vec![1.0; 8 * BLOCK], vec![1.0; 8 * BLOCK]);
-        let before = status("VmRSS");
+        let before = memory_status("VmRSS");
         let comm = Communicator::new(&config)?;
         for block in [1, 100, 10_000, BLOCK] {
             make_every_call(&comm, &input, &mut output, &[block; 8])?;
         }
         // The peak counts the library's code too, and each ring on both of its ends.
-        report(status("VmHWM") - before);
+        report(memory_status("VmHWM") - before);
         Ok(())
     });
     let mut without_single_copy = Job::on(8);

@@ -58,7 +58,7 @@ impl Stream for Queue<'_> {
         count: usize,
     ) -> Result<()> {
         // SAFETY: the contracts are the same.
-        unsafe { self.gpu.fold(self.stream, kernel, from, to, count) }.map_err(Into::into)
+        unsafe { self.gpu.fold_raw(self.stream, kernel, from, to, count) }.map_err(Into::into)
     }
 }
 

@@ -45,7 +45,7 @@ pub struct Mailroom {
 }
 
 /// A message that a [claim](Mailroom::claim) has set aside. Dropping it puts the message back.
-pub struct Claimed<'a> {
+pub struct Matched<'a> {
     mailroom: &'a Mailroom,
     number: u64,
     status: Status,
@@ -186,9 +186,9 @@ impl Mailroom {
 
     /// As [`probe`](Self::probe), but it sets the message aside, so that no other receive or probe
     /// gets it.
-    pub fn claim(&self, filter: Filter, wait: bool) -> Result<Option<Claimed<'_>>> {
+    pub fn claim(&self, filter: Filter, wait: bool) -> Result<Option<Matched<'_>>> {
         let found = self.find(filter, wait, true)?;
-        Ok(found.map(|(number, status)| Claimed { mailroom: self, number, status }))
+        Ok(found.map(|(number, status)| Matched { mailroom: self, number, status }))
     }
 
     /// Gives the probe's number with what it has found.
@@ -321,7 +321,7 @@ impl Drop for Mailroom {
     }
 }
 
-impl Claimed<'_> {
+impl Matched<'_> {
     /// Whose it is, and how long.
     pub fn status(&self) -> Status {
         self.status
@@ -337,7 +337,7 @@ impl Claimed<'_> {
     }
 }
 
-impl Drop for Claimed<'_> {
+impl Drop for Matched<'_> {
     fn drop(&mut self) {
         let mut post = self.mailroom.driver.take_over();
         post.1.unclaim(self.number);
@@ -345,8 +345,8 @@ impl Drop for Claimed<'_> {
     }
 }
 
-impl std::fmt::Debug for Claimed<'_> {
+impl std::fmt::Debug for Matched<'_> {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.debug_tuple("Claimed").field(&self.status).finish()
+        f.debug_tuple("Matched").field(&self.status).finish()
     }
 }

@@ -95,7 +95,7 @@ fn bad_pointers_are_refused_before_anything_runs() {
     // SAFETY: likewise.
     let (reduced, folded) = unsafe {
         let reduced = rig.queue.reduce_raw(DataType::U32, Op::Sum, at, host, 8);
-        (reduced, rig.gpu.fold(&rig.stream, &kernel, &from, &to, 1))
+        (reduced, rig.gpu.fold_raw(&rig.stream, &kernel, &from, &to, 1))
     };
     assert_eq!(reduced, Err(Error::NotDeviceMemory { name: "output", ptr: host }));
     assert_eq!(folded, Err(Error::Misaligned { name: "source", ptr: at + 1, alignment: 4 }));

@@ -64,7 +64,7 @@ impl Case {
         unsafe { kernel.run(&from, &to, self.count) };
         let (from, to) = operands(device.iter().map(|it| it.address).collect());
         // SAFETY: likewise.
-        unsafe { rig.gpu.fold(&rig.stream, kernel, &from, &to, self.count) }.unwrap();
+        unsafe { rig.gpu.fold_raw(&rig.stream, kernel, &from, &to, self.count) }.unwrap();
 
         let case = format!("{} of {}, {self:?}", kernel.op(), kernel.data_type());
         device
@@ -156,7 +156,7 @@ fn mapped_host_memory_is_read_and_written_on_the_default_stream() {
         let host = result::malloc_host(4 * COUNT, sys::CU_MEMHOSTALLOC_DEVICEMAP).unwrap();
         slice::from_raw_parts_mut(host.cast::<u32>(), COUNT).fill(21);
         let (from, to) = (source(host as u64, Form::Input), destination(host as u64, Form::Result));
-        rig.gpu.fold(&stream, &kernel, &[from, from], &[to], COUNT).unwrap();
+        rig.gpu.fold_raw(&stream, &kernel, &[from, from], &[to], COUNT).unwrap();
         stream.synchronize().unwrap();
         assert_eq!(slice::from_raw_parts(host.cast::<u32>(), COUNT), [42; COUNT]);
         result::free_host(host).unwrap();

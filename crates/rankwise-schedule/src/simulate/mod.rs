@@ -28,6 +28,9 @@ impl<'a> Simulation<'a> {
     /// Where each host or pod does the same as the first, only turned round, the first stands for
     /// all. Otherwise all ranks are lowered, and `None` means that this would take over 20 million
     /// moves of a chunk, or 250,000 messages a tile.
+    ///
+    /// # Panics
+    /// If the task has another number of ranks than the model.
     pub fn new(
         model: &'a Model,
         template: &dyn Template,

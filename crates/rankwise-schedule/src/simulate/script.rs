@@ -88,6 +88,7 @@ impl Script {
         fold: bool,
     ) -> Result<Option<Self>, Flaw> {
         let topology = &model.topology;
+        assert_eq!(task.size(), topology.size(), "the task and the model differ in ranks");
         let outline = Steps::of(template, task, 0)?.outline().clone();
         let mut foldings = if fold { Folding::candidates(topology) } else { Vec::new() };
         foldings.push(Folding::new(vec![(0..topology.size()).collect()], false));
