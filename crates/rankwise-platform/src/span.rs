@@ -69,16 +69,45 @@ impl Span {
         for target in targets {
             let bytes = target.len.min(rest.len);
             // SAFETY: `bytes` is within both spans, for which the caller vouches.
-            unsafe { target.ptr.copy_from_nonoverlapping(rest.ptr, bytes) };
+            unsafe { copy(rest.ptr, target.ptr, bytes) };
             rest = rest.skip(bytes);
         }
         self.len - rest.len
     }
 }
 
+/// On Zen 3 and 4, `rep movsb` slows twentyfold if its target lies a few bytes further into its page
+/// than its source. `memcpy` doesn't use that instruction for pieces this short.
+const SHORT_PIECE: usize = 2048;
+
+unsafe fn copy(from: *const u8, to: *mut u8, len: usize) {
+    let would_stall = (1..32).contains(&(to.addr().wrapping_sub(from.addr()) % 4096));
+    let piece = if would_stall { SHORT_PIECE } else { len };
+    let mut done = 0;
+    while done < len {
+        // SAFETY: the caller vouches for `len` bytes at both ends.
+        unsafe { to.add(done).copy_from_nonoverlapping(from.add(done), piece.min(len - done)) };
+        done += piece;
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_copy_is_exact_at_each_distance_within_a_page() {
+        const LEN: usize = 5000;
+        for shift in 0..40 {
+            let mut bytes: Vec<u8> = (0..16384).map(|at| (at % 251) as u8).collect();
+            let mut expected = bytes.clone();
+            expected.copy_within(..LEN, 8192 + shift);
+            let (from, to) = bytes.split_at_mut(8192 + shift);
+            // SAFETY: the two are borrowed, and apart.
+            assert_eq!(unsafe { Span::of(&from[..LEN]).scatter(&[Span::of_mut(to)]) }, LEN);
+            assert_eq!(bytes, expected);
+        }
+    }
 
     #[test]
     fn advancing_drops_spent_and_empty_spans() {

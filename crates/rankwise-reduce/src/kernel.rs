@@ -51,6 +51,13 @@ pub struct Kernel {
     sizes: [u16; 2],
 }
 
+/// Whether `to` lies a few bytes further into its page than `from`, as the blocks of an odd count
+/// do. On Zen 3 and 4 that slows the `rep movsb` of a long `memcpy` twentyfold.
+#[inline]
+fn stalls_memcpy(from: *const u8, to: *mut u8) -> bool {
+    (1..32).contains(&(to.addr().wrapping_sub(from.addr()) % 4096))
+}
+
 impl Kernel {
     /// The most contributions to an average. Up to here the divisor is exact as an `f32`, and no
     /// integer accumulator can overflow.
@@ -203,7 +210,11 @@ impl Kernel {
                 }
                 [to] if ptr::eq(from.ptr, to.ptr) => {}
                 [to] if !to.streaming => {
-                    ptr::copy_nonoverlapping(from.ptr, to.ptr, count * self.size(from.form));
+                    let bytes = count * self.size(from.form);
+                    if bytes > 2048 && stalls_memcpy(from.ptr, to.ptr) {
+                        return self.copy_by_vectors(from, destinations, bytes);
+                    }
+                    ptr::copy_nonoverlapping(from.ptr, to.ptr, bytes);
                 }
                 _ => self.fan_out(from, destinations, count),
             }
@@ -220,7 +231,7 @@ impl Kernel {
         // SAFETY: the contracts are the same, and a verbatim destination is as long as its source.
         unsafe {
             if fuse_copies {
-                return Self::copier(self.path).fold(from, &[], destinations, bytes);
+                return self.copy_by_vectors(from, destinations, bytes);
             }
             if !destinations.iter().any(verbatim) {
                 return self.fold(from, &[], destinations, count);
@@ -238,6 +249,12 @@ impl Kernel {
                 self.transfer(from, last, count);
             }
         }
+    }
+
+    #[inline(never)]
+    unsafe fn copy_by_vectors(&self, from: Source, destinations: &[Destination], bytes: usize) {
+        // SAFETY: the caller's operands have so many bytes.
+        unsafe { Self::copier(self.path).fold(from, &[], destinations, bytes) }
     }
 
     /// [`run`](Self::run), where every element passes through an accumulator.

@@ -72,6 +72,8 @@ pub struct Action {
     /// The caller's buffer, if that holds the message once the action has run and keeps it for as
     /// long as a peer may take to read it. It can then be lent instead of copied.
     pub lendable: Option<Operand>,
+    /// Whether the call also writes the bytes that it may lend, before or afterwards.
+    pub loan_is_written: bool,
     /// Whether a later action or a peer reads what this one writes to the output.
     pub output_is_reread: bool,
     pub(crate) segments: SmallVec<[Segment; 1]>,

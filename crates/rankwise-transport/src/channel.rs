@@ -22,6 +22,8 @@ pub struct Slot {
     pub ptr: *mut u8,
     /// Whether non-temporal stores would reach the peer sooner.
     pub streaming: bool,
+    /// Whether the peer reads this memory itself, from another core.
+    pub crosses_caches: bool,
 }
 
 /// The oldest message that has not been released.

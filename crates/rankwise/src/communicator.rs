@@ -167,9 +167,9 @@ impl Communicator {
         self.endpoint.options().nic.as_ref()
     }
 
-    /// Allocates `len` zeroed elements that peers read in place, on this host or by RDMA. That saves
-    /// a copy in each call that is given them or a part of them. The other ranks take no part in
-    /// it, and may use ordinary buffers in the same calls.
+    /// Allocates `len` zeroed elements that peers can read in place, on this host or by RDMA. That
+    /// saves a copy in calls that are given them or a part of them, wherever a loan is the quicker.
+    /// The other ranks take no part in it, and may use ordinary buffers in the same calls.
     pub fn alloc<T: Pod>(&self, len: usize) -> Result<SharedBuffer<T>> {
         self.health.check_process()?;
         self.endpoint.alloc(len).map_err(|cause| Error::Resource { rank: self.rank, cause })

@@ -27,6 +27,7 @@ impl fmt::Display for Buffers {
     }
 }
 
+#[derive(Clone)]
 pub(super) struct Race {
     pub case: Case,
     pub sizes: BTreeSet<Size>,

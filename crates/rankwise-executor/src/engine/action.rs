@@ -2,7 +2,7 @@
 
 use rankwise_reduce::{self as kernel, Destination, Source};
 use rankwise_schedule::{Operand, Segment};
-use rankwise_transport::{Channel, Lane, Span};
+use rankwise_transport::{Channel, Lane, Slot, Span};
 
 use crate::job::{Pass, for_kernel};
 use crate::{Error, Result, Signature};
@@ -12,6 +12,8 @@ use crate::{Error, Result, Signature};
 pub(super) struct Operands {
     /// Whether the call's output is to be written past the caches.
     pub(super) streams_output: bool,
+    /// Whether a line that the call writes is likely to be in a core's own cache already.
+    pub(super) is_hot: bool,
     /// The next byte of each message that is read. Null until its bytes can be addressed.
     pub(super) inbound: Vec<Source>,
     /// The next byte of each slot that is written.
@@ -101,7 +103,9 @@ impl Pass<'_> {
         for &peer in self.action.sends() {
             let channel = self.channel(lane, peer);
             let Some(slot) = channel.reserve(len)? else { return Ok(false) };
-            let borrows = !operands.loan.is_empty() && channel.borrows(&operands.loan);
+            let borrows = !operands.loan.is_empty()
+                && !self.is_better_copied(slot, operands)
+                && channel.borrows(&operands.loan);
             operands.borrowers.push(borrows);
             if !borrows {
                 let (ptr, streaming) = (slot.ptr, slot.streaming);
@@ -111,6 +115,15 @@ impl Pass<'_> {
             }
         }
         Ok(true)
+    }
+
+    /// Bytes that the call writes and a peer reads go to and fro between the two caches. That costs
+    /// three times a copy if the peer is far, and more than one copy if it is near.
+    #[inline]
+    fn is_better_copied(&self, slot: Slot, operands: &Operands) -> bool {
+        let is_one_copy = self.action.sends().len() == 1;
+        self.action.loan_is_written
+            && (slot.streaming || slot.crosses_caches && operands.is_hot && is_one_copy)
     }
 
     /// Returns `false` if a message's bytes are still on their way.

@@ -22,6 +22,8 @@ use crate::{Event, Lack, Result};
 
 /// An output beyond this won't be in a cache when the caller reads it, so it is written past them.
 const STREAMED_OUTPUT: usize = 8 << 20;
+/// About what a core keeps to itself.
+const CORE_CACHE: usize = 1 << 20;
 const CACHE_LINE: usize = 64;
 
 pub(crate) struct Engine {
@@ -58,6 +60,7 @@ impl Engine {
         self.cursors.resize(prepared.plan.strands().len(), Cursor { tile: 0, action: None });
         self.operands.streams_output =
             !call.in_place && prepared.binding.footprint >= STREAMED_OUTPUT;
+        self.operands.is_hot = call.in_place || prepared.binding.footprint < CORE_CACHE;
         if self.scratch.len() < prepared.scratch_size() + CACHE_LINE {
             self.scratch = vec![0; prepared.scratch_size().next_power_of_two() + CACHE_LINE];
         }

@@ -129,6 +129,9 @@ impl Assigner<'_> {
         }
         let held_alike = sent.iter().all(|&(_, other)| other == holder);
         let made = next.parts.iter().filter_map(|part| part.makes);
+        let is_displaced = |source: &Source| matches!(*source, Source::Value(value) if self.trace.values[value].is_displaced);
+        let loan_is_written = holder == Some(Operand::Output)
+            || next.parts.iter().any(|part| is_displaced(&part.sources[0]));
         let action = Action {
             step: Some(next.step),
             receives: next.receives.iter().map(|&peer| self.peers.of(peer)).collect(),
@@ -137,6 +140,7 @@ impl Assigner<'_> {
             lendable: holder.filter(|&at| {
                 !next.sends.is_empty() && held_alike && self.form_at(at) == Some(form)
             }),
+            loan_is_written,
             output_is_reread: made.into_iter().any(|value| self.trace.values[value].readers > 0),
             segments,
         };
@@ -244,6 +248,7 @@ impl Assigner<'_> {
                 sends: smallvec![],
                 form: Form::Input,
                 lendable: None,
+                loan_is_written: false,
                 output_is_reread: false,
                 segments,
             });

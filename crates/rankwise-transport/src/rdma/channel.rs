@@ -266,7 +266,11 @@ impl Channel for RdmaChannel {
             return self.not_yet();
         }
         self.reserved = Some(len);
-        Ok(Some(Slot { ptr: self.outgoing(room, len).ptr, streaming: false }))
+        Ok(Some(Slot {
+            ptr: self.outgoing(room, len).ptr,
+            streaming: false,
+            crosses_caches: false,
+        }))
     }
 
     fn post(&mut self, envelope: Envelope) -> Result<()> {

@@ -245,7 +245,8 @@ impl Channel for ShmChannel {
             return self.not_yet();
         }
         self.reserved = Some(len);
-        Ok(Some(Slot { ptr, streaming: len >= LEAST_STREAMED && self.is_far() }))
+        let streaming = len >= LEAST_STREAMED && self.is_far();
+        Ok(Some(Slot { ptr, streaming, crosses_caches: self.distance.is_some() }))
     }
 
     fn post(&mut self, envelope: Envelope) -> Result<()> {

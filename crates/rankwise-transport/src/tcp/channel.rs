@@ -132,7 +132,7 @@ impl Channel for TcpChannel {
             })?;
         }
         let room = self.reserved.as_mut().map(|(buffer, _)| buffer[HEADER..].as_mut_ptr());
-        Ok(room.map(|ptr| Slot { ptr, streaming: false }))
+        Ok(room.map(|ptr| Slot { ptr, streaming: false, crosses_caches: false }))
     }
 
     fn post(&mut self, envelope: Envelope) -> Result<()> {
