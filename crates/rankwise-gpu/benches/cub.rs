@@ -175,8 +175,8 @@ impl Track {
         let [a, _, ours, theirs, _] = self.addresses();
         let (gpu, stream, kernel) = (&self.gpu, self.queue.stream(), Kernel::bytes());
         let (a, ours, theirs, raw) = (a + from, ours + to, theirs + to, stream.cu_stream());
-        // SAFETY: the buffers are long enough for any offsets, and all work is on one stream.
         let mut rankwise = || {
+            // SAFETY: the buffers are long enough for any offsets, and all work is on one stream.
             Ok(unsafe { gpu.fold_raw(stream, &kernel, &[input(a)], &[output(ours)], MOST_BYTES) }?)
         };
         // SAFETY: likewise.
