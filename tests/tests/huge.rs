@@ -39,10 +39,13 @@ fn ten_times_the_bytes_take_no_more_of_the_library_s_memory() {
     });
     for job in Job::on_each_transport(2) {
         let mut ranks = job.launch();
-        let [one, ten] = [0; 2].map(|rank| ranks.next_report(rank).parse::<usize>().unwrap());
-        println!("{} KiB after 64 MiB, and {} KiB after 640 MiB", one >> 10, ten >> 10);
-        // The kernel's count is not exact.
-        assert!(ten < one + MIB);
+        for rank in 0..2 {
+            let mut peak = || ranks.next_report(rank).parse::<usize>().unwrap();
+            let (one, ten) = (peak(), peak());
+            println!("{} KiB after 64 MiB, and {} KiB after 640 MiB", one >> 10, ten >> 10);
+            // The kernel's count is not exact.
+            assert!(ten < one + MIB);
+        }
         ranks.succeed();
     }
 }
