@@ -42,7 +42,7 @@ impl Errhandler {
             // SAFETY: the program has given it as an error handler.
             Some(function) => unsafe { function(&mut comm, &mut code) },
             None if self.handle == ERRORS_RETURN => {}
-            None => process::abort(&text(), 1),
+            None => process::fail(&text(), error_code::class_of(code).ok()),
         }
     }
 }

@@ -52,7 +52,7 @@ pub(crate) fn register(name: &str, error: &Error) -> c_int {
     code
 }
 
-fn class_of(code: c_int) -> Outcome<c_int> {
+pub(crate) fn class_of(code: c_int) -> Outcome<c_int> {
     let low = code & ((1 << CLASS_BITS) - 1);
     let class = match code {
         SUCCESS..=ERR_ABI | T_ERR_CANNOT_INIT..=T_ERR_PVAR_NO_ATOMIC | ERR_LASTCODE => Some(code),

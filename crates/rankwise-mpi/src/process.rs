@@ -21,6 +21,9 @@ use crate::request::{self, Request};
 
 /// How long an aborting rank stays, so that the others hear its reason before they see it exit.
 const LAST_WORDS: Duration = Duration::from_millis(100);
+/// How long a rank stays that ends because another did. Launchers give the job the status of the
+/// first to exit, and usually end the rest then.
+const AFTER_THE_CULPRIT: Duration = Duration::from_secs(2);
 
 const NO_TIMEOUT: Duration = Duration::from_secs(1 << 30);
 
@@ -40,18 +43,25 @@ pub(crate) fn is_running() -> bool {
     world().is_some()
 }
 
-/// Ends the job.
-pub(crate) fn abort(reason: &str, status: c_int) -> ! {
+/// Ends the job for an error of `class`.
+pub(crate) fn fail(reason: &str, class: Option<c_int>) -> ! {
+    abort(reason, 1, if class == Some(ERR_PROC_ABORTED) { AFTER_THE_CULPRIT } else { LAST_WORDS })
+}
+
+fn abort(reason: &str, status: c_int, stay: Duration) -> ! {
     _ = writeln!(std::io::stderr(), "{reason}");
-    if let Some(link) = world().and_then(|it| it.link().ok()).filter(|it| it.size() > 1) {
+    let link = world().and_then(|it| it.link().ok()).filter(|it| it.size() > 1);
+    if let Some(link) = link {
         link.abort(reason.lines().next().unwrap_or_default());
-        thread::sleep(LAST_WORDS);
     }
-    // SAFETY: neither has preconditions. Exit handlers are skipped, since they may call MPI.
-    unsafe {
-        libc::fflush(ptr::null_mut());
-        libc::_exit(status)
+    // SAFETY: it has no preconditions. It may block, so the others have been told by now, and
+    // the launcher may cut the stay short, so that comes after.
+    unsafe { libc::fflush(ptr::null_mut()) };
+    if link.is_some() {
+        thread::sleep(stay);
     }
+    // SAFETY: it has no preconditions. Exit handlers are skipped, since they may call MPI.
+    unsafe { libc::_exit(status) }
 }
 
 fn start(level: c_int) -> Outcome {
@@ -109,7 +119,7 @@ export!(
     }
 
     fn MPI_Abort(_comm: Handle<Comm>, code: c_int) -> Outcome {
-        abort(&format!("MPI_Abort was called with code {code}"), code)
+        abort(&format!("MPI_Abort was called with code {code}"), code, LAST_WORDS)
     }
 
     fn MPI_Initialized(flag: Out<c_int>) -> Outcome {

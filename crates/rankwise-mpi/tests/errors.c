@@ -68,10 +68,15 @@ static void mismatch(void) {
   CHECK(says("rank 0 made call 1, all_reduce(3 f32, sum), but rank 1 made call 1, all_reduce(4 f32, sum)"));
 }
 
+static void stall(int signal) { (void)signal, usleep(200000); }
+
+// As on a busy host, the rank is held up after the others have heard.
+static void abort_slowly(int code) { signal(SIGALRM, stall), ualarm(50000, 0), MPI_Abort(WORLD, code); }
+
 int main(int argc, char **argv) {
   start();
   const char *end = argc > 1 ? argv[1] : "";
-  if (!strcmp(end, "abort") && rank == 1) MPI_Abort(WORLD, 17);
+  if (!strcmp(end, "abort") && rank == 1) abort_slowly(17);
   if (!strcmp(end, "fatal") && rank == 1) MPI_Bcast(NULL, -3, MPI_INT, 0, WORLD);
   if (!strcmp(end, "abort") || !strcmp(end, "fatal")) MPI_Barrier(WORLD);
   MPI_Errhandler handler;
