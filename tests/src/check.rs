@@ -34,8 +34,8 @@ pub fn check(comm: &Communicator, cases: &[Case]) {
         };
         let start = Instant::now();
         let mut verdict = run(comm, case, seed);
-        // A sleeper looks once more when its time is up, so a lost wake-up is only slow.
-        if start.elapsed() >= Job::PATIENCE {
+        // A poller looks once more when its time is up, so a lost wake-up is only slow.
+        if start.elapsed() >= Job::TIME_LIMIT {
             verdict = verdict.and(Err("it slept until its time was up".into()));
         }
         if let Err(fault) = verdict {

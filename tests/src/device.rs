@@ -26,7 +26,8 @@ impl<T: Scalar> Guarded<T> {
         &mut self,
         work: impl FnOnce(&mut CudaSlice<T>, std::ops::Range<usize>) -> R,
     ) -> R {
-        let (stream, range) = (stream(), self.range());
+        let stream = stream();
+        let range = self.range();
         let mut copy = stream.clone_htod(&*self.with_guards()).unwrap();
         let outcome = work(&mut copy, range);
         stream.memcpy_dtoh(&copy, self.with_guards()).and_then(|()| stream.synchronize()).unwrap();

@@ -17,7 +17,7 @@ pub struct Job {
 
 impl Job {
     /// Turns a hang into a failure, and is far beyond any honest wait on a busy machine.
-    pub const PATIENCE: Duration = Duration::from_secs(60);
+    pub const TIME_LIMIT: Duration = Duration::from_secs(60);
 
     /// Ranks in the notation of `--hosts`, such as `5`, `2,3` or `2x2/2x2`.
     pub fn on(hosts: impl ToString) -> Self {
@@ -27,7 +27,7 @@ impl Job {
     /// Ranks in any layout.
     pub fn new(topology: Topology) -> Self {
         let mut config = Config::default();
-        config.timeout = Self::PATIENCE;
+        config.timeout = Self::TIME_LIMIT;
         // Or which paths are tested would depend on the number of cores.
         config.single_copy = Some(true);
         Self { config, topology }

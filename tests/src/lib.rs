@@ -28,7 +28,7 @@ pub use check::check;
 #[cfg(feature = "cuda")]
 pub use device::stream;
 pub use job::Job;
-pub use processes::{Ranks, as_rank, memory_status, report};
+pub use processes::{Ranks, as_rank, await_test, memory_status, report};
 pub use scalar::{Scalar, ops_of};
 pub use timeline::{Timeline, TraceFile};
 
@@ -47,7 +47,9 @@ mod manual {
         Failures "docs/failures.md"
         #[cfg(feature = "cuda")] Gpu "docs/gpu.md"
         GpuKernels "docs/gpu-kernels.md"
+        Networks "docs/networks.md"
         Rdma "docs/rdma.md"
+        Windows "docs/windows.md"
         StartUp "docs/start-up.md"
         Templates "docs/templates.md"
         Tracing "docs/tracing.md"

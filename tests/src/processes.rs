@@ -1,6 +1,6 @@
 //! Ranks as processes: each is this test binary, running only the test that launched it.
 
-use std::io::{BufRead, BufReader};
+use std::io::{self, BufRead, BufReader, Write};
 use std::path::PathBuf;
 use std::process::{self, Child, ChildStdout, Command, Stdio};
 use std::sync::atomic::{AtomicUsize, Ordering};
@@ -32,6 +32,11 @@ pub fn as_rank(work: impl FnOnce(Config) -> rankwise::Result<()>) {
 /// Sends a line from a rank to its test.
 pub fn report(line: impl fmt::Display) {
     println!("{REPORT}{line}");
+}
+
+/// Waits until the test lets this rank [proceed](Ranks::proceed).
+pub fn await_test() {
+    assert_ne!(io::stdin().read_line(&mut String::new()).unwrap(), 0, "the test has ended");
 }
 
 /// The processes of a job. Dropping this kills those that still run.
@@ -75,6 +80,7 @@ impl Job {
                 .envs(env::vars_os().filter(|it| !it.0.to_string_lossy().starts_with("RANKWISE_")))
                 .envs(settings.map(|(name, value)| (format!("RANKWISE_{name}"), value)))
                 .env(MARK, "1")
+                .stdin(Stdio::piped())
                 .stdout(Stdio::piped())
                 .spawn()
                 .unwrap();
@@ -92,6 +98,11 @@ impl Ranks {
         let mut lines = (&mut self.0[rank].1).lines().map(Result::unwrap);
         let report = lines.find_map(|line| Some(line.split_once(REPORT)?.1.to_owned()));
         report.unwrap_or_else(|| panic!("rank {rank} ended early"))
+    }
+
+    /// Ends one [`await_test`] of `rank`.
+    pub fn proceed(&mut self, rank: usize) {
+        self.0[rank].0.stdin.as_mut().unwrap().write_all(b"\n").unwrap();
     }
 
     /// Sends a signal to `rank`.

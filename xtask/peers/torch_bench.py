@@ -5,6 +5,7 @@
 An all-reduce is always in place. The bytes of a DDP step are those of its gradients.
 """
 
+import importlib
 import os
 import statistics
 import sys
@@ -15,8 +16,6 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import nn
-
-import rankwise.torch  # noqa: F401
 
 BATCHES = 5
 BATCH_SECONDS = 0.03
@@ -73,6 +72,8 @@ def main(backend: str, workload: str, sizes: str, *options: str) -> None:
         cores = sorted(os.sched_getaffinity(0))
         os.sched_setaffinity(0, {cores[int(os.environ["LOCAL_RANK"]) % len(cores)]})
     torch.set_num_threads(1)
+    if backend == "rankwise":
+        importlib.import_module("rankwise.torch")
     dist.init_process_group(backend)
     for size in map(int, sizes.split(",")):
         call, refill = {"all_reduce": all_reduce, "ddp_step": ddp_step}[workload](size)

@@ -6,13 +6,16 @@
 //! interleaved and each contender's best one is compared with the others' best.
 //!
 //! Two more reports race rankwise against itself: [`sweep`] size against size, and [`selector`]
-//! template against template.
+//! template against template. [`runtime`] times what lies around the transfers, and [`network`]
+//! races between hosts.
 
 mod cases;
+mod network;
 mod plot;
 mod programs;
 mod race;
 mod report;
+mod runtime;
 mod selector;
 mod size;
 mod standings;
@@ -75,6 +78,10 @@ enum Report {
     Sizes,
     /// The automatic choice against each template, the simulator's error, and the time to plan.
     Selector,
+    /// Communicators, requests and matching, beside MPICH.
+    Runtime,
+    /// The race between hosts, on links with rates and delays. It takes root, and runs only if named.
+    Network,
 }
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
@@ -138,6 +145,14 @@ pub(crate) fn run(workspace: &Workspace, options: &Options) -> Result<()> {
     if options.wants(Report::Selector) {
         options.survey().run(workspace, &folder)?;
     }
+    if options.wants(Report::Runtime) {
+        runtime::run(workspace, options.rounds.get(), &folder)?;
+    }
+    if options.only == Some(Report::Network) {
+        let sizes = if options.sizes.is_empty() { &network::SIZES[..] } else { &options.sizes };
+        let with_peers = !options.without.contains(&Rivals::Peers);
+        network::run(workspace, sizes, with_peers, options.rounds.get(), &folder)?;
+    }
     Ok(())
 }
 
@@ -155,13 +170,15 @@ pub(crate) fn smoke(workspace: &Workspace) -> Result<()> {
     let mut sweeps = sweep::races(races);
     sweeps.iter_mut().for_each(|race| race.sizes.retain(|&size| size <= Size(16)));
     sweep::run(workspace, &sweeps, 1, &folder)?;
+    Programs::prepare(workspace, std::iter::empty())?.build_long_link()?;
     Survey::brief().run(workspace, &folder)
 }
 
 /// Runs the races, prints their report, saves it in `folder` beside their plot, and returns that.
 fn bench(workspace: &Workspace, races: &[Race], rounds: usize, folder: &Path) -> Result<String> {
     let heats = race::heats(races);
-    let programs = Programs::prepare(workspace, heats.iter().flatten())?;
+    let programs =
+        Programs::prepare(workspace, heats.iter().flatten().map(|job| job.contender.program))?;
     let results = measure(&programs, &heats, rounds)?;
 
     let standings: Vec<_> = races.iter().map(|race| Standings::of(race, &results)).collect();

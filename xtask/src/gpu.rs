@@ -18,6 +18,7 @@ use crate::{python, test};
 const PROGRAMS: &[(&str, &str)] = &[
     ("tests/primitives", "test --no-run --package rankwise-gpu --lib"),
     ("tests/kernels", "test --no-run --package rankwise-gpu --test kernels"),
+    ("tests/executor", "test --no-run --package rankwise-executor --features cuda --lib"),
     (
         "tests/collectives",
         "test --no-run --package rankwise-tests --features cuda --test processes",

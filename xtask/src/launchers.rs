@@ -6,12 +6,25 @@ use crate::conda::{self, Conda};
 use crate::workspace::Workspace;
 use crate::{setup, test};
 
-/// The tests start and stop Slurm's daemons themselves, inside their namespaces.
-const DEBIAN: &[&str] =
-    &["slurm-wlm", "iproute2", "nftables", "util-linux", "mount", "hostname", "git", "openssl"];
+/// The tests start and stop Slurm's daemons themselves, inside their namespaces. Its PMIx plug-in
+/// loads the link that `libpmix-dev` has.
+const DEBIAN: &[&str] = &[
+    "slurm-wlm",
+    "iproute2",
+    "nftables",
+    "tcpdump",
+    "util-linux",
+    "mount",
+    "hostname",
+    "git",
+    "openssl",
+    "bsdutils",
+    "libpmix-dev",
+];
 
 pub(crate) fn suite(workspace: &Workspace) -> Result<()> {
-    run(workspace, ["--skip", "manual"])
+    run(workspace, ["--skip", "manual"])?;
+    test::run_tests(workspace.cargo("test --workspace --lib -- --ignored those_of_pmix_h"))
 }
 
 /// Runs the manual's commands, among which is each launcher.

@@ -32,9 +32,12 @@ pub(crate) struct Abi<'a> {
 
 impl<'a> Abi<'a> {
     pub(crate) fn locate(workspace: &'a Workspace) -> Result<Self> {
-        let (prefix, dist) = (Conda::new(workspace)?.prefix(&MPICH), dist::folder(workspace));
-        let (mpich, tools) = (prefix.join("lib"), prefix.join("bin"));
-        let (ours, rankwise) = (dist.join("lib"), dist.join("bin/rankwise"));
+        let prefix = Conda::new(workspace)?.prefix(&MPICH);
+        let dist = dist::folder(workspace);
+        let mpich = prefix.join("lib");
+        let tools = prefix.join("bin");
+        let ours = dist.join("lib");
+        let rankwise = dist.join("bin/rankwise");
         Ok(Self { workspace, ours, mpich, tools, rankwise })
     }
 
@@ -44,9 +47,10 @@ impl<'a> Abi<'a> {
     }
 
     /// The program that it makes names no folder, so it runs on either library.
-    pub(crate) fn compile(&self, source: &Path, program: &Path) -> Result<()> {
-        let flags = ["-O2", "-Wall", "-Wextra", "-Wno-sign-compare", "-pthread"];
-        let compiler = cmd!(self.workspace.shell, "mpicc_abi {flags...} {source} -o {program}");
+    pub(crate) fn compile(&self, source: &Path, program: &Path, further: &[&str]) -> Result<()> {
+        let flags = ["-O2", "-Wall", "-Wextra", "-Werror", "-Wno-sign-compare", "-pthread"];
+        let shell = &self.workspace.shell;
+        let compiler = cmd!(shell, "mpicc_abi {flags...} {further...} {source} -o {program}");
         Ok(self.with_compiler(compiler)?.quiet().run()?)
     }
 
@@ -69,18 +73,20 @@ impl<'a> Abi<'a> {
 }
 
 pub(crate) fn suite(workspace: &Workspace) -> Result<()> {
-    let (abi, folder) = (Abi::locate(workspace)?, workspace.shell.create_temp_dir()?);
+    let abi = Abi::locate(workspace)?;
+    let folder = workspace.shell.create_temp_dir()?;
     abi.install()?;
     // The whole workspace's features, so that the first suite's build is reused.
     let layouts = workspace.cargo("test --workspace --lib -- --ignored those_of_the_header");
     test::run_tests(abi.with_compiler(layouts)?)?;
     check_symbols(&abi)?;
 
-    let build = |name: &str| {
+    let build_with = |name: &str, flags| {
         let source = workspace.root.join(format!("crates/rankwise-mpi/tests/{name}.c"));
         let program = folder.path().join(name);
-        abi.compile(&source, &program).map(|()| program)
+        abi.compile(&source, &program, flags).map(|()| program)
     };
+    let build = |name| build_with(name, &[]);
     let read = |command| process::read_within(JOB_LIMIT, command);
     for program in [build("collectives")?, build("messages")?] {
         for ranks in 1..=4 {
@@ -91,9 +97,21 @@ pub(crate) fn suite(workspace: &Workspace) -> Result<()> {
         // This shows that the program asks only for what MPI promises.
         read(abi.mpiexec(2, &abi.mpich).arg(&program))?;
     }
+    read(abi.rankwise_run(4).arg("--").arg(build("threads")?))?;
+    // The library is to call the functions by which the program counts.
+    let costs = build_with("costs", &["-rdynamic"])?;
+    read(abi.rankwise_run(2).arg("--").arg(&costs))?;
+    read(abi.rankwise_run(2).arg("--").arg(&costs).arg("crowded"))?;
+    read(abi.rankwise_run(4).args(["--hosts", "2,2", "--"]).arg(&costs))?;
+    for name in ["collectives", "messages", "threads"] {
+        // It fails a program in which the library leaks, or misuses the C library.
+        let program = build_with(name, &["-fsanitize=address"])?;
+        read(abi.rankwise_run(3).args(["--hosts", "2,1", "--"]).arg(&program))?;
+    }
     let datatypes = build("datatypes")?;
     let [ours, theirs] = [&abi.ours, &abi.mpich].map(|it| read(abi.mpiexec(1, it).arg(&datatypes)));
-    let (ours, theirs) = (ours?, theirs?);
+    let ours = ours?;
+    let theirs = theirs?;
     let difference = ours.lines().zip(theirs.lines()).find(|(ours, theirs)| ours != theirs);
     ensure!(!ours.is_empty() && ours == theirs, "a datatype isn't MPICH's: {difference:?}");
 
@@ -103,7 +121,8 @@ pub(crate) fn suite(workspace: &Workspace) -> Result<()> {
 
 /// The library has its soname, and all that the header declares but MPICH's extensions.
 fn check_symbols(abi: &Abi<'_>) -> Result<()> {
-    let (shell, library) = (&abi.workspace.shell, abi.ours.join(SONAME));
+    let shell = &abi.workspace.shell;
+    let library = abi.ours.join(SONAME);
     let dynamic = cmd!(shell, "readelf --dynamic {library}").read()?;
     ensure!(dynamic.contains(&format!("soname: [{SONAME}]")), "it lacks its soname:\n{dynamic}");
 
@@ -123,11 +142,14 @@ fn check_symbols(abi: &Abi<'_>) -> Result<()> {
 }
 
 fn check_errors(abi: &Abi<'_>, program: &Path) -> Result<()> {
+    const COMPUTING: [&str; 2] = ["zero", "computing"];
     let job = || abi.rankwise_run(2).args(["--keep-going", "--"]).arg(program);
     process::read_within(JOB_LIMIT, job())?;
+    process::read_within(JOB_LIMIT, job().arg("leave"))?;
     for (ending, status, words) in [
         ("abort", 17, "rank 1 aborted: MPI_Abort was called with code 17"),
         ("fatal", 1, "rank 1 aborted: MPI_Bcast: a count is -3"),
+        ("fatal", 1, "rank 1: MPI_Bcast: a count is -3\n"),
         ("kill", 137, "the survivor was told"),
     ] {
         let failure = process::read_within(JOB_LIMIT, job().arg(ending)).err();
@@ -135,11 +157,17 @@ fn check_errors(abi: &Abi<'_>, program: &Path) -> Result<()> {
         let is_right = failure.contains(&format!("status: {status})")) && failure.contains(words);
         ensure!(is_right, "expected status {status} and `{words}`, but {failure}");
     }
+    // No launcher ends a job for status 0, so the ranks must end by themselves, and with it.
+    let by_hydra = || abi.mpiexec(2, &abi.ours).arg(program);
+    for ended in [job().arg("zero"), job().args(COMPUTING), by_hydra().args(COMPUTING)] {
+        process::read_within(Duration::from_secs(60), ended)?;
+    }
     Ok(())
 }
 
 fn run_mpi4py(abi: &Abi<'_>, folder: &Path) -> Result<()> {
-    let (shell, python) = (&abi.workspace.shell, folder.join("venv/bin/python"));
+    let shell = &abi.workspace.shell;
+    let python = folder.join("venv/bin/python");
     let runner = abi.workspace.root.join("xtask/peers/mpi4py_tests.py");
     let _outside = shell.push_dir(folder);
     cmd!(shell, "python3 -m venv venv").run()?;

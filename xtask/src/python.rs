@@ -6,7 +6,7 @@ use anyhow::{Context, Result};
 use xshell::cmd;
 
 use crate::conda::{Conda, PYTORCH};
-use crate::workspace::Workspace;
+use crate::workspace::{Workspace, as_from_a_shell};
 
 const PACKAGE: &str = "crates/rankwise-python";
 const TOOLS: [&str; 4] = ["pytest>=8,<10", "ruff==0.17.*", "mypy==2.5.*", "maturin>=1.9.4,<2"];
@@ -56,7 +56,8 @@ pub(crate) fn install(workspace: &Workspace, folder: &Path) -> Result<PathBuf> {
 pub(crate) fn build(workspace: &Workspace, python: &Path) -> Result<PathBuf> {
     let (shell, wheels) = (&workspace.shell, workspace.target.join("wheels"));
     shell.remove_path(&wheels)?;
-    cmd!(shell, "{python} -m pip wheel --quiet --no-deps --wheel-dir {wheels} ./{PACKAGE}")
-        .run()?;
+    let pip =
+        cmd!(shell, "{python} -m pip wheel --quiet --no-deps --wheel-dir {wheels} ./{PACKAGE}");
+    as_from_a_shell(pip).run()?;
     shell.read_dir(&wheels)?.pop().context("pip made no wheel")
 }

@@ -9,7 +9,7 @@ use clap::builder::PossibleValuesParser;
 use xshell::Cmd;
 
 use crate::workspace::Workspace;
-use crate::{bench, chaos, gpu, launchers, mpi, process, python, rxe};
+use crate::{bench, chaos, gpu, launchers, mpi, process, python, rxe, setup};
 
 type Suite = (&'static str, fn(&Workspace) -> Result<()>);
 
@@ -20,6 +20,7 @@ const BASIC: &[Suite] =
 /// These need much memory or outside parts, which they set up themselves.
 const FURTHER: &[Suite] = &[
     ("huge", huge),
+    ("valgrind", valgrind),
     ("bench", bench::smoke),
     ("nvrtc", gpu::nvrtc_suite),
     ("rxe", rxe::suite),
@@ -97,6 +98,16 @@ fn loom(workspace: &Workspace) -> Result<()> {
 
 fn huge(workspace: &Workspace) -> Result<()> {
     run_tests(workspace.cargo("test --release --package rankwise-tests --test huge -- --ignored"))
+}
+
+/// The tests in which safe code misbehaves, where a stray access to the library's own memory shows.
+fn valgrind(workspace: &Workspace) -> Result<()> {
+    setup::install(workspace, &["valgrind"])?;
+    // It can't see that a peer has written to shared memory, and runs threads one at a time.
+    let runner = "target.'cfg(all())'.runner = \
+        'valgrind --quiet --error-exitcode=1 --undef-value-errors=no --fair-sched=yes'";
+    let tests = workspace.cargo("test --workspace --test threads --config").arg(runner);
+    run_tests(tests.args(["--", "hostile::", "dropped_receives::"]))
 }
 
 /// Runs a `cargo test`. Cargo is content when a filter or a `cfg` leaves no test; this is not.

@@ -1,5 +1,6 @@
 //! Where things are.
 
+use std::env;
 use std::path::PathBuf;
 
 use anyhow::Result;
@@ -40,6 +41,14 @@ impl Workspace {
     /// The cargo that started us, with arguments separated by spaces.
     pub(crate) fn cargo(&self, arguments: &str) -> Cmd<'_> {
         let cargo = self.shell.var_os("CARGO").unwrap_or_else(|| "cargo".into());
-        self.shell.cmd(cargo).args(arguments.split(' '))
+        as_from_a_shell(self.shell.cmd(cargo).args(arguments.split(' ')))
     }
+}
+
+/// Takes away what `cargo run` has told us of our own package. `ring` is rebuilt whenever that differs.
+pub(crate) fn as_from_a_shell(command: Cmd<'_>) -> Cmd<'_> {
+    let is_ours =
+        |name: &str| name.starts_with("CARGO_PKG_") || name.starts_with("CARGO_MANIFEST_");
+    let ours = env::vars_os().map(|it| it.0).filter(|name| name.to_str().is_some_and(is_ours));
+    ours.fold(command, Cmd::env_remove)
 }

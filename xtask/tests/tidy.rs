@@ -14,7 +14,8 @@ const USES: &[(&str, &[&str])] = &[
     ("schedule", &["topology"]),
     ("templates", &["schedule", "topology"]),
     ("transport", &["platform"]),
-    ("gpu", &["reduce"]),
+    ("messages", &["platform", "reduce", "transport"]),
+    ("gpu", &["platform", "reduce"]),
     ("cluster", &["platform", "topology"]),
     ("executor", &["platform", "reduce", "topology", "schedule", "templates", "transport", "gpu"]),
     ("rankwise", LAYERS),
@@ -33,13 +34,23 @@ const LAYERS: &[&str] = &[
     "schedule",
     "templates",
     "transport",
+    "messages",
     "gpu",
     "cluster",
     "executor",
 ];
 
-const MAY_BE_UNSAFE: &[&str] =
-    &["platform", "transport", "reduce", "gpu", "executor", "python", "mpi"];
+const MAY_BE_UNSAFE: &[&str] = &[
+    "platform",
+    "transport",
+    "messages",
+    "reduce",
+    "gpu",
+    "executor",
+    "rankwise",
+    "python",
+    "mpi",
+];
 
 const TOP_LEVEL: &[&str] = &[
     ".cargo",

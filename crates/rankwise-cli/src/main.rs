@@ -3,6 +3,7 @@
 
 mod bench;
 mod doctor;
+mod drain;
 mod explain;
 mod hosts;
 mod launch;
@@ -17,12 +18,13 @@ mod topology;
 mod tune;
 mod verify;
 
+use std::env;
 use std::fmt::Display;
 use std::io::{self, Write};
 use std::process::ExitCode;
 
 use clap::Parser;
-use rankwise::Config;
+use rankwise::LogLevel;
 
 /// Starts, times and explains collective jobs.
 #[derive(Parser)]
@@ -38,6 +40,7 @@ enum Command {
     Tune(tune::Args),
     Doctor(doctor::Args),
     Status(status::Args),
+    Drain(drain::Args),
     #[command(name = launch::SUPERVISE, hide = true)]
     Supervise(launch::Supervise),
 }
@@ -56,6 +59,7 @@ fn main() -> ExitCode {
         Command::Tune(args) => args.execute(),
         Command::Doctor(args) => args.execute(),
         Command::Status(args) => args.execute(),
+        Command::Drain(args) => args.execute(),
         Command::Supervise(args) => args.execute(),
     };
     outcome.unwrap_or_else(|error| {
@@ -64,9 +68,11 @@ fn main() -> ExitCode {
     })
 }
 
-/// Malformed settings are left to the subcommands that use them.
+/// The other settings, and the launcher, are left to the subcommands that use them.
 fn start_logging() {
-    let level = Config::from_env().unwrap_or_default().log;
+    let text = env::var("RANKWISE_LOG").unwrap_or_default();
+    let given = Some(text.trim().trim_matches(['"', '\''])).filter(|it| !it.is_empty());
+    let level = given.and_then(|it| it.parse().ok()).unwrap_or(LogLevel::WARN);
     tracing_subscriber::fmt().with_max_level(level).with_writer(io::stderr).init();
 }
 

@@ -1,8 +1,9 @@
 //! What `explain` and `simulate` are asked about: a collective on a modelled cluster.
 
-use std::{fmt, thread};
+use std::fmt;
 
 use anyhow::{Result, ensure};
+use rankwise::platform::host;
 use rankwise::schedule::Volume;
 use rankwise::{Collective, Config, Query, Selector, Transport};
 
@@ -56,7 +57,8 @@ impl Scenario {
         self.check_rank("--root", self.root)?;
         let topology = self.hosts.topology.clone();
         Ok(if self.one_machine {
-            config.selector_on_one_machine(topology, thread::available_parallelism()?.get())?
+            // As in a job, a CPU quota takes no core away.
+            config.selector_on_one_machine(topology, host::allowed_cores()?.len())?
         } else {
             config.selector(topology)?
         })
@@ -100,7 +102,8 @@ impl Scenario {
 /// As in `reduce of f32, root 0, 8 ranks on 2 hosts`.
 impl fmt::Display for Scenario {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let (collective, topology) = (self.collective, &self.hosts.topology);
+        let collective = self.collective;
+        let topology = &self.hosts.topology;
         write!(f, "{collective}")?;
         if collective.reduces() {
             write!(f, " of {}", self.datatype.name())?;

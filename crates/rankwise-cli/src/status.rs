@@ -33,13 +33,16 @@ fn describe(ranks: &[RankStatus]) -> String {
     let mut table =
         Table::new(titles.into_iter().zip([Right, Right, Left, Left, Right, Left, Left]));
     let mut faults = Vec::new();
-    for RankStatus { rank, process, groups, .. } in ranks {
+    for RankStatus { rank, process, groups, unlisted, .. } in ranks {
         let lone = |state: &str| vec![["", state, "", "", ""].map(String::from)];
-        let rows = match groups.as_deref() {
+        let mut rows = match groups.as_deref() {
             None => lone("no answer: stopped?"),
             Some([]) => lone("has no communicator"),
             Some(groups) => groups.iter().map(cells).collect(),
         };
+        if *unlisted > 0 {
+            rows.push([&format!("and {unlisted} more"), "", "", "", ""].map(String::from));
+        }
         for row in rows {
             table.add([rank.to_string(), process.to_string()].into_iter().chain(row));
         }
@@ -64,6 +67,7 @@ fn cells(group: &GroupStatus) -> [String; 5] {
     awaited.extend(
         (group.awaited.len() > MOST_SHOWN).then(|| format!("… {} in all", group.awaited.len())),
     );
-    let (elapsed, call) = (format!("{:.1} s", group.elapsed.as_secs_f64()), group.call.clone());
+    let elapsed = format!("{:.1} s", group.elapsed.as_secs_f64());
+    let call = group.call.clone();
     [group.members.clone(), state.into(), elapsed, call.unwrap_or_default(), awaited.join(", ")]
 }

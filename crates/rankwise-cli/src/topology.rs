@@ -34,7 +34,8 @@ impl Args {
 }
 
 fn this_host() -> Result<Vec<String>> {
-    let (names, allowed) = (uname()?, cores::allowed()?);
+    let names = uname()?;
+    let allowed = cores::allowed()?;
     let kernel = [names.sysname(), names.release(), names.machine()].map(|it| it.to_string_lossy());
     let mut lines = vec![
         format!("host {}", names.nodename().display()),

@@ -57,7 +57,8 @@ impl Args {
 
 /// Takes names as `RANKWISE_TEMPLATE` does: in either case, and with `_` for `-`.
 fn built_in(name: &str) -> Result<Arc<dyn Template>> {
-    let (config, name) = (Config::default(), name.replace('_', "-"));
+    let config = Config::default();
+    let name = name.replace('_', "-");
     let known = config.templates().iter().find(|it| it.name().eq_ignore_ascii_case(&name));
     known.cloned().with_context(|| {
         let names: Vec<_> = config.templates().iter().map(|it| it.name()).collect();

@@ -1,16 +1,31 @@
-use std::net::{IpAddr, Ipv4Addr, SocketAddr, TcpStream, ToSocketAddrs};
+use std::net::{IpAddr, Ipv4Addr, SocketAddr, ToSocketAddrs};
 use std::str::FromStr;
 use std::time::Duration;
 use std::{fmt, io};
 
-use rankwise_platform::Socket;
-use socket2::{Domain, SockAddr, Type};
+use rankwise_platform::host::clock::Instant;
+use rankwise_platform::{Interest, Socket, socket};
+use socket2::{Domain, SockAddr};
 
-use crate::listener::Listener;
+use crate::listener::{Listener, stream_socket};
+use crate::readiness::Readiness;
 use crate::wire;
 
 /// The longest name of an abstract socket.
 const LONGEST_NAME: usize = 107;
+/// With its headers, a segment of this size fits the 1,280 bytes that every IPv6 path carries.
+const SMALL_SEGMENT: u32 = 1200;
+
+/// What a connection is to carry.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) enum Traffic {
+    /// Control messages, in small packets, so that a path that drops large ones doesn't look like a death.
+    #[default]
+    Control,
+    Data,
+    /// Data, from this address of ours.
+    DataFrom(IpAddr),
+}
 
 /// Where a rank listens: `host:port`, or `@name` for a socket that only this host can reach.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -110,24 +125,68 @@ impl Target {
         self.resolved.map(|it| it.ip())
     }
 
+    /// Connects and waits for it, where no handshake is to follow.
     pub(crate) fn connect(&self, limit: Duration) -> io::Result<Socket> {
-        let Some(resolved) = self.resolved else {
-            let socket = socket2::Socket::new(Domain::UNIX, Type::STREAM, None)?;
-            // This also limits the wait for room in the listener's queue.
-            socket.set_write_timeout(Some(limit))?;
-            let name = self.address.to_string().replacen('@', "\0", 1);
-            socket.connect(&SockAddr::unix(name)?).map_err(wire::plainly)?;
-            return Ok(Socket::Local(socket.into()));
-        };
-        let stream = TcpStream::connect_timeout(&resolved, limit)?;
-        // Dialling a closed port of this host often enough ends in a call from that very port,
-        // which TCP answers itself. It would keep the port from its rightful owner.
-        if stream.local_addr()? == stream.peer_addr()? {
-            socket2::SockRef::from(&stream).set_linger(Some(Duration::ZERO))?;
-            return Err(io::ErrorKind::ConnectionRefused.into());
+        let end = Instant::now() + limit;
+        let socket = self.socket(Traffic::Control)?;
+        let mut readiness = Readiness::default();
+        while !self.poll_connect(&socket)? {
+            if Instant::now() >= end {
+                return Err(io::ErrorKind::TimedOut.into());
+            }
+            watch_connect(&socket, &mut readiness);
+            readiness.wake_at(end);
+            readiness.sleep();
         }
-        stream.set_nodelay(true)?;
-        Ok(Socket::Network(stream))
+        wire::set_nonblocking(&socket, false)?;
+        Ok(socket)
+    }
+
+    /// A socket for [`poll_connect`](Self::poll_connect). It doesn't block.
+    pub(crate) fn socket(&self, traffic: Traffic) -> io::Result<Socket> {
+        let Some(resolved) = self.resolved else {
+            return Ok(Socket::Local(stream_socket(Domain::UNIX)?.into()));
+        };
+        let socket = stream_socket(Domain::for_address(resolved))?;
+        match traffic {
+            // Not all sandboxes have the option.
+            Traffic::Control => _ = socket.set_tcp_mss(SMALL_SEGMENT),
+            Traffic::Data => {}
+            Traffic::DataFrom(source) => socket.bind(&SocketAddr::new(source, 0).into())?,
+        }
+        Ok(Socket::plain(socket.into()))
+    }
+
+    /// Starts or continues connecting, and tells whether it is done.
+    pub(crate) fn poll_connect(&self, socket: &Socket) -> io::Result<bool> {
+        let address = match self.resolved {
+            Some(resolved) => resolved.into(),
+            None => SockAddr::unix(self.address.to_string().replacen('@', "\0", 1))?,
+        };
+        // Asked again, Linux tells how the first call has ended.
+        match wire::options(socket).connect(&address) {
+            Err(cause) if socket::is_in_progress(&cause) => return Ok(false),
+            outcome => outcome?,
+        }
+        if let Socket::Network(stream, _) = socket {
+            // Dialling a closed port of this host often enough ends in a call from that very port,
+            // which TCP answers itself. It would keep the port from its rightful owner.
+            if stream.local_addr()? == stream.peer_addr()? {
+                wire::options(socket).set_linger(Some(Duration::ZERO))?;
+                return Err(io::ErrorKind::ConnectionRefused.into());
+            }
+            stream.set_nodelay(true)?;
+        }
+        Ok(true)
+    }
+}
+
+/// Ends the next sleep when [`Target::poll_connect`] is worth asking again.
+pub(crate) fn watch_connect(socket: &Socket, readiness: &mut Readiness) {
+    match socket {
+        // The listener's queue is full, and nothing tells when it has room.
+        Socket::Local(_) => readiness.wake_at(Instant::now() + Duration::from_millis(10)),
+        Socket::Network(..) => readiness.watch(socket, Interest::Write),
     }
 }
 

@@ -2,17 +2,17 @@
 
 use rankwise_platform::host;
 
-use crate::{Error, Result};
+use crate::error::{Error, Result};
 
-/// Listeners, bells, the shared heap, and calls that are under way.
+/// Listeners, wakers, the shared heap, and calls that are under way.
 const BASE: u64 = 32;
 /// A monitor has a connection each way with six neighbours, and with those that it asks or answers.
 /// In a census or a shrink that may be every peer.
 const PER_MONITOR: u64 = 2;
-/// What a peer on this host takes beyond its socket: its heap, and a bell each for the lanes of
-/// collectives and of messages. While one of them opens, both ends' rings and a copy of the heap
-/// may be held too.
-const PER_NEIGHBOUR: u64 = 3 + 3;
+/// What a peer on this host takes beyond its socket: its heap, and while the link opens, the files
+/// of both ends' rings.
+const PER_NEIGHBOUR: u64 = 1 + 2;
+const MOST_CONNECTIONS: u64 = 32;
 
 pub(crate) struct Allowance {
     limit: u64,
@@ -22,7 +22,7 @@ pub(crate) struct Allowance {
 
 impl Allowance {
     /// Checks what can be known before the ranks have met.
-    pub(crate) fn for_meeting(size: usize) -> Result<Self> {
+    pub(crate) fn for_rendezvous(size: usize) -> Result<Self> {
         let unknown = || Error::system("count this process's open files");
         let limit = host::descriptor_limit().map_err(unknown())?;
         let open = host::open_descriptors().map_err(unknown())?;
@@ -34,9 +34,17 @@ impl Allowance {
         Ok(allowance)
     }
 
+    /// How many connections each link to one of so many `peers` may have. They leave the program half
+    /// of what is spare.
+    pub(crate) fn connections_per_link(&self, peers: usize, neighbours: usize) -> usize {
+        let spare = self.limit.saturating_sub(self.least + PER_NEIGHBOUR * neighbours as u64);
+        (1 + spare / 2 / peers.max(1) as u64).min(MOST_CONNECTIONS) as usize
+    }
+
     /// Checks that there is room for a link to each peer, when so many of them share memory.
     pub(crate) fn check_links(&self, neighbours: usize) -> Result<()> {
-        let (need, limit) = (self.least + PER_NEIGHBOUR * neighbours as u64, self.limit);
+        let need = self.least + PER_NEIGHBOUR * neighbours as u64;
+        let limit = self.limit;
         if need > limit { Err(Error::OpenFiles { need, limit }) } else { Ok(()) }
     }
 }

@@ -10,7 +10,7 @@ pub type Result<T> = std::result::Result<T, Error>;
 #[non_exhaustive]
 pub enum Error {
     /// The system refused something.
-    #[error("could not {action}: {cause}")]
+    #[error("could not {action}: {cause}{}", shortage(cause))]
     #[non_exhaustive]
     System {
         /// What we tried.
@@ -19,7 +19,11 @@ pub enum Error {
         cause: Arc<io::Error>,
     },
     /// Some ranks never came.
-    #[error("ranks {} did not arrive within {after:?}; {}", list(ranks), advice(turned_away))]
+    #[error(
+        "timed out: ranks {} did not arrive within {after:?}; {}",
+        list(ranks),
+        advice(turned_away)
+    )]
     #[non_exhaustive]
     Absent {
         /// All of them.
@@ -36,6 +40,21 @@ pub enum Error {
         /// That rank.
         rank: usize,
     },
+    /// The launcher knows that a rank will never come.
+    #[error("rank {rank} exited before it joined; see its output")]
+    #[non_exhaustive]
+    Exited {
+        /// That rank.
+        rank: usize,
+    },
+    /// The job would be open to its network, since the user's home gives no secret for this reason.
+    #[error(
+        "a job on a network needs a secret, but {0}; or give all ranks the same RANKWISE_SECRET"
+    )]
+    NoSecret(String),
+    /// The program has ended the wait, by [`Limits::while_waiting`](crate::Limits::while_waiting).
+    #[error("its wait for the other ranks was interrupted")]
+    Interrupted,
     /// This rank is not among the survivors, for this reason.
     #[error("it is excluded, since {0}")]
     Excluded(String),
@@ -85,7 +104,7 @@ impl Error {
     pub fn ranks(&self) -> Vec<usize> {
         match self {
             Self::Absent { ranks, .. } => ranks.clone(),
-            Self::Lost { rank } | Self::GaveUp { rank, .. } => vec![*rank],
+            Self::Lost { rank } | Self::Exited { rank } | Self::GaveUp { rank, .. } => vec![*rank],
             Self::Unreachable(_) => vec![0],
             _ => Vec::new(),
         }
@@ -117,16 +136,34 @@ fn list(ranks: &[usize]) -> String {
     format!("[{}]", shown.join(", "))
 }
 
-fn advice(turned_away: &[usize]) -> String {
+/// What a rank has run out of, where the system's own words don't say.
+fn shortage(cause: &io::Error) -> String {
+    rankwise_platform::host::shortage(cause).map(|it| format!("; {it}")).unwrap_or_default()
+}
+
+pub(crate) fn advice(turned_away: &[usize]) -> String {
     match turned_away {
         [] => "check that they were started".into(),
-        ranks => format!("{} called with another secret, so check RANKWISE_SECRET", list(ranks)),
+        ranks => format!(
+            "{} called with another secret or from another attempt, so give all ranks the same \
+             RANKWISE_SECRET or ~/{}",
+            list(ranks),
+            crate::secret::HOME_FILE
+        ),
     }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_shortage_is_named_with_its_limit() {
+        for (number, limit) in [(24, "`ulimit -n`"), (12, "memory")] {
+            let failure = Error::system("go on")(io::Error::from_raw_os_error(number)).to_string();
+            assert!(failure.contains("it is out of") && failure.contains(limit), "{failure}");
+        }
+    }
 
     #[test]
     fn a_long_list_of_ranks_stays_short() {

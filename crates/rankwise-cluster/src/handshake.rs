@@ -1,37 +1,52 @@
 //! Both ends of a connection prove the job's secret before anything else is read.
 //!
 //! ```text
-//! caller → host   greeting:  MAGIC, wire version, rank, size, errand, nonce
+//! caller → host   greeting:  MAGIC, wire version, rank, size, purpose, nonce
 //! host → caller   challenge: MAGIC, wire version, nonce
 //! caller → host   its proof
 //! host → caller   its proof, or zeros for a refusal
+//! caller → host   with encryption: its offer of a key
+//! host → caller   with encryption: its answer
 //! caller → host   one byte: of the addresses that it tried, it keeps this one
-//! host → caller   one byte, for a link over the network: it is admitted
+//! host → caller   one byte, for any purpose but 0: 1 if it is admitted, 0 if its epoch is over
 //! ```
 //!
 //! A proof is an HMAC of the greeting, the challenge, the prover's side and the rank that was
 //! called, so it can't be replayed, reflected or taken to another rank. The caller goes first, so a
-//! stranger gets nothing to try guesses on. This exchange must never change: by it, builds with
-//! different wire versions name each other.
+//! stranger gets nothing to try guesses on. The exchange up to there must never change: by it,
+//! builds with different wire versions name each other. Those exchange no keys.
 
 use std::io;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use hmac::{Hmac, Mac};
-use rankwise_platform::{Process, Socket};
+use rankwise_platform::{Cipher, KeyExchange, Process, Socket};
 use sha2::Sha256;
 
-use crate::secret::{self, Nonce};
-use crate::{Secret, wire};
+use crate::secret::{Nonce, Secret};
 
 /// Rises whenever ranks of two builds could not work together.
-pub(crate) const WIRE_VERSION: u64 = 3;
+pub(crate) const WIRE_VERSION: u64 = 7;
+/// How long a caller may take to prove the secret.
+pub(crate) const HANDSHAKE_LIMIT: Duration = Duration::from_secs(60);
+/// The most bytes that either side wants at once.
+pub(crate) const MOST_WANTED: usize = GREETING;
+
+/// The caller's last byte.
+pub(crate) const STAY: u8 = 1;
+/// The host's last byte. Without it a caller might send, go on, and never notice a reset, while the
+/// host waits for a call that it hasn't seen end.
+pub(crate) const WELCOME: u8 = 1;
+pub(crate) const TOO_LATE: u8 = 0;
 
 const MAGIC: &[u8; 8] = b"rankwise";
 const GREETING: usize = 56;
 const CHALLENGE: usize = 32;
 const PROOF: usize = 32;
 const PROVEN: usize = GREETING + PROOF;
+const OFFERED: usize = PROVEN + KeyExchange::LEN;
+const HOST_PROVEN: usize = CHALLENGE + PROOF;
+const ANSWERED: usize = HOST_PROVEN + KeyExchange::LEN;
 
 const FOREIGN: &str = "it doesn't speak rankwise's protocol";
 const OTHER_SECRET: &str = "it has another secret, so another job";
@@ -43,13 +58,13 @@ pub(crate) struct Identity {
     pub(crate) rank: usize,
     pub(crate) size: usize,
     /// What it calls for, once the ranks have met.
-    pub(crate) errand: u64,
+    pub(crate) purpose: u64,
 }
 
 impl Identity {
-    /// Whether the host confirms this caller's admission. On other errands a caller keeps listening.
-    pub(crate) fn is_welcomed(&self, socket: &Socket) -> bool {
-        self.errand != 0 && matches!(socket, Socket::Network(_))
+    /// Whether the host confirms this caller's admission. For purpose 0 a caller keeps listening.
+    pub(crate) fn is_welcomed(&self) -> bool {
+        self.purpose != 0
     }
 }
 
@@ -58,13 +73,20 @@ impl Identity {
 pub(crate) struct Credentials {
     pub(crate) identity: Identity,
     pub(crate) secret: Secret,
+    /// Whether connections over a network are encrypted. Both ends must agree.
+    pub(crate) encrypts: bool,
 }
 
 impl Credentials {
     fn greeting(&self, nonce: Nonce) -> Vec<u8> {
-        let Identity { version, rank, size, errand } = self.identity;
-        let words = [version, rank as u64, size as u64, errand].map(u64::to_le_bytes);
+        let Identity { version, rank, size, purpose } = self.identity;
+        let words = [version, rank as u64, size as u64, purpose].map(u64::to_le_bytes);
         [MAGIC, words.as_flattened(), &nonce].concat()
+    }
+
+    /// What authenticates a key exchange.
+    fn key(&self) -> [u8; 32] {
+        self.secret.mac(b"keys").finalize().into_bytes().into()
     }
 
     fn mac(&self, side: &[u8; 4], host: usize, greeting: &[u8], challenge: &[u8]) -> Hmac<Sha256> {
@@ -73,60 +95,80 @@ impl Credentials {
     }
 }
 
-/// Introduces us to the rank `host`, and gives its wire version. It admits us once we [`stay`].
-pub(crate) fn call(
-    socket: &mut Socket,
-    ours: &Credentials,
+/// The caller's side, up to its last byte. It does no I/O.
+pub(crate) struct Calling {
     host: usize,
-    limit: Duration,
-) -> io::Result<u64> {
-    check_user(socket)?;
-    probe(socket)?;
-    let start = Instant::now();
-    let left = || limit.saturating_sub(start.elapsed());
-    let greeting = ours.greeting(secret::nonce()?);
-    wire::stream(socket).write_all(&greeting)?;
-    let challenge: [u8; CHALLENGE] = wire::read_within(socket, left())?;
-    if !challenge.starts_with(MAGIC) {
-        return Err(refusal(FOREIGN));
+    is_network: bool,
+    greeting: Vec<u8>,
+    heard: Vec<u8>,
+    exchange: Option<KeyExchange>,
+}
+
+/// What the caller is to do next.
+pub(crate) enum Reply {
+    /// Send these bytes, if any, and go on listening.
+    Say(Vec<u8>),
+    /// The host has proved the secret, and has this wire version. It admits us once we [`STAY`].
+    Proven(u64, Cipher),
+}
+
+impl Calling {
+    pub(crate) fn new(ours: &Credentials, host: usize, nonce: Nonce, is_network: bool) -> Self {
+        Self { host, is_network, greeting: ours.greeting(nonce), heard: Vec::new(), exchange: None }
     }
-    let mac = |side| ours.mac(side, host, &greeting, &challenge);
-    wire::stream(socket).write_all(&mac(b"call").finalize().into_bytes())?;
-    let proof: [u8; PROOF] = wire::read_within(socket, left())?;
-    mac(b"host").verify_slice(&proof).map_err(|_| refusal(OTHER_SECRET))?;
-    Ok(word(&challenge, 1))
-}
 
-/// Ends a [`call`].
-pub(crate) fn stay(socket: &mut Socket) -> io::Result<()> {
-    wire::options(socket).set_keepalive(false)?;
-    wire::stream(socket).write_all(&[1])
-}
-
-/// Waits until the host has admitted us, if it is to say so. Otherwise we might send, go on, and never
-/// notice a reset, while the host waits for a call that it hasn't seen end.
-pub(crate) fn await_welcome(
-    socket: &mut Socket,
-    ours: &Identity,
-    limit: Duration,
-) -> io::Result<()> {
-    if !ours.is_welcomed(socket) {
-        return Ok(());
+    /// What is to be sent first.
+    pub(crate) fn greeting(&self) -> &[u8] {
+        &self.greeting
     }
-    probe(socket)?;
-    wire::read_within::<1>(socket, limit).map(drop)
-}
 
-/// The host's end may be reset with nothing of ours under way, and only a probe would tell.
-fn probe(socket: &Socket) -> io::Result<()> {
-    let Socket::Network(stream) = socket else { return Ok(()) };
-    rankwise_platform::socket::keep_alive(stream, Duration::from_secs(1))
+    /// How many bytes may be read now.
+    pub(crate) fn wanted(&self) -> usize {
+        match self.heard.len() {
+            heard @ ..CHALLENGE => CHALLENGE - heard,
+            heard @ ..HOST_PROVEN => HOST_PROVEN - heard,
+            heard => ANSWERED - heard,
+        }
+    }
+
+    /// Takes from one to [`wanted`](Self::wanted) bytes.
+    pub(crate) fn hear(&mut self, bytes: &[u8], ours: &Credentials) -> io::Result<Reply> {
+        self.heard.extend(bytes);
+        let Some((challenge, rest)) = self.heard.split_at_checked(CHALLENGE) else {
+            return Ok(Reply::Say(Vec::new()));
+        };
+        if !challenge.starts_with(MAGIC) {
+            return Err(refusal(FOREIGN));
+        }
+        let mac = |side| ours.mac(side, self.host, &self.greeting, challenge);
+        let version = word(challenge, 1);
+        match self.heard.len() {
+            CHALLENGE => Ok(Reply::Say(mac(b"call").finalize().into_bytes().to_vec())),
+            HOST_PROVEN => {
+                mac(b"host").verify_slice(rest).map_err(|_| refusal(OTHER_SECRET))?;
+                if !(self.is_network && ours.encrypts && version == ours.identity.version) {
+                    return Ok(Reply::Proven(version, Cipher::default()));
+                }
+                let transcript = [&self.greeting[..], challenge].concat();
+                let (exchange, offer) = KeyExchange::offer(&ours.key(), &transcript)?;
+                self.exchange = Some(exchange);
+                Ok(Reply::Say(offer))
+            }
+            ANSWERED if let Some(exchange) = self.exchange.take() => {
+                Ok(Reply::Proven(version, exchange.finish(&rest[PROOF..])?))
+            }
+            _ => Ok(Reply::Say(Vec::new())),
+        }
+    }
 }
 
 /// The host's side. It does no I/O.
 pub(crate) struct Answering {
     challenge: Vec<u8>,
     heard: Vec<u8>,
+    /// Whether they are to exchange keys, as far as is known.
+    encrypts: bool,
+    pub(crate) cipher: Cipher,
 }
 
 /// What the host is to do next.
@@ -137,17 +179,15 @@ pub(crate) enum Next {
     Admit(Identity),
     /// Send these bytes and hang up: the caller, who claims this rank, lacks the secret.
     Refuse(Vec<u8>, usize),
-    /// Hang up: it speaks some other protocol.
+    /// Hang up: it speaks some other protocol, or its bytes were altered.
     Ignore,
 }
 
 impl Answering {
-    /// The most that [`wanted`](Self::wanted) gives.
-    pub(crate) const MOST_WANTED: usize = GREETING;
-
-    pub(crate) fn new(ours: &Credentials, nonce: Nonce) -> Self {
+    pub(crate) fn new(ours: &Credentials, nonce: Nonce, is_network: bool) -> Self {
         let challenge = [&MAGIC[..], &ours.identity.version.to_le_bytes(), &nonce].concat();
-        Self { challenge, heard: Vec::new() }
+        let encrypts = is_network && ours.encrypts;
+        Self { challenge, heard: Vec::new(), encrypts, cipher: Cipher::default() }
     }
 
     /// How many bytes may be read now. Those beyond are not the handshake's.
@@ -155,6 +195,7 @@ impl Answering {
         match self.heard.len() {
             heard @ ..GREETING => GREETING - heard,
             heard @ ..PROVEN => PROVEN - heard,
+            heard @ ..OFFERED if self.encrypts => OFFERED - heard,
             _ => 1,
         }
     }
@@ -176,15 +217,26 @@ impl Answering {
         }
         let mac = |side| ours.mac(side, ours.identity.rank, &heard[..GREETING], &self.challenge);
         match heard.len() {
-            GREETING => Next::Say(self.challenge.clone()),
+            GREETING => {
+                self.encrypts &= word(heard, 1) == ours.identity.version;
+                Next::Say(self.challenge.clone())
+            }
             ..PROVEN => Next::Say(Vec::new()),
             PROVEN => match mac(b"call").verify_slice(&heard[GREETING..]) {
                 Ok(()) => Next::Say(mac(b"host").finalize().into_bytes().to_vec()),
                 Err(_) => Next::Refuse(vec![0; PROOF], word(heard, 2) as usize),
             },
+            ..OFFERED if self.encrypts => Next::Say(Vec::new()),
+            OFFERED => {
+                let transcript = [&heard[..GREETING], &self.challenge].concat();
+                let answered = KeyExchange::answer(&ours.key(), &transcript, &heard[PROVEN..]);
+                let Ok((cipher, answer)) = answered else { return Next::Ignore };
+                self.cipher = cipher;
+                Next::Say(answer)
+            }
             _ => {
-                let [version, rank, size, errand] = [1, 2, 3, 4].map(|index| word(heard, index));
-                Next::Admit(Identity { version, rank: rank as usize, size: size as usize, errand })
+                let [version, rank, size, purpose] = [1, 2, 3, 4].map(|index| word(heard, index));
+                Next::Admit(Identity { version, rank: rank as usize, size: size as usize, purpose })
             }
         }
     }
@@ -216,14 +268,14 @@ mod tests {
     use super::*;
 
     fn credentials(rank: usize, secret: &str) -> Credentials {
-        let identity = Identity { version: WIRE_VERSION, rank, size: 4, errand: 0 };
-        Credentials { identity, secret: Secret::new(secret) }
+        let identity = Identity { version: WIRE_VERSION, rank, size: 4, purpose: 0 };
+        Credentials { identity, secret: Secret::new(secret), encrypts: true }
     }
 
     /// All that `caller` sends to the rank `host`, which has drawn `nonce`.
     fn speech(caller: &Credentials, host: usize, nonce: Nonce) -> Vec<u8> {
-        let (greeting, challenge) =
-            (caller.greeting([9; 16]), Answering::new(caller, nonce).challenge);
+        let greeting = caller.greeting([9; 16]);
+        let challenge = Answering::new(caller, nonce, false).challenge;
         let proof = caller.mac(b"call", host, &greeting, &challenge).finalize().into_bytes();
         [&greeting[..], &proof, &[1]].concat()
     }
@@ -231,7 +283,7 @@ mod tests {
     /// Whom rank 0 admits on hearing `speech`, at most `piece` bytes at a time.
     fn admitted(mut speech: &[u8], piece: usize) -> Option<Identity> {
         let host = credentials(0, "sesame");
-        let mut answering = Answering::new(&host, [7; 16]);
+        let mut answering = Answering::new(&host, [7; 16], false);
         while !speech.is_empty() {
             let bytes = speech.split_off(..answering.wanted().min(piece).min(speech.len()))?;
             match answering.hear(bytes, &host) {
@@ -263,6 +315,48 @@ mod tests {
         }
     }
 
+    /// The ciphers of a call over a network to a host of this `version`, if it succeeds though one bit
+    /// of all that is said is `flipped`.
+    fn ciphers(version: u64, flipped: Option<usize>) -> Option<[Cipher; 2]> {
+        let (caller, mut host) = (credentials(3, "sesame"), credentials(0, "sesame"));
+        host.identity.version = version;
+        let mut calling = Calling::new(&caller, 0, [9; 16], true);
+        let mut answering = Answering::new(&host, [7; 16], true);
+        let mut bits = 0;
+        let mut carry = |mut bytes: Vec<u8>| {
+            if let Some(bit) = flipped.filter(|bit| (bits..bits + 8 * bytes.len()).contains(bit)) {
+                bytes[(bit - bits) / 8] ^= 1 << (bit % 8);
+            }
+            bits += 8 * bytes.len();
+            bytes
+        };
+        let mut said = calling.greeting().to_vec();
+        loop {
+            assert_eq!(said.len(), answering.wanted());
+            let Next::Say(answer) = answering.hear(&carry(said), &host) else { return None };
+            assert_eq!(answer.len(), calling.wanted());
+            match calling.hear(&carry(answer), &caller).ok()? {
+                Reply::Say(more) => said = more,
+                Reply::Proven(_, cipher) => {
+                    assert_eq!(answering.hear(&[STAY], &host), Next::Admit(caller.identity));
+                    return Some([cipher, answering.cipher]);
+                }
+            }
+        }
+    }
+
+    #[test]
+    fn ends_of_one_version_agree_on_keys_unless_any_byte_was_altered() {
+        let [mut near, mut far] = ciphers(WIRE_VERSION, None).unwrap();
+        let mut sealed = [0; 4 + Cipher::OVERHEAD];
+        near.seal(b"word", &mut sealed);
+        assert!(near.is_on() && far.open(&sealed, &mut [0; 32]).is_ok());
+        assert!(ciphers(WIRE_VERSION - 1, None).unwrap().iter().all(|it| !it.is_on()));
+        for bit in (0..8 * (OFFERED + ANSWERED)).step_by(7) {
+            assert!(ciphers(WIRE_VERSION, Some(bit)).is_none(), "bit {bit}");
+        }
+    }
+
     proptest! {
         #![proptest_config(crate::fuzzing::seeded())]
 
@@ -281,8 +375,12 @@ mod tests {
             magic in 0..=MAGIC.len(),
             noise in vec(any::<u8>(), 0..100),
         ) {
-            let (mut socket, _host) = crate::fuzzing::hearing(&[&MAGIC[..magic], &noise].concat());
-            prop_assert!(call(&mut socket, &credentials(3, ""), 0, Duration::MAX).is_err());
+            let ours = credentials(3, "");
+            let mut calling = Calling::new(&ours, 0, [9; 16], true);
+            for &byte in MAGIC[..magic].iter().chain(&noise) {
+                let Ok(reply) = calling.hear(&[byte], &ours) else { break };
+                prop_assert!(matches!(reply, Reply::Say(_)));
+            }
         }
     }
 }

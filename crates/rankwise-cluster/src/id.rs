@@ -5,10 +5,11 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
+use crate::address::Address;
+use crate::error::{Error, Result};
 use crate::listener::Listener;
-use crate::network::{Contact, Reach};
-use crate::secret::{self, Nonce};
-use crate::{Address, Error, Network, Result, Secret};
+use crate::network::{Contact, Network, Reach};
+use crate::secret::{self, Nonce, Secret};
 
 const PREFIX: &str = "rankwise1-";
 

@@ -5,18 +5,52 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 use rankwise_topology::Topology;
 use serde::{Deserialize, Serialize};
 
-use crate::{Error, Result};
+use crate::error::{Error, Result};
+use crate::secret::Nonce;
 
 /// What a rank says of itself.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub(crate) struct Card {
+pub(crate) struct PeerInfo {
     pub(crate) kernel: String,
     pub(crate) sharing_domain: (u64, u32),
+    pub(crate) nonce: Nonce,
     pub(crate) cores: Vec<usize>,
+    /// Each cgroup that limits its CPU time, and how many cores that keeps busy.
+    pub(crate) quotas: Vec<(u64, f64)>,
     pub(crate) numa_node: Option<usize>,
     pub(crate) host: String,
     pub(crate) pod: String,
     pub(crate) terms: BTreeMap<String, String>,
+}
+
+/// What a rank needs of another in order to prove that they share a network namespace.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct ProbeTarget {
+    /// The same for ranks whose kernel and namespace have the same names.
+    pub(crate) set: usize,
+    pub(crate) nonce: Nonce,
+}
+
+/// Checks that the ranks agree, and sorts them by what they say of where they are.
+pub(crate) fn probe_targets(infos: &[PeerInfo]) -> Result<Vec<ProbeTarget>> {
+    for (rank, info) in infos.iter().enumerate() {
+        let first = &infos[0].terms;
+        let this = &info.terms;
+        let differs = |name: &&String| first.get(*name) != this.get(*name);
+        if let Some(name) = first.keys().chain(this.keys()).find(differs) {
+            let [first, this] = [first, this].map(|terms| terms.get(name).map_or("", |it| it));
+            return Err(Error::Conflict(format!(
+                "rank 0 has {name} = {first:?} but rank {rank} has {this:?}; \
+                 it must be the same on all ranks"
+            )));
+        }
+    }
+    let sets = Topology::from_places(infos.iter().map(|it| (&it.kernel, it.sharing_domain.0)));
+    let each = |(rank, info): (usize, &PeerInfo)| ProbeTarget {
+        set: sets.host_of(rank),
+        nonce: info.nonce,
+    };
+    Ok(infos.iter().enumerate().map(each).collect())
 }
 
 /// Where a job's ranks are.
@@ -27,8 +61,12 @@ pub struct Layout {
     pub topology: Topology,
     /// Ranks for each core on the most crowded machine.
     pub crowding: f64,
-    /// Whether all ranks are under one kernel, so that TCP goes over loopback.
+    /// Whether the ranks under some CPU quota would overspend it by keeping their cores busy.
+    pub throttled: bool,
+    /// Whether all ranks are under one kernel, and so have one clock.
     pub one_machine: bool,
+    /// Whether they also have one network namespace, so that TCP goes over loopback.
+    pub one_loopback: bool,
     /// Each rank's place among those of its machine, in the order of their NUMA nodes. By these,
     /// ranks spread both over a node's NICs and over the machine's.
     pub turns: Vec<usize>,
@@ -37,73 +75,123 @@ pub struct Layout {
 impl Layout {
     /// Ranks that are all under this kernel, as threads are.
     pub fn on_one_machine(topology: Topology, crowding: f64) -> Self {
-        Self { turns: (0..topology.size()).collect(), topology, crowding, one_machine: true }
+        let turns = (0..topology.size()).collect();
+        Self { turns, topology, crowding, throttled: false, one_machine: true, one_loopback: true }
     }
 }
 
 /// A [`Layout`] as rank 0 sends it.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub(crate) struct Seating {
+pub(crate) struct RankMap {
     /// Each rank's host and pod.
     places: Vec<(usize, usize)>,
     crowding: f64,
+    throttled: bool,
     one_machine: bool,
-    /// Whether all ranks also have one network namespace, so that loopback joins them.
-    pub(crate) one_loopback: bool,
+    one_loopback: bool,
     turns: Vec<usize>,
 }
 
-impl Seating {
-    /// Checks that the ranks agree, and groups them.
-    pub(crate) fn of(cards: &[Card]) -> Result<Self> {
-        for (rank, card) in cards.iter().enumerate() {
-            let (first, this) = (&cards[0].terms, &card.terms);
-            let differs = |name: &&String| first.get(*name) != this.get(*name);
-            if let Some(name) = first.keys().chain(this.keys()).find(differs) {
-                let [first, this] = [first, this].map(|terms| terms.get(name).map_or("", |it| it));
-                return Err(Error::Conflict(format!(
-                    "rank 0 has {name} = {first:?} but rank {rank} has {this:?}; \
-                     it must be the same on all ranks"
-                )));
+impl RankMap {
+    /// `namespaces` has, for each rank, the first that is proven to be in its network namespace.
+    pub(crate) fn of(infos: &[PeerInfo], namespaces: &[usize]) -> Self {
+        let machines = machines(infos, namespaces);
+        let mut crowding: f64 = 0.0;
+        let mut throttled = false;
+        let mut turns = vec![0; infos.len()];
+        for ranks in machines.hosts() {
+            let load = Load::of(ranks.iter().map(|&rank| &infos[rank]));
+            crowding = crowding.max(load.crowding);
+            throttled |= load.is_throttled;
+            let mut by_node = ranks.clone();
+            by_node.sort_by_key(|&rank| infos[rank].numa_node);
+            for (turn, rank) in by_node.into_iter().enumerate() {
+                turns[rank] = turn;
             }
         }
-        let mut machines: HashMap<&str, (usize, BTreeSet<usize>)> = HashMap::new();
-        for card in cards {
-            let (ranks, cores) = machines.entry(&card.kernel).or_default();
-            *ranks += 1;
-            cores.extend(&card.cores);
-        }
-        let crowding =
-            machines.values().map(|(ranks, cores)| *ranks as f64 / cores.len().max(1) as f64);
-        let hosts = cards.iter().map(|card| (&card.kernel, card.sharing_domain, &card.host));
-        let topology = Topology::from_places(hosts).with_pods(|rank| &cards[rank].pod);
-        let mut by_node: Vec<_> = (0..cards.len()).collect();
-        by_node.sort_by_key(|&rank| (&cards[rank].kernel, cards[rank].numa_node));
-        let mut turns = vec![0; cards.len()];
-        for machine in by_node.chunk_by(|&a, &b| cards[a].kernel == cards[b].kernel) {
-            machine.iter().enumerate().for_each(|(turn, &rank)| turns[rank] = turn);
-        }
-        Ok(Self {
+        let hosts =
+            infos.iter().zip(namespaces).map(|(it, net)| (net, it.sharing_domain.1, &it.host));
+        let topology = Topology::from_places(hosts).with_pods(|rank| &infos[rank].pod);
+        Self {
             turns,
-            places: (0..cards.len())
+            places: (0..infos.len())
                 .map(|it| (topology.host_of(it), topology.pod_of(it)))
                 .collect(),
-            crowding: crowding.fold(0.0, f64::max),
-            one_machine: machines.len() == 1,
-            one_loopback: machines.len() == 1
-                && cards.iter().all(|card| card.sharing_domain.0 == cards[0].sharing_domain.0),
-        })
+            crowding,
+            throttled,
+            one_machine: machines.hosts().len() == 1,
+            one_loopback: namespaces.iter().all(|&it| it == namespaces[0]),
+        }
     }
 
-    /// `None` unless it seats `size` ranks.
+    /// `None` unless it places `size` ranks.
     pub(crate) fn layout(&self, size: usize) -> Option<Layout> {
         if self.places.len() != size || self.turns.len() != size {
             return None;
         }
         let hosts = Topology::from_places(self.places.iter().map(|place| place.0));
         let topology = hosts.with_pods(|rank| self.places[rank].1);
-        let Self { crowding, one_machine, .. } = *self;
-        Some(Layout { topology, crowding, one_machine, turns: self.turns.clone() })
+        let Self { crowding, throttled, one_machine, one_loopback, .. } = *self;
+        Some(Layout {
+            topology,
+            crowding,
+            throttled,
+            one_machine,
+            one_loopback,
+            turns: self.turns.clone(),
+        })
+    }
+}
+
+/// The ranks of each kernel, as hosts. Two namespaces with one number show that a kernel's name is
+/// that of several clones, and then each of its namespaces counts as a machine.
+fn machines(infos: &[PeerInfo], namespaces: &[usize]) -> Topology {
+    let mut by_name = HashMap::new();
+    let mut cloned = BTreeSet::new();
+    for (info, namespace) in infos.iter().zip(namespaces) {
+        if *by_name.entry((&info.kernel, info.sharing_domain.0)).or_insert(namespace) != namespace {
+            cloned.insert(&info.kernel);
+        }
+    }
+    let places = infos.iter().zip(namespaces);
+    Topology::from_places(
+        places.map(|(it, net)| (&it.kernel, cloned.contains(&it.kernel).then_some(net))),
+    )
+}
+
+/// How the ranks of one machine stand to the CPU time that they get.
+pub(crate) struct Load {
+    pub(crate) crowding: f64,
+    pub(crate) is_throttled: bool,
+}
+
+impl Load {
+    pub(crate) fn of<'a>(infos: impl Iterator<Item = &'a PeerInfo>) -> Self {
+        #[derive(Default)]
+        struct Share {
+            ranks: usize,
+            cores: BTreeSet<usize>,
+            quota: f64,
+        }
+        // The machine itself is a share with no quota.
+        let mut shares = HashMap::<Option<u64>, Share>::new();
+        for info in infos {
+            let quotas = info.quotas.iter().map(|&(cgroup, quota)| (Some(cgroup), quota));
+            for (cgroup, quota) in quotas.chain([(None, f64::INFINITY)]) {
+                let share = shares.entry(cgroup).or_default();
+                share.ranks += 1;
+                share.cores.extend(&info.cores);
+                share.quota = quota;
+            }
+        }
+        let mut load = Self { crowding: 0.0, is_throttled: false };
+        for Share { ranks, cores, quota } in shares.into_values() {
+            let cores = cores.len().max(1);
+            load.crowding = load.crowding.max(ranks as f64 / cores as f64);
+            // A quota doesn't crowd: its ranks run at the same time, and stop at the same time.
+            load.is_throttled |= quota < ranks.min(cores) as f64;
+        }
+        load
     }
 }
 
@@ -114,16 +202,54 @@ mod tests {
     use super::*;
     use crate::fuzzing::{damaged, seeded};
 
-    fn card(kernel: &str, namespace: u64, cores: &[usize]) -> Card {
-        let (kernel, cores) = (kernel.into(), cores.into());
-        Card { kernel, sharing_domain: (namespace, 0), cores, ..Card::default() }
+    fn info(kernel: &str, namespace: u64, cores: &[usize]) -> PeerInfo {
+        let kernel = kernel.into();
+        let cores = cores.into();
+        PeerInfo { kernel, sharing_domain: (namespace, 0), cores, ..PeerInfo::default() }
+    }
+
+    /// Maps ranks whose namespaces are what they seem.
+    fn rank_map_of(infos: &[PeerInfo]) -> Result<RankMap> {
+        let namespaces: Vec<_> = probe_targets(infos)?.iter().map(|it| it.set).collect();
+        Ok(RankMap::of(infos, &namespaces))
+    }
+
+    #[test]
+    fn clones_that_find_no_probe_of_one_another_are_machines_of_their_own() {
+        let rank_map = RankMap::of(&vec![info("a", 1, &[0, 1]); 4], &[0, 1, 0, 1]);
+        let layout = rank_map.layout(4).unwrap();
+        assert_eq!(layout.topology.hosts(), [[0, 2], [1, 3]]);
+        assert_eq!((layout.crowding, layout.turns), (1.0, vec![0, 0, 1, 1]));
+        assert!(!layout.one_machine && !rank_map.one_loopback);
+    }
+
+    #[test]
+    fn a_quota_is_divided_among_the_ranks_that_share_it() {
+        let load = |cores: &[usize], ranks: &[(&str, &[(u64, f64)])]| {
+            let under = |&(kernel, quotas): &(&str, &[_])| PeerInfo {
+                quotas: quotas.into(),
+                ..info(kernel, 1, cores)
+            };
+            let infos: Vec<_> = ranks.iter().map(under).collect();
+            let layout = rank_map_of(&infos).unwrap().layout(infos.len()).unwrap();
+            (layout.crowding, layout.throttled)
+        };
+        let many = [0, 1, 2, 3];
+        assert_eq!(load(&many, &[("a", &[(7, 1.0)]), ("a", &[(7, 1.0)])]), (0.5, true));
+        assert_eq!(load(&many, &[("a", &[(7, 1.0)]), ("a", &[(8, 1.0)])]), (0.5, false));
+        assert_eq!(load(&many, &[("a", &[(7, 1.0)]), ("b", &[(7, 1.0)])]), (0.25, false));
+        assert_eq!(load(&many, &[("a", &[]), ("b", &[(7, 0.25)])]), (0.25, true));
+        let nested: [(_, &[_]); 2] = [("a", &[(7, 1.0), (9, 0.5)]), ("a", &[(8, 1.0), (9, 0.5)])];
+        assert_eq!(load(&many, &nested), (0.5, true));
+        // One core can't overspend this one.
+        assert_eq!(load(&[0], &[("a", &[(7, 1.5)]), ("a", &[(7, 1.5)])]), (2.0, false));
     }
 
     #[test]
     fn a_host_is_a_kernel_and_a_namespace_but_cores_are_shared_across_namespaces() {
-        let cards =
-            [card("a", 1, &[0]), card("b", 1, &[0]), card("a", 1, &[1]), card("a", 2, &[1])];
-        let layout = Seating::of(&cards).unwrap().layout(4).unwrap();
+        let infos =
+            [info("a", 1, &[0]), info("b", 1, &[0]), info("a", 1, &[1]), info("a", 2, &[1])];
+        let layout = rank_map_of(&infos).unwrap().layout(4).unwrap();
         assert_eq!(layout.topology.hosts(), [vec![0, 2], vec![1], vec![3]]);
         assert_eq!((layout.crowding, layout.one_machine), (1.5, false));
     }
@@ -131,45 +257,45 @@ mod tests {
     #[test]
     fn the_ranks_of_a_numa_node_have_consecutive_turns() {
         let places = [("a", 0), ("a", 1), ("b", 0), ("a", 0), ("a", 1), ("a", 0)];
-        let cards =
-            places.map(|(kernel, node)| Card { numa_node: Some(node), ..card(kernel, 1, &[]) });
-        assert_eq!(Seating::of(&cards).unwrap().layout(6).unwrap().turns, [0, 3, 0, 1, 4, 2]);
+        let infos =
+            places.map(|(kernel, node)| PeerInfo { numa_node: Some(node), ..info(kernel, 1, &[]) });
+        assert_eq!(rank_map_of(&infos).unwrap().layout(6).unwrap().turns, [0, 3, 0, 1, 4, 2]);
     }
 
     #[test]
     fn a_term_that_differs_is_named() {
-        let mut cards = vec![Card::default(); 3];
-        cards[2].terms.insert("TEMPLATE".into(), "ring".into());
-        let conflict = Seating::of(&cards).unwrap_err().to_string();
+        let mut infos = vec![PeerInfo::default(); 3];
+        infos[2].terms.insert("TEMPLATE".into(), "ring".into());
+        let conflict = rank_map_of(&infos).unwrap_err().to_string();
         assert!(
             conflict.starts_with(r#"rank 0 has TEMPLATE = "" but rank 2 has "ring""#),
             "{conflict}"
         );
     }
 
-    fn three_cards() -> Vec<Card> {
-        vec![card("a", 1, &[0, 1]), card("b", 1, &[0]), card("a", 2, &[1])]
+    fn three_infos() -> Vec<PeerInfo> {
+        vec![info("a", 1, &[0, 1]), info("b", 1, &[0]), info("a", 2, &[1])]
     }
 
     proptest! {
         #![proptest_config(seeded())]
 
         #[test]
-        fn damaged_cards_are_refused_or_seat_each_rank(
-            bytes in damaged(postcard::to_stdvec(&three_cards()).unwrap()),
+        fn damaged_infos_are_refused_or_place_each_rank(
+            bytes in damaged(postcard::to_stdvec(&three_infos()).unwrap()),
         ) {
-            let cards = postcard::from_bytes::<Vec<Card>>(&bytes).ok().filter(|it| it.len() == 3);
-            if let Some(Ok(seating)) = cards.map(|cards| Seating::of(&cards)) {
-                prop_assert_eq!(seating.layout(3).map(|it| it.topology.size()), Some(3));
+            let infos = postcard::from_bytes::<Vec<PeerInfo>>(&bytes).ok().filter(|it| it.len() == 3);
+            if let Some(Ok(rank_map)) = infos.map(|infos| rank_map_of(&infos)) {
+                prop_assert_eq!(rank_map.layout(3).map(|it| it.topology.size()), Some(3));
             }
         }
 
         #[test]
-        fn a_damaged_seating_is_refused_or_places_each_rank(
-            bytes in damaged(postcard::to_stdvec(&Seating::of(&three_cards()).unwrap()).unwrap()),
+        fn a_damaged_rank_map_is_refused_or_places_each_rank(
+            bytes in damaged(postcard::to_stdvec(&rank_map_of(&three_infos()).unwrap()).unwrap()),
         ) {
-            let seating = postcard::from_bytes::<Seating>(&bytes).ok();
-            if let Some(Layout { topology, turns, .. }) = seating.and_then(|it| it.layout(3)) {
+            let rank_map = postcard::from_bytes::<RankMap>(&bytes).ok();
+            if let Some(Layout { topology, turns, .. }) = rank_map.and_then(|it| it.layout(3)) {
                 prop_assert_eq!((topology.hosts().concat().len(), turns.len()), (3, 3));
                 prop_assert!((0..3).all(|rank| topology.pod_of(rank) < topology.pods().len()));
             }

@@ -21,40 +21,50 @@
 //! ```
 #![forbid(unsafe_code)]
 
+mod acceptor;
 mod address;
+mod bootstrap;
+mod connections;
 mod descriptors;
 mod dial;
-mod directory;
-mod door;
 mod error;
 #[cfg(test)]
 mod fuzzing;
 mod handshake;
 mod health;
+mod home;
 mod id;
+mod join;
 mod launcher;
 mod layout;
 mod listener;
-mod member;
 mod network;
+mod paths;
+mod readiness;
 mod rendezvous;
 mod root;
 mod secret;
-mod switchboard;
+mod store;
 mod ticket;
-mod venue;
+mod wait_policy;
 mod wire;
 
 pub use address::{Address, AddressError};
 pub use error::{Error, Result};
-pub use health::{CallWords, Clue, Fault, GroupStatus, Limits, Loss, RankStatus, Subject, Watch};
+pub use health::{
+    CallWords, Clue, ExpectedSubgroup, Fault, GroupStatus, Limits, Loss, Member, RankStatus,
+    Subject, Watch,
+};
 pub use id::{JobId, JobIdError};
 pub use launcher::Launcher;
 pub use layout::Layout;
-pub use member::Member;
 pub use network::Network;
 pub use rankwise_platform::Socket;
+pub use rankwise_platform::socket::Path;
 pub use rankwise_topology::Topology;
-pub use root::{Root, Store};
+pub use root::Root;
 pub use secret::Secret;
+pub use store::Store;
 pub use ticket::Ticket;
+#[doc(hidden)]
+pub use wait_policy::warn;

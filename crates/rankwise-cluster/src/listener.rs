@@ -6,8 +6,13 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{self, UnixListener};
 
-use rankwise_platform::{Socket, Unshared};
+use rankwise_platform::{Socket, Unshared, above_stdio};
 use socket2::{Domain, Type};
+
+/// A new socket that doesn't block.
+pub(crate) fn stream_socket(domain: Domain) -> io::Result<socket2::Socket> {
+    above_stdio(|| socket2::Socket::new(domain, Type::STREAM.nonblocking(), None))
+}
 
 /// Accepting from one never blocks.
 #[derive(Debug)]
@@ -19,7 +24,8 @@ pub(crate) enum Listener {
 impl Listener {
     /// At an abstract name, which leaves no file behind.
     pub(crate) fn local(name: &str) -> io::Result<Self> {
-        let listener = UnixListener::bind_addr(&net::SocketAddr::from_abstract_name(name)?)?;
+        let address = net::SocketAddr::from_abstract_name(name)?;
+        let listener = above_stdio(|| UnixListener::bind_addr(&address))?;
         listener.set_nonblocking(true).map(|()| Self::Local(Unshared::new(listener)))
     }
 
@@ -39,7 +45,7 @@ impl Listener {
 
     fn bind(ip: IpAddr, port: u16) -> io::Result<Self> {
         let address = SocketAddr::new(ip, port);
-        let socket = socket2::Socket::new(Domain::for_address(address), Type::STREAM, None)?;
+        let socket = stream_socket(Domain::for_address(address))?;
         if ip.is_ipv6() {
             socket.set_only_v6(false)?;
         }
@@ -47,7 +53,7 @@ impl Listener {
         socket.bind(&address.into())?;
         // The longest queue allowed: all ranks call at once, and a dropped call costs a second.
         socket.listen(i32::MAX)?;
-        socket.set_nonblocking(true).map(|()| Self::Network(Unshared::new(socket.into())))
+        Ok(Self::Network(Unshared::new(socket.into())))
     }
 
     pub(crate) fn port(&self) -> Option<u16> {
@@ -56,12 +62,12 @@ impl Listener {
 
     pub(crate) fn accept(&self) -> io::Result<Socket> {
         Ok(match self {
-            Self::Local(listener) => Socket::Local(listener.accept()?.0),
+            Self::Local(listener) => Socket::Local(above_stdio(|| listener.accept())?.0),
             Self::Network(listener) => {
-                let (stream, _) = listener.accept()?;
+                let (stream, _) = above_stdio(|| listener.accept())?;
                 // It fails only if the caller has gone, which the first read shows.
                 let _ = stream.set_nodelay(true);
-                Socket::Network(stream)
+                Socket::plain(stream)
             }
         })
     }

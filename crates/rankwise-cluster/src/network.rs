@@ -9,9 +9,10 @@ use std::sync::Arc;
 use rankwise_platform::host;
 use serde::{Deserialize, Serialize};
 
+use crate::address::Address;
+use crate::error::{Error, Result};
 use crate::listener::Listener;
 use crate::secret::{self, Nonce};
-use crate::{Address, Error, Result};
 
 /// The most addresses that a rank tells. With these, a job's id still fits a PMI value.
 pub(crate) const MOST_ADDRESSES: usize = 24;
@@ -22,7 +23,7 @@ const PORT_DRAWS: usize = 16;
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Network {
-    /// The interface to listen on, or several with commas, of which the first is preferred.
+    /// The interface to listen on, or several with commas.
     pub interface: Option<String>,
     /// The one address to tell peers. Behind NAT it needn't be this host's own.
     pub address: Option<IpAddr>,
@@ -70,7 +71,8 @@ impl Network {
         reach: Reach,
         reserved: Option<u16>,
     ) -> Result<(Contact, Arc<[Listener]>)> {
-        let (mut contact, mut listeners) = (Contact::default(), Vec::new());
+        let mut contact = Contact::default();
+        let mut listeners = Vec::new();
         let name = locally.then(secret::nonce).transpose();
         contact.local = name.map_err(Error::system("name a local socket"))?;
         if let Some(address) = contact.local() {
@@ -79,6 +81,7 @@ impl Network {
         }
         if !matches!(reach, Reach::Nowhere) {
             let all = host::addresses().map_err(Error::system("list this host's addresses"))?;
+            let all: Vec<_> = all.into_iter().map(|it| (it.interface, it.ip)).collect();
             let own = self.choose(&all, reach)?;
             let is_confined = self.interface.is_some() || self.address.is_some() || own.len() == 1;
             let bound = self.bind(if is_confined { &own } else { &[] }, reserved)?;
@@ -98,7 +101,8 @@ impl Network {
         let has = |ip: IpAddr| all.iter().any(|it| it.1 == ip);
         match (&self.interface, self.address, reach) {
             (Some(names), address, _) => {
-                let (mut own, mut lacking) = (Vec::new(), Vec::new());
+                let mut own = Vec::new();
+                let mut lacking = Vec::new();
                 for name in names.split([',', ' ']).filter(|name| !name.is_empty()) {
                     let its = usable.clone().filter(|it| it.0 == name).map(|it| it.1);
                     match its.min_by_key(|&ip| (Some(ip) != address, ip.is_ipv6())) {
@@ -217,7 +221,8 @@ mod tests {
     fn backups_count_only_where_they_and_the_address_are_this_hosts() {
         let backups = ["10.9.9.9", "fe80::1", "10.0.0.1", "fd00::1"].map(|ip| ip.parse().unwrap());
         let after = |address: &str| {
-            let (address, backups) = (address.parse().ok(), backups.into());
+            let address = address.parse().ok();
+            let backups = backups.into();
             chosen(&Network { address, backups, ..Network::default() }, Reach::Loopback)
         };
         assert_eq!(after("10.0.0.1"), "[10.0.0.1, fd00::1]");

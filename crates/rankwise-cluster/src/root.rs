@@ -1,7 +1,9 @@
 use std::sync::Arc;
-use std::{fmt, io};
 
-use crate::{Address, JobId, Launcher};
+use crate::address::Address;
+use crate::id::JobId;
+use crate::launcher::Launcher;
+use crate::store::Store;
 
 /// How the ranks of a job find rank 0.
 #[derive(Clone, Debug)]
@@ -20,24 +22,5 @@ pub enum Root {
 impl Root {
     pub(crate) fn port(&self) -> Option<u16> {
         if let Self::Address(address) = self { address.port() } else { None }
-    }
-}
-
-/// A key-value store that all ranks of a job can reach, such as a database or a shared folder.
-///
-/// Rank 0 sets one key to its addresses and a new secret, and the others ask for it until it leads
-/// them to rank 0. So a value that an earlier job left does no harm, but jobs that start at the
-/// same time need a store, or a prefix, each. An error from either method ends the start-up.
-pub trait Store: Send + Sync {
-    /// Gives `key` this value, in place of any that it has. It is at most 1,000 bytes of ASCII.
-    fn set(&self, key: &str, value: &[u8]) -> io::Result<()>;
-
-    /// The value of `key`, or `None` if it has none yet. It must not wait for one.
-    fn get(&self, key: &str) -> io::Result<Option<Vec<u8>>>;
-}
-
-impl fmt::Debug for dyn Store {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("Store(..)")
     }
 }

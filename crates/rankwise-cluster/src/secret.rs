@@ -3,6 +3,9 @@ use std::{fmt, io};
 use hmac::{Hmac, Mac};
 use sha2::Sha256;
 
+/// The file in the user's home that has the secret of jobs that are given none.
+pub(crate) const HOME_FILE: &str = ".rankwise-secret";
+
 /// Bytes that no one can guess.
 pub(crate) type Nonce = [u8; 16];
 

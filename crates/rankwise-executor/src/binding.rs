@@ -2,7 +2,7 @@
 
 use rankwise_reduce::Form;
 use rankwise_schedule::Collective::{AllGather, AllToAll, Gather};
-use rankwise_schedule::{Collective, Plan};
+use rankwise_schedule::{self as schedule, Collective, Plan};
 
 use crate::call::{Checked, Lengths};
 
@@ -40,13 +40,13 @@ impl Binding {
         &mut self,
         plan: &Plan,
         call: &Checked,
-        job: (usize, usize),
+        bound: (usize, usize),
         message_size: usize,
     ) {
         let block_len = call.even_len();
         if block_len.is_none() || block_len != self.block_len {
             self.block_len = block_len;
-            self.measure(plan, call, job, message_size / call.kernel.size(Form::Partial));
+            self.measure(plan, call, bound, message_size / call.kernel.size(Form::Partial));
         }
     }
 
@@ -68,7 +68,8 @@ impl Binding {
         };
         let block = |block: usize| {
             let (to, from) = places(call.collective, block, size);
-            let (sent, received) = (entry(0, to), entry(1, from));
+            let sent = entry(0, to);
+            let received = entry(1, from);
             let is_inbound = match call.collective {
                 AllToAll => from != rank,
                 collective => matches!(collective, AllGather | Gather),
@@ -76,10 +77,12 @@ impl Binding {
             (if is_inbound { received.0 } else { sent.0 }, sent.1, received.1)
         };
 
-        let (outline, element_size) = (plan.outline(), call.kernel.size(Form::Input));
+        let outline = plan.outline();
+        let element_size = call.kernel.size(Form::Input);
         self.extents.clear();
         self.extents.extend(plan.chunks().iter().map(|chunk| {
-            let (number, piece) = (chunk / outline.pieces(), chunk % outline.pieces());
+            let number = chunk / outline.pieces();
+            let piece = chunk % outline.pieces();
             let (len, input, output) = block(number);
             let is_relayed =
                 !call.relayed.is_empty() && number / size != rank && number % size != rank;
@@ -103,5 +106,15 @@ pub(crate) fn places(collective: Collective, block: usize, size: usize) -> (usiz
         AllToAll => (block % size, block / size),
         AllGather | Gather => (0, block),
         _ => (block, 0),
+    }
+}
+
+/// The kernel's name for a plan's form.
+#[inline]
+pub(crate) fn for_kernel(form: schedule::Form) -> Form {
+    match form {
+        schedule::Form::Input => Form::Input,
+        schedule::Form::Partial => Form::Partial,
+        schedule::Form::Result => Form::Result,
     }
 }

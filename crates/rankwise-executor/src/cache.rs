@@ -2,18 +2,13 @@
 
 use rankwise_reduce::Form;
 use rankwise_schedule::Collective::{AllGather, ReduceScatter};
-use rankwise_schedule::{Collective, Order, Plan, Volume};
-use rankwise_transport::Port;
+use rankwise_schedule::{Collective, Order, Volume};
 use rustc_hash::FxHashMap;
 
-use crate::binding::Binding;
 use crate::call::{Arguments, Checked, Lengths};
-use crate::engine::{Hop, Small};
-use crate::{Query, Result, Selector};
-
-const MOST_PLANS: usize = 256;
-/// Keeps the cache to some megabytes when plans are large. One plan is kept whatever its size.
-const MOST_SEGMENTS: usize = 1 << 15;
+use crate::engine::{CachedPlan, Hop};
+use crate::error::Result;
+use crate::selector::{MOST_PLANS, MOST_SEGMENTS, Query, Selection, Selector};
 
 /// What the choice of a plan depends on. Lengths count only by their order of magnitude, so calls
 /// of ever-changing lengths share a few plans.
@@ -32,19 +27,20 @@ pub(crate) struct Key {
 impl Key {
     #[inline(always)]
     pub(crate) fn of(call: &Checked) -> Self {
+        // In the kernel's elements, since the ranks of a call that doesn't reduce may differ in type.
         let block_len = match call.lengths {
-            Lengths::Even(len) => Some(len),
+            Lengths::Even(len) => Some(len * call.scale),
             Lengths::Listed([counts, _])
                 if matches!(call.collective, AllGather | ReduceScatter) =>
             {
-                Some(counts.iter().sum::<usize>().div_ceil(counts.len()))
+                Some((call.signature.count as usize).div_ceil(counts.len()))
             }
             Lengths::Listed(_) | Lengths::Own(_) => None,
         };
         Self {
             collective: call.collective,
             root: call.root as u32,
-            magnitude: block_len.map(|len| (len * call.scale).next_power_of_two().ilog2() as u8),
+            magnitude: block_len.map(|len| len.next_power_of_two().ilog2() as u8),
             element_size: call.kernel.size(Form::Input) as u16,
             partial_size: call.kernel.size(Form::Partial) as u16,
             commutes: call.commutes,
@@ -81,147 +77,120 @@ impl Key {
     }
 }
 
-/// A plan, and what is kept with it from call to call.
-pub(crate) struct Prepared {
-    pub(crate) plan: Plan,
-    /// The label of its template.
-    pub(crate) template: String,
-    /// One for each of [`Plan::peers`], once all those channels are open.
-    pub(crate) ports: Vec<Port>,
-    /// The same plan for small calls, if it has the shape and its channels are open.
-    pub(crate) hop: Option<Hop>,
-    pub(crate) binding: Binding,
-    /// By action, the forms of its messages, once a call on a stream has needed them.
-    #[cfg(any(feature = "cuda", test))]
-    pub(crate) received_forms: Vec<Vec<rankwise_schedule::Form>>,
-    segments: usize,
-    last_call: u64,
-}
-
-impl Prepared {
-    pub(crate) fn new(plan: Plan) -> Self {
-        let segments = plan.actions().iter().map(|action| action.segments().len()).sum();
-        Self {
-            plan,
-            template: String::new(),
-            ports: Vec::new(),
-            hop: None,
-            binding: Binding::default(),
-            #[cfg(any(feature = "cuda", test))]
-            received_forms: Vec::new(),
-            segments,
-            last_call: 0,
-        }
-    }
-
-    #[cold]
-    pub(crate) fn select(selector: &Selector, key: Key, rank: usize) -> Result<Self> {
-        let (template, mut plans) = selector.plans(&key.query(), &[rank], key.in_place)?;
-        Ok(Self { template, ..Self::new(plans.remove(0)) })
-    }
-
-    /// Gives the plan the lengths of `call`, for messages of up to `message_size` bytes.
-    #[inline]
-    pub(crate) fn bind(&mut self, call: &Checked, job: (usize, usize), message_size: usize) {
-        self.binding.bind(&self.plan, call, job, message_size);
-    }
-
-    /// The bytes of scratch that the bound call needs.
-    #[inline]
-    pub(crate) fn scratch_size(&self) -> usize {
-        self.plan.window() * self.plan.cells() * self.binding.cell_size
-    }
-}
+/// Names a plan of a [`Cache`], until the next is looked up.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct PlanId(usize);
 
 /// Forgets the plan that has gone unused longest.
 #[derive(Default)]
 pub(crate) struct Cache {
     positions: FxHashMap<u64, usize>,
-    entries: Vec<(u64, Prepared)>,
-    latest: usize,
-    /// For each collective, its last call that took one hop.
-    repeats: [Option<Repeat>; Collective::ALL.len()],
+    entries: Vec<(u64, CachedPlan)>,
+    /// For each collective, where its last plan was. Most calls need that again.
+    latest: [u8; Collective::ALL.len()],
 }
 
-/// A call that needs no check and no search if it comes again.
-#[derive(Clone, Copy)]
-struct Repeat {
-    arguments: Arguments,
-    position: usize,
-    call: Small,
-}
+const _: () = assert!(MOST_PLANS <= 1 << u8::BITS);
 
 impl Cache {
+    /// The plan for `call` on `rank`. It is the one place where a call meets the selector.
     #[inline(always)]
-    pub(crate) fn get_or_make(
+    pub(crate) fn select(
+        &mut self,
+        selector: &Selector,
+        call: &Checked,
+        rank: usize,
+    ) -> Result<PlanId> {
+        let key = Key::of(call);
+        self.get_or_make(key, call.signature.number, || {
+            selector.selection(key.word(), &key.query(), rank, key.in_place)
+        })
+    }
+
+    #[inline(always)]
+    fn get_or_make(
         &mut self,
         key: Key,
         call: u64,
-        make: impl FnOnce() -> Result<Prepared>,
-    ) -> Result<&mut Prepared> {
-        let key = key.word();
-        if self.entries.get(self.latest).is_none_or(|entry| entry.0 != key) {
-            self.latest = match self.positions.get(&key) {
+        make: impl FnOnce() -> Result<Selection>,
+    ) -> Result<PlanId> {
+        let word = key.word();
+        let mut position = usize::from(self.latest[key.collective as usize]);
+        if self.entries.get(position).is_none_or(|entry| entry.0 != word) {
+            position = match self.positions.get(&word) {
                 Some(&position) => position,
-                None => self.insert(key, make()?),
+                None => self.insert(word, CachedPlan::new(make()?)),
             };
+            self.latest[key.collective as usize] = position as u8;
         }
-        let prepared = self.current();
-        prepared.last_call = call;
-        Ok(prepared)
+        self.entries[position].1.last_call = call;
+        Ok(PlanId(position))
     }
 
-    /// What [`get_or_make`](Self::get_or_make) gave last.
-    #[inline]
-    pub(crate) fn current(&mut self) -> &mut Prepared {
-        &mut self.entries[self.latest].1
-    }
-
-    /// Notes that a call with these arguments came to `call`, on the current plan.
-    pub(crate) fn remember(&mut self, collective: Collective, arguments: Arguments, call: Small) {
-        self.repeats[collective as usize] = Some(Repeat { arguments, position: self.latest, call });
-    }
-
-    pub(crate) fn forget_repeats(&mut self) {
-        self.repeats.fill(None);
-    }
-
-    /// How to run call `number`, if it is one that was [remembered](Self::remember).
+    /// The plan of call `number` if that repeats a small call, and so needs no check and no search.
     #[inline(always)]
     pub(crate) fn repeat(
         &mut self,
         collective: Collective,
         arguments: Arguments,
         number: u64,
-    ) -> Option<(&Small, &mut Hop)> {
-        let repeat = self.repeats[collective as usize].as_ref();
-        let repeat = repeat.filter(|it| it.arguments == arguments)?;
-        let prepared = &mut self.entries[repeat.position].1;
-        prepared.last_call = number;
-        Some((&repeat.call, prepared.hop.as_mut()?))
+    ) -> Option<(PlanId, &mut Hop)> {
+        let position = usize::from(self.latest[collective as usize]);
+        let CachedPlan { hop, last_call, .. } = &mut self.entries.get_mut(position)?.1;
+        let hop = hop.as_mut()?.as_deref_mut().filter(|hop| hop.repeats(collective, arguments))?;
+        *last_call = number;
+        Some((PlanId(position), hop))
+    }
+
+    pub(crate) fn forget_hops(&mut self) {
+        for (_, cached) in &mut self.entries {
+            cached.hop = None;
+        }
     }
 
     #[cold]
-    fn insert(&mut self, key: u64, new: Prepared) -> usize {
-        self.forget_repeats();
+    fn insert(&mut self, key: u64, new: CachedPlan) -> usize {
         let mut segments =
             new.segments + self.entries.iter().map(|it| it.1.segments).sum::<usize>();
-        self.entries.sort_by_key(|entry| std::cmp::Reverse(entry.1.last_call));
-        while (self.entries.len() >= MOST_PLANS || segments > MOST_SEGMENTS)
-            && let Some((_, oldest)) = self.entries.pop()
-        {
-            segments -= oldest.segments;
+        if self.entries.len() >= MOST_PLANS || segments > MOST_SEGMENTS {
+            self.entries.sort_by_key(|entry| std::cmp::Reverse(entry.1.last_call));
+            while (self.entries.len() >= MOST_PLANS || segments > MOST_SEGMENTS)
+                && let Some((_, oldest)) = self.entries.pop()
+            {
+                segments -= oldest.segments;
+            }
+            self.positions.clear();
+            self.positions.extend(self.entries.iter().enumerate().map(|(at, entry)| (entry.0, at)));
+        }
+        self.positions.insert(key, self.entries.len());
+        // Most communicators have few, and there may be thousands of communicators.
+        if self.entries.len() == self.entries.capacity() {
+            self.entries.reserve_exact(self.entries.len().max(1));
         }
         self.entries.push((key, new));
-        self.positions.clear();
-        self.positions.extend(self.entries.iter().enumerate().map(|(at, entry)| (entry.0, at)));
         self.entries.len() - 1
+    }
+}
+
+impl std::ops::Index<PlanId> for Cache {
+    type Output = CachedPlan;
+
+    #[inline(always)]
+    fn index(&self, plan: PlanId) -> &CachedPlan {
+        &self.entries[plan.0].1
+    }
+}
+
+impl std::ops::IndexMut<PlanId> for Cache {
+    #[inline(always)]
+    fn index_mut(&mut self, plan: PlanId) -> &mut CachedPlan {
+        &mut self.entries[plan.0].1
     }
 }
 
 #[cfg(test)]
 mod tests {
-    use rankwise_schedule::{Steps, Task};
+    use rankwise_schedule::{Plan, Steps, Task};
 
     use super::*;
     use crate::{Buffers, Call};
@@ -240,7 +209,7 @@ mod tests {
         for (call, key) in (1..).zip(keys) {
             let make = || {
                 made += 1;
-                Ok(Prepared::new(plan.clone()))
+                Ok(Selection::new(plan.clone(), "star", 4096))
             };
             cache.get_or_make(key, call, make).unwrap();
         }

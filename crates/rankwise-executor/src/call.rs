@@ -1,13 +1,17 @@
 //! A call's arguments, and the checks that make them safe to run.
 
+mod buffer;
+mod wire_type;
+
 use std::marker::PhantomData;
 
 use bytemuck::Pod;
-use rankwise_reduce::{Form, Kernel, Operator, Reduction};
+use rankwise_reduce::{Form, Kernel, Operator, Reduction, WireType};
 use rankwise_schedule::Collective::{self, *};
 use rankwise_transport::Span;
 use smallvec::SmallVec;
 
+pub(crate) use self::buffer::Buffer;
 use crate::{Error, Result, Signature};
 
 /// A call's memory. A buffer that only the root uses is ignored on the other ranks.
@@ -21,7 +25,18 @@ pub enum Buffers<'a, T> {
     InPlace(&'a mut [T]),
     /// Either of those, on a GPU.
     #[cfg(feature = "cuda")]
-    OnDevice(crate::DeviceLoan<'a, T>),
+    OnDevice(DeviceLoan<'a, T>),
+}
+
+/// What [`DeviceBuffers::lend`](crate::DeviceBuffers::lend) puts in [`Buffers`].
+#[cfg(feature = "cuda")]
+#[derive(Debug)]
+pub struct DeviceLoan<'a, T> {
+    pub(crate) both: [Buffer; 2],
+    pub(crate) in_place: bool,
+    /// The address of the stream on which cudarc orders their later uses.
+    pub(crate) stream: usize,
+    pub(crate) elements: PhantomData<&'a mut [T]>,
 }
 
 /// One collective call, not yet checked.
@@ -30,6 +45,7 @@ pub struct Call<'a> {
     collective: Collective,
     root: usize,
     reduction: Option<Reduction>,
+    wire_type: Option<WireType>,
     counts: Option<[&'a [usize]; 2]>,
     input: Buffer,
     output: Buffer,
@@ -38,13 +54,6 @@ pub struct Call<'a> {
     /// The stream that its buffers were lent for, if they are on a GPU.
     pub(crate) stream: Option<usize>,
     buffers: PhantomData<&'a mut [u8]>,
-}
-
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Buffer {
-    pub(crate) name: &'static str,
-    pub(crate) ptr: *mut u8,
-    pub(crate) len: usize,
 }
 
 /// Two calls of one collective that have the same differ only in their addresses and in the factor
@@ -97,9 +106,15 @@ impl<'a> Checked<'a> {
         if let Lengths::Even(len) = self.lengths { Some(len * self.scale) } else { None }
     }
 
+    /// The bytes of each block in the caller's buffers, if all blocks have the same.
+    pub(crate) fn even_bytes(&self) -> Option<usize> {
+        Some(self.even_len()? * self.kernel.size(Form::Input) * self.signature.widening())
+    }
+
     /// The bytes of its operator's identity, unless that is a user's.
     pub(crate) fn identity(&self) -> Option<SmallVec<[u8; 8]>> {
-        let (op, data_type) = (self.kernel.op(), self.kernel.data_type());
+        let op = self.kernel.op();
+        let data_type = self.kernel.data_type();
         let mut bytes =
             SmallVec::from_slice(&op.identity_bits(data_type).to_le_bytes()[..data_type.size()]);
         if cfg!(target_endian = "big") {
@@ -125,11 +140,13 @@ impl<'a> Call<'a> {
         let ([input, output], in_place, stream) = match buffers {
             Buffers::Apart(input, output) => {
                 let input = Buffer { name: "input", len: input.len(), ptr: Span::of(input).ptr };
-                let (len, ptr) = (output.len(), Span::of_mut(output).ptr);
+                let len = output.len();
+                let ptr = Span::of_mut(output).ptr;
                 ([input, Buffer { name: "output", len, ptr }], false, None)
             }
             Buffers::InPlace(both) => {
-                let (len, ptr) = (both.len(), Span::of_mut(both).ptr);
+                let len = both.len();
+                let ptr = Span::of_mut(both).ptr;
                 ([Buffer { name: "buffer", len, ptr }; 2], true, None)
             }
             #[cfg(feature = "cuda")]
@@ -139,12 +156,39 @@ impl<'a> Call<'a> {
             collective,
             root: 0,
             reduction: None,
+            wire_type: None,
             counts: None,
             input,
             output,
             element_size: size_of::<T>(),
             in_place,
             stream,
+            buffers: PhantomData,
+        }
+    }
+
+    /// A call on bytes that no reference covers, as those of another language. Without an `input` it
+    /// works in place.
+    ///
+    /// # Safety
+    /// For `'a` the input is readable, and what the collective writes of the output on this rank is
+    /// writable. Nothing else changes either or reads the output, and they don't overlap. If they
+    /// are device memory, the call is only ever enqueued.
+    #[inline(always)]
+    pub unsafe fn raw(collective: Collective, input: Option<Span>, output: Span) -> Self {
+        let name = if input.is_some() { "output" } else { "buffer" };
+        let output = Buffer { name, ptr: output.ptr, len: output.len };
+        Self {
+            collective,
+            root: 0,
+            reduction: None,
+            wire_type: None,
+            counts: None,
+            input: input.map_or(output, |Span { ptr, len }| Buffer { name: "input", ptr, len }),
+            output,
+            element_size: 1,
+            in_place: input.is_none(),
+            stream: None,
             buffers: PhantomData,
         }
     }
@@ -156,7 +200,15 @@ impl<'a> Call<'a> {
         op: impl Operator<T>,
         buffers: Buffers<'a, T>,
     ) -> Self {
-        Self::moving(collective, buffers).with_reduction(op.reduction())
+        let call = Self::moving(collective, buffers).with_wire_type(op.wire_type());
+        call.with_reduction(op.reduction())
+    }
+
+    /// Gives it a type between hosts, in place of its executor's. On a GPU it has no effect.
+    #[inline(always)]
+    pub fn with_wire_type(mut self, wire_type: Option<WireType>) -> Self {
+        self.wire_type = wire_type;
+        self
     }
 
     /// Gives it an operator, which must be for the buffers' type.
@@ -198,6 +250,27 @@ impl<'a> Call<'a> {
         self.collective
     }
 
+    /// Moves it out, for a caller that has only lent it so as not to move it.
+    ///
+    /// # Safety
+    /// All that it borrows stays so while the result is in use.
+    pub(crate) unsafe fn take(&mut self) -> Call<'static> {
+        let call = Self { reduction: self.reduction.take(), ..*self };
+        // SAFETY: the caller vouches for the longer life.
+        unsafe { std::mem::transmute::<Call<'_>, Call<'static>>(call) }
+    }
+
+    /// A measure of its work: the bytes of its longer buffer, or any number if a user's code runs.
+    #[inline]
+    pub(crate) fn weight(&self) -> usize {
+        match self.reduction {
+            Some(Reduction::BuiltIn(..)) | None => {
+                self.input.len.max(self.output.len).saturating_mul(self.element_size)
+            }
+            Some(_) => usize::MAX,
+        }
+    }
+
     /// Its buffers, with their names.
     #[cfg(feature = "cuda")]
     pub(crate) fn spans(&self) -> impl Iterator<Item = (&'static str, Span)> {
@@ -210,7 +283,9 @@ impl<'a> Call<'a> {
     #[inline(always)]
     pub(crate) fn arguments(&self) -> Option<Arguments> {
         let operator = match self.reduction {
-            _ if self.counts.is_some() || self.stream.is_some() => return None,
+            _ if self.counts.is_some() || self.stream.is_some() || self.wire_type.is_some() => {
+                return None;
+            }
             Some(Reduction::BuiltIn(data_type, op)) => [1, data_type.code(), op.code()],
             Some(_) => return None,
             None => [0; 3],
@@ -233,7 +308,8 @@ impl<'a> Call<'a> {
             let problem = format_args!("is {root}, but the ranks are 0 to {}", size - 1);
             return Err(Error::argument("root", problem));
         }
-        let (mut input, mut output) = (self.input.ptr, self.output.ptr);
+        let mut input = self.input.ptr;
+        let mut output = self.output.ptr;
         let lengths = match collective {
             AllGather | Gather => {
                 self.check_blocks(rank, size, &self.input, &self.output, &mut input)?
@@ -252,12 +328,14 @@ impl<'a> Call<'a> {
             }
             None => return Err(Error::argument("op", format_args!("is needed for {collective}"))),
         };
-        let count = if let Lengths::Even(len) = lengths { Some(len * scale) } else { None };
-        let mut signature = Signature::new(collective, root, self.reduction.as_ref(), count);
-        if let (Lengths::Listed([counts, _]), AllGather | ReduceScatter) = (lengths, collective) {
-            // The choice of a template depends on it, so ranks that differ may exchange no message.
-            signature.count = (counts.iter().sum::<usize>() * scale) as u64;
-        }
+        let even = |count| Signature::new(collective, root, self.reduction.as_ref(), count);
+        let signature = match (lengths, collective) {
+            (Lengths::Even(len), _) => even(len * scale),
+            (Lengths::Listed([counts, _]), AllGather | ReduceScatter) => {
+                even(0).with_listed_counts(counts.iter().map(|count| count * scale))
+            }
+            _ => even(0).with_private_counts(),
+        };
         let commutes = self.reduction.as_ref().is_none_or(Reduction::commutes);
         Ok(Checked {
             collective,
@@ -371,58 +449,11 @@ impl<'a> Call<'a> {
         self.output.expect_counts(names[1], received, size)?;
         let must_agree = if self.in_place { 0..size } else { rank..rank + 1 };
         if let Some(peer) = must_agree.into_iter().find(|&peer| sent[peer] != received[peer]) {
-            let (from, to) = (received[peer], sent[peer]);
+            let from = received[peer];
+            let to = sent[peer];
             let problem = format_args!("has {from} for rank {peer}, but `send_counts` has {to}");
             return Err(Error::argument("receive_counts", problem));
         }
         Ok(Lengths::Listed([sent, received]))
     }
-}
-
-impl Buffer {
-    /// The same bytes in elements of `size`, which were of `old_size`.
-    #[inline(always)]
-    fn recounted(self, old_size: usize, size: usize) -> Result<Self> {
-        let bytes = self.len * old_size;
-        // A division would be a tenth of a small call.
-        let len = if size.is_power_of_two() { bytes >> size.ilog2() } else { bytes / size.max(1) };
-        if size == 0 || len * size != bytes {
-            return Err(no_elements(self.name, bytes, size));
-        }
-        Ok(Self { len, ..self })
-    }
-
-    #[inline(always)]
-    fn expect(&self, len: usize, reason: impl FnOnce() -> String) -> Result<()> {
-        if self.len == len {
-            return Ok(());
-        }
-        let problem = format_args!("has {} elements but needs {len}, {}", self.len, reason());
-        Err(Error::argument(self.name, problem))
-    }
-
-    fn divided_among(&self, size: usize) -> Result<usize> {
-        if self.len.is_multiple_of(size) {
-            return Ok(self.len / size);
-        }
-        let problem =
-            format_args!("has {} elements, which {size} ranks can't share evenly", self.len);
-        Err(Error::argument(self.name, problem))
-    }
-
-    fn expect_counts(&self, name: &'static str, counts: &[usize], size: usize) -> Result<()> {
-        if counts.len() != size {
-            let problem = format_args!("has {} entries but needs {size}, one a rank", counts.len());
-            return Err(Error::argument(name, problem));
-        }
-        let sum = counts.iter().try_fold(0, |sum: usize, &count| sum.checked_add(count));
-        let sum =
-            sum.ok_or_else(|| Error::argument(name, "adds up to more than a buffer can hold"))?;
-        self.expect(sum, || format!("the sum of `{name}`"))
-    }
-}
-
-#[cold]
-fn no_elements(name: &'static str, bytes: usize, size: usize) -> Error {
-    Error::argument(name, format_args!("has {bytes} bytes, which are no elements of {size}"))
 }

@@ -54,7 +54,6 @@ pub enum Error {
     #[error(
         "the message from rank {peer} with tag {tag} has {len} bytes, but the buffer has {room}"
     )]
-    #[non_exhaustive]
     TooLong {
         /// The sender.
         peer: usize,
@@ -65,11 +64,30 @@ pub enum Error {
         /// The buffer's bytes.
         room: usize,
     },
+    /// The receiver of a send that was still waiting had no room for it, and has dropped it.
+    #[error(
+        "rank {peer} dropped the message with tag {tag}: it has {len} bytes, but the buffer has {room}"
+    )]
+    Rejected {
+        /// The receiver.
+        peer: usize,
+        /// The message's tag.
+        tag: u32,
+        /// Its bytes.
+        len: usize,
+        /// The buffer's bytes.
+        room: usize,
+    },
+    /// The call came from within a user's operator.
+    #[error("it was called from a reduction operator, which must not call the library")]
+    InOperator,
     /// A receive was cancelled before any message matched it.
     #[error("the receive was cancelled")]
     Cancelled,
     /// A stream didn't get to work that was ready for it.
-    #[error("the stream made no progress in {after:?}; earlier work on it is stuck or has failed")]
+    #[error(
+        "timed out: the stream made no progress in {after:?}; earlier work on it is stuck or has failed"
+    )]
     #[non_exhaustive]
     Stalled {
         /// The time limit.

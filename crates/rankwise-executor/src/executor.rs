@@ -1,38 +1,56 @@
-use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::Arc;
 use std::time::Duration;
 
-use bytemuck::Pod;
-use rankwise_schedule::Collective;
+use rankwise_reduce::WireType;
 use rankwise_transport::Lane;
 
-use crate::cache::{Cache, Key, Prepared};
-use crate::call::{Arguments, Checked};
-use crate::engine::{Engine, Small};
-use crate::{Board, Buffers, Call, Error, Event, Result, Selector};
+use crate::cache::Cache;
+use crate::call::{Call, Checked};
+use crate::engine::Engine;
+use crate::error::{Error, Result};
+use crate::flight_recorder::FlightRecorder;
+use crate::observer::{Observer, OptionalObserver};
+use crate::scratch::{Scratch, ScratchPool};
+use crate::selector::Selector;
 
 /// Runs one rank's collective calls, in order, over one lane.
 pub struct Executor {
     pub(crate) rank: usize,
+    pub(crate) size: usize,
     pub(crate) lane: Lane,
-    pub(crate) selector: Selector,
+    pub(crate) selector: Arc<Selector>,
     pub(crate) cache: Cache,
     pub(crate) engine: Engine,
     pub(crate) calls: u64,
-    /// The table of [`learn_lengths`](Self::learn_lengths), kept between calls.
-    lengths: Vec<u64>,
-    /// Where a group packs its calls, likewise.
-    pub(crate) packed: Vec<u8>,
-    pub(crate) board: Arc<Board>,
+    /// The bytes of all blocks of an uneven all-to-all, kept between calls.
+    pub(crate) lengths: Vec<u64>,
+    /// That of the call under way.
+    pub(crate) scratch: Scratch,
+    pub(crate) pool: ScratchPool,
+    pub(crate) recorder: Arc<FlightRecorder>,
     #[cfg(feature = "cuda")]
-    pub(crate) devices: crate::cuda::Devices,
+    pub(crate) devices: crate::device::Devices,
+    wire_type: WireType,
     failure: Option<Error>,
+    on_failure: Option<Box<dyn FnOnce(Error) + Send>>,
 }
 
 impl Executor {
     /// All ranks must have the same `selector`, with the slot size of their endpoints in its model.
-    pub fn new(rank: usize, lane: Lane, selector: Selector) -> Result<Self> {
-        let (size, modelled) = (selector.model().topology.size(), selector.model().slot_size);
+    /// Executors that share one share its plans.
+    pub fn new(rank: usize, lane: Lane, selector: impl Into<Arc<Selector>>) -> Result<Self> {
+        Self::with_pool(rank, lane, selector.into(), ScratchPool::default())
+    }
+
+    /// The same, with working memory from `pool`.
+    pub fn with_pool(
+        rank: usize,
+        lane: Lane,
+        selector: Arc<Selector>,
+        pool: ScratchPool,
+    ) -> Result<Self> {
+        let size = selector.model().topology.size();
+        let modelled = selector.model().slot_size;
         let actual = lane.endpoint().options().slot_size;
         if rank >= size {
             return Err(Error::argument("rank", format!("is {rank}, but there are {size} ranks")));
@@ -41,48 +59,42 @@ impl Executor {
                 format!("assumes slots of {modelled} bytes, but the lane's hold {actual}");
             return Err(Error::argument("selector", problem));
         }
-        let engine = Engine::new(rank, size);
-        let (cache, lengths, packed, board) = Default::default();
         Ok(Self {
             rank,
+            size,
             lane,
             selector,
-            cache,
-            engine,
+            cache: Cache::default(),
+            engine: Engine::new(pool.clone()),
             calls: 0,
-            lengths,
-            packed,
-            board,
+            lengths: Vec::new(),
+            scratch: Scratch::default(),
+            pool,
+            recorder: Arc::default(),
             #[cfg(feature = "cuda")]
             devices: Default::default(),
+            wire_type: WireType::F32,
             failure: None,
+            on_failure: None,
         })
     }
 
+    /// Has `handler` told, once, of a failure that no caller may tell the peers of: that of a
+    /// request, or a panic of a user's operator. It must neither wait nor use the executor.
+    pub fn on_failure(mut self, handler: impl FnOnce(Error) + Send + 'static) -> Self {
+        self.on_failure = Some(Box::new(handler));
+        self
+    }
+
+    /// Tells `observer` of all later calls. They then take the general loop, even when small.
+    pub fn observe(&mut self, observer: impl Observer + 'static) {
+        self.cache.forget_hops();
+        self.engine.observer = OptionalObserver::of(observer);
+    }
+
     /// Where the calls are posted as they start.
-    pub fn board(&self) -> &Arc<Board> {
-        &self.board
-    }
-
-    /// Checks a call, runs it, and waits until this rank's part is done.
-    ///
-    /// Whatever it returns, nothing touches the buffers afterwards. After an error the output's
-    /// contents are unspecified.
-    pub fn run(&mut self, call: &mut Call) -> Result<()> {
-        self.check_health()?;
-        let (arguments, number) = (call.arguments(), self.calls + 1);
-        let repeat = arguments.and_then(|it| self.cache.repeat(call.collective(), it, number));
-        let Some((small, hop)) = repeat else { return self.run_afresh(call, arguments) };
-        self.calls = number;
-        self.board.post(small.signature.numbered(number));
-        // SAFETY: a call with these arguments has passed its check, and `call` borrows the buffers.
-        let outcome = unsafe { hop.run(small, number, call.addresses(), &mut self.lane) };
-        outcome.map(|()| self.board.complete(number)).map_err(|error| self.fail(error))
-    }
-
-    #[inline(never)]
-    fn run_afresh(&mut self, call: &Call, arguments: Option<Arguments>) -> Result<()> {
-        self.run_checked(self.check(call)?, arguments)
+    pub fn recorder(&self) -> &Arc<FlightRecorder> {
+        &self.recorder
     }
 
     #[inline(always)]
@@ -90,62 +102,34 @@ impl Executor {
         if cfg!(feature = "cuda") && call.stream.is_some() {
             return Err(Error::argument("buffers", "are on a GPU, so the call needs a stream"));
         }
-        call.check(self.rank, self.size())
+        let checked = call.check(self.rank, self.size)?;
+        Ok(match call.narrow_type(self.wire_type)? {
+            Some(data_type) if self.selector.narrows() => checked.narrowed(data_type),
+            _ => checked,
+        })
     }
 
-    /// The `Call` that was checked is still borrowed. With its `arguments`, a repeat may be quicker.
-    #[inline(always)]
-    pub(crate) fn run_checked(
-        &mut self,
-        mut call: Checked,
-        arguments: Option<Arguments>,
-    ) -> Result<()> {
-        let needs_identity = call.collective == Collective::ExclusiveScan && self.rank == 0;
-        call.signature.number = self.calls + 1;
-        self.engine.audience.tell(|| Event::entered(&call, false));
-        let outcome = self.exchange(&call, arguments.filter(|_| !needs_identity));
-        self.engine.audience.tell(|| Event::Left(outcome.as_ref().err()));
-        outcome?;
-        if needs_identity {
-            // SAFETY: the output is borrowed host memory.
-            unsafe { fill_with_identity(&call) };
-        }
-        self.board.complete(self.calls);
-        Ok(())
-    }
-
-    #[inline(always)]
-    fn exchange(&mut self, call: &Checked, arguments: Option<Arguments>) -> Result<()> {
-        let (number, key) = (call.signature.number, Key::of(call));
-        let plan = || Prepared::select(&self.selector, key, self.rank);
-        let prepared = self.cache.get_or_make(key, number, plan)?;
-        self.calls = number;
-        self.board.post(call.signature);
-        self.engine.audience.tell(|| Event::Planned(&prepared.template));
-
-        // Only the general loop tells of its steps.
-        if let Some(hop) = &mut prepared.hop
-            && !self.engine.audience.is_present()
-            && let Some((small, addresses)) = Small::of(call)
-        {
-            // SAFETY: `call` borrows the buffers.
-            let outcome = unsafe { hop.run(&small, number, addresses, &mut self.lane) };
-            arguments.inspect(|&it| self.cache.remember(call.collective, it, small));
-            return outcome.map_err(|error| self.fail(error));
-        }
-        let Some(counts) = call.counts_to_relay(prepared.plan.outline().is_direct()) else {
-            return self.execute(call);
-        };
-        let table = self.learn_lengths(call, counts)?;
-        self.prepare(call)?;
-        let outcome = self.execute(&Checked { relayed: &table, ..*call });
-        self.lengths = table;
+    /// Waits for the calls on streams, and tells the peers that no more calls follow.
+    ///
+    /// It fails if the calls on streams have, since those were reported as enqueued.
+    pub fn close(&mut self) -> Result<()> {
+        #[cfg(feature = "cuda")]
+        let outcome = std::mem::take(&mut self.devices).close();
+        #[cfg(not(feature = "cuda"))]
+        let outcome = Ok(());
+        self.lane.close();
         outcome
     }
 
     /// Sets how long a call may go without progress. Calls on a GPU keep the limit of their first.
     pub fn set_timeout(&mut self, limit: Duration) {
         self.lane.set_timeout(limit);
+    }
+
+    /// Sets the type between hosts for the later calls that suit one, and have none of their own.
+    pub fn set_wire_type(&mut self, wire_type: WireType) {
+        self.cache.forget_hops();
+        self.wire_type = wire_type;
     }
 
     /// Whether a call has failed after it had begun, so that all later ones will.
@@ -163,70 +147,9 @@ impl Executor {
         self.failure.as_ref().map_or(Ok(()), |failure| Err(failure.clone()))
     }
 
+    #[cfg(feature = "cuda")]
     pub(crate) fn size(&self) -> usize {
-        self.selector.model().topology.size()
-    }
-
-    /// Finds or makes the call's plan, and makes it the cache's current one.
-    fn prepare(&mut self, call: &Checked) -> Result<&mut Prepared> {
-        let key = Key::of(call);
-        let plan = || Prepared::select(&self.selector, key, self.rank);
-        self.cache.get_or_make(key, call.signature.number, plan)
-    }
-
-    /// An all-gather in place that is a part of call `number`.
-    pub(crate) fn gather_within<T: Pod>(&mut self, number: u64, all: &mut [T]) -> Result<()> {
-        let gather = Call::moving(Collective::AllGather, Buffers::InPlace(all));
-        let mut gather = gather.check(self.rank, self.size())?;
-        gather.signature.number = number;
-        self.prepare(&gather)?;
-        self.execute(&gather)
-    }
-
-    /// The bytes of each block of an uneven all-to-all, for ranks that pass on others' blocks.
-    #[cold]
-    pub(crate) fn learn_lengths(
-        &mut self,
-        call: &Checked,
-        [sent, received]: [&[usize]; 2],
-    ) -> Result<Vec<u64>> {
-        let (rank, size) = (self.rank, self.size());
-        let mut table = std::mem::take(&mut self.lengths);
-        table.resize(size * size, 0);
-        table[rank * size..]
-            .iter_mut()
-            .zip(sent)
-            .for_each(|(it, len)| *it = (len * call.scale) as u64);
-        self.gather_within(call.signature.number, &mut table)?;
-
-        for (peer, len) in received.iter().enumerate() {
-            let (ours, theirs) = ((len * call.scale) as u64, table[peer * size + rank]);
-            if ours != theirs {
-                let [ours, theirs] =
-                    [ours, theirs].map(|count| call.signature.with_count(count).into());
-                return Err(self.fail(Error::Mismatch { peer, ours, theirs }));
-            }
-        }
-        Ok(table)
-    }
-
-    /// Runs a call on the plan that was prepared last.
-    #[inline(never)]
-    fn execute(&mut self, call: &Checked) -> Result<()> {
-        let (lane, engine, prepared) = (&mut self.lane, &mut self.engine, self.cache.current());
-        let job = engine.start(call, prepared, lane);
-        let outcome = catch_unwind(AssertUnwindSafe(|| {
-            // SAFETY: `call` borrows the buffers, and each way out but success cancels below.
-            lane.drive(|lane| unsafe { engine.advance(&job, prepared, lane) })
-        }));
-        match outcome {
-            Ok(Ok(())) => Ok(()),
-            Ok(Err(error)) => Err(self.fail(error)),
-            Err(panic) => {
-                self.fail(rankwise_transport::Error::Aborted("a call panicked".into()).into());
-                resume_unwind(panic)
-            }
-        }
+        self.size
     }
 
     #[cold]
@@ -236,19 +159,11 @@ impl Executor {
         }
         self.failure.get_or_insert(error).clone()
     }
-}
 
-/// Gives rank 0 of an exclusive scan its result. A user's operator has none that we know.
-///
-/// # Safety
-/// The call's output is writable.
-#[cold]
-unsafe fn fill_with_identity(call: &Checked) {
-    let Some(element) = call.identity() else { return };
-    for index in 0..call.even_len().unwrap_or(0) {
-        // SAFETY: the output has that many elements.
-        unsafe {
-            call.output.add(index * element.len()).copy_from(element.as_ptr(), element.len())
-        };
+    #[cold]
+    pub(crate) fn report(&mut self, failure: Error) {
+        if let Some(handler) = self.on_failure.take() {
+            handler(failure);
+        }
     }
 }

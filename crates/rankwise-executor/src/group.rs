@@ -1,78 +1,120 @@
 //! Several calls at once. Neighbours that are small and alike travel as one.
 
+use std::ops::Range;
+
 use rankwise_schedule::Collective::{AllReduce, Broadcast};
 
-use crate::call::{Checked, Lengths};
-use crate::{Call, Executor, Result};
+use crate::call::{Call, Checked, Lengths};
+use crate::error::Result;
+use crate::executor::Executor;
+use crate::prepared::PreparedCall;
+use crate::scratch::Scratch;
 
 /// Beyond this, two more copies of a call cost more than its latency.
 const SMALL: usize = 32 << 10;
 const MOST_PACKED: usize = 256 << 10;
 
-impl Executor {
-    /// Runs `calls` in order. All are checked before any is run.
-    ///
-    /// Each run of small all-reduces with one type and operator, or of small broadcasts from one
-    /// root, becomes a single call. So all ranks must group the same calls.
-    pub fn run_group(&mut self, calls: &mut [Call]) -> Result<()> {
-        self.check_health()?;
-        let checked = calls.iter().map(|call| self.check(call)).collect::<Result<Vec<_>>>()?;
-        let mut rest = &checked[..];
-        while let [first, others @ ..] = rest {
-            let mut total = bytes(first);
-            let joins = |next: &&Checked| {
-                total += bytes(next);
-                can_share(first, next) && total <= MOST_PACKED
-            };
-            let (run, later) = rest.split_at(1 + others.iter().take_while(joins).count());
-            if let [alone] = run {
-                self.run_checked(*alone, None)?
-            } else {
-                self.run_packed(run)?
-            }
-            rest = later;
-        }
-        Ok(())
+/// Calls that run in order. Each run of small all-reduces with one type and operator, or of small
+/// broadcasts from one root, becomes a single call. So all ranks must group the same calls.
+pub(crate) struct Group<'a> {
+    calls: &'a [Call<'a>],
+    /// Those that are under way, and where they are packed if they are several.
+    run: Range<usize>,
+    packed: Scratch,
+}
+
+impl<'a> Group<'a> {
+    /// Checks all calls, before any is run.
+    pub(crate) fn new(executor: &mut Executor, calls: &'a [Call<'a>]) -> Result<Self> {
+        executor.check_health()?;
+        calls.iter().try_for_each(|call| executor.check(call).map(drop))?;
+        Ok(Self { calls, run: 0..0, packed: Scratch::default() })
     }
 
-    fn run_packed(&mut self, calls: &[Checked]) -> Result<()> {
-        let mut packed = std::mem::take(&mut self.packed);
-        packed.resize(calls.iter().map(bytes).sum(), 0);
-        let first = calls[0];
-        let places = |base: *mut u8| {
-            calls.iter().scan(base, |next, call| {
-                Some((call, std::mem::replace(next, next.wrapping_add(bytes(call)))))
-            })
-        };
-        let ptr = packed.as_mut_ptr();
-        if first.collective == AllReduce || first.root == self.rank {
-            // SAFETY: this rank has each call's input, and the packing has room.
-            places(ptr).for_each(|(call, to)| unsafe { to.copy_from(call.input, bytes(call)) });
+    /// Unpacks the run that has ended, and prepares the next. Returns whether there is one.
+    ///
+    /// # Safety
+    /// The calls' buffers are still borrowed.
+    pub(crate) unsafe fn next(
+        &mut self,
+        executor: &mut Executor,
+        prepared: &mut PreparedCall<'a>,
+    ) -> Result<bool> {
+        if self.run.len() > 1 {
+            let mut from = self.packed.as_mut_ptr();
+            for call in &self.calls[self.run.clone()] {
+                let call = executor.check(call)?;
+                // The root's buffer may be read-only.
+                if !(call.collective == Broadcast && call.in_place && call.root == executor.rank) {
+                    // SAFETY: the call's check saw that its output has this length.
+                    unsafe { call.output.copy_from(from, bytes(&call)) };
+                }
+                from = from.wrapping_add(bytes(&call));
+            }
+            executor.pool.give(&mut self.packed);
         }
-        let len = calls.iter().filter_map(Checked::even_len).sum();
-        let whole = Checked {
-            signature: first.signature.with_count(len as u64),
-            lengths: Lengths::Even(len),
+        let start = self.run.end;
+        let Some((alone, others)) = self.calls[start..].split_first() else { return Ok(false) };
+        let first = executor.check(alone)?;
+        let mut total = bytes(&first);
+        self.run = start..start + 1;
+        for next in others {
+            let next = executor.check(next)?;
+            if !can_share(&first, &next) || total + bytes(&next) > MOST_PACKED {
+                break;
+            }
+            total += bytes(&next);
+            self.run.end += 1;
+        }
+        if self.run.len() == 1 {
+            return executor.prepare(alone, prepared).map(|()| true);
+        }
+        // SAFETY: the contracts are the same.
+        let whole = unsafe { self.pack(executor, first, total)? };
+        executor.prepare_checked(whole, None, prepared).map(|()| true)
+    }
+
+    /// # Safety
+    /// As for [`next`](Self::next). The run's calls have `total` bytes.
+    unsafe fn pack(
+        &mut self,
+        executor: &mut Executor,
+        first: Checked<'a>,
+        total: usize,
+    ) -> Result<Checked<'a>> {
+        self.packed = executor.pool.take(total).map_err(|error| executor.fail(error))?;
+        let packed = self.packed.as_mut_ptr();
+        let has_input = first.collective == AllReduce || first.root == executor.rank;
+        let mut filled = 0;
+        let lengths = self.calls[self.run.clone()].iter().map(|call| {
+            let call = executor.check(call).expect("it has been checked");
+            if has_input {
+                // SAFETY: this rank has the call's input, and the packing has room.
+                unsafe { packed.add(filled).copy_from(call.input, bytes(&call)) };
+            }
+            filled += bytes(&call);
+            call.even_len().unwrap_or(0)
+        });
+        let signature = first.signature.fused(lengths);
+        let lengths = Lengths::Even(signature.count as usize);
+        Ok(Checked {
+            signature,
+            lengths,
             scale: 1,
-            input: ptr,
-            output: ptr,
+            input: packed,
+            output: packed,
             in_place: true,
             ..first
-        };
-        self.run_checked(whole, None)?;
-        // SAFETY: each call's check saw that its output has this length.
-        places(ptr).for_each(|(call, from)| unsafe { call.output.copy_from(from, bytes(call)) });
-        self.packed = packed;
-        Ok(())
+        })
     }
 }
 
 fn bytes(call: &Checked) -> usize {
-    call.even_len().unwrap_or(0) * call.kernel.size(rankwise_reduce::Form::Input)
+    call.even_bytes().unwrap_or(0)
 }
 
-/// It goes only by what all ranks pass alike. A scaled sum's factor is a rank's own, and no
-/// signature tells two users' operators apart.
+/// It goes only by what all ranks pass alike. A scaled sum's factor is a rank's own, and a
+/// signature may not tell two users' operators apart.
 fn can_share(a: &Checked, b: &Checked) -> bool {
     matches!(a.collective, AllReduce | Broadcast)
         && a.signature.with_count(0) == b.signature.with_count(0)

@@ -1,10 +1,9 @@
 //! What an executor tells of its calls as they run, for a timeline.
 
-use rankwise_reduce::Form;
 use rankwise_schedule::Collective;
 
 use crate::call::Checked;
-use crate::{Error, Executor, Signature};
+use crate::{Error, Signature};
 
 /// Hears each [`Event`] at the moment it happens, on the thread that runs the call.
 pub trait Observer: Send {
@@ -12,7 +11,8 @@ pub trait Observer: Send {
     fn note(&mut self, event: Event<'_>);
 }
 
-/// A moment of a call. A plan's *strands* advance side by side, each one step at a time.
+/// A moment of a call. Its *strands* advance side by side, each one step at a time and with one tile
+/// after another.
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 pub enum Event<'a> {
@@ -64,7 +64,7 @@ pub enum Event<'a> {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Lack {
-    /// The peer's half of a channel.
+    /// The link to the peer.
     Channel,
     /// A message, or the rest of it.
     Message,
@@ -74,19 +74,15 @@ pub enum Lack {
     Delivery,
 }
 
-impl Executor {
-    /// Tells `observer` of all later calls. They then take the general loop, even when small.
-    pub fn observe(&mut self, observer: impl Observer + 'static) {
-        self.cache.forget_repeats();
-        self.engine.audience = Audience(Some(Box::new(observer)));
-    }
-}
-
 /// An observer, if there is one.
 #[derive(Default)]
-pub(crate) struct Audience(Option<Box<dyn Observer>>);
+pub(crate) struct OptionalObserver(Option<Box<dyn Observer>>);
 
-impl Audience {
+impl OptionalObserver {
+    pub(crate) fn of(observer: impl Observer + 'static) -> Self {
+        Self(Some(Box::new(observer)))
+    }
+
     #[inline(always)]
     pub(crate) fn is_present(&self) -> bool {
         self.0.is_some()
@@ -109,7 +105,7 @@ impl Audience {
 
 impl Event<'_> {
     pub(crate) fn entered(call: &Checked, enqueued: bool) -> Self {
-        let bytes = call.even_len().map(|len| len * call.kernel.size(Form::Input));
+        let bytes = call.even_bytes();
         Self::Entered { call: call.signature, collective: call.collective, bytes, enqueued }
     }
 }

@@ -62,7 +62,9 @@ fn main() -> Result<()> {
     let peers = unsafe { Library::new(path) }?;
     // SAFETY: that is its type in `cub_peer.cu`.
     let version = unsafe { peers.get::<unsafe extern "C" fn() -> c_int>(b"cub_version")?() };
-    let (major, minor, patch) = (version / 100_000, version / 100 % 1000, version % 100);
+    let major = version / 100_000;
+    let minor = version / 100 % 1000;
+    let patch = version % 100;
     println!("{}, CUB {major}.{minor}.{patch}", devices()?[0]);
     println!("µs between events: best (and worst) median of {ROUNDS} interleaved rounds\n");
 
@@ -121,15 +123,20 @@ impl Track {
     fn race_cub(&mut self, peers: &Library, case: (Work, DataType, u32, [u64; 2])) -> Result<()> {
         let (work, data_type, power, offsets) = case;
         self.fill(data_type)?;
-        let (count, bytes) = (1 << power, data_type.size() << power);
+        let count = 1 << power;
+        let bytes = data_type.size() << power;
         let [from, to] = offsets.map(|it| it * data_type.size() as u64);
         let [a, b, ours, theirs, scratch] = self.addresses();
-        let (a, ours, theirs) = (a + from, ours + to, theirs + to);
+        let a = a + from;
+        let ours = ours + to;
+        let theirs = theirs + to;
         let name = format!("{work:?}").to_lowercase();
         // SAFETY: that is the type of all such functions in `cub_peer.cu`.
         let peer = *unsafe { peers.get::<Peer>(format!("cub_{name}_{data_type}").as_bytes()) }?;
         let kernel = Kernel::new(data_type, Op::Sum, 1)?;
-        let (gpu, stream, queue) = (&self.gpu, self.queue.stream().clone(), &mut self.queue);
+        let gpu = &self.gpu;
+        let stream = self.queue.stream().clone();
+        let queue = &mut self.queue;
         let raw = stream.cu_stream();
 
         // SAFETY: the buffers are long enough for any case, and all work is on one stream.
@@ -173,8 +180,13 @@ impl Track {
 
     fn race_copy(&mut self, [from, to]: [u64; 2]) -> Result<()> {
         let [a, _, ours, theirs, _] = self.addresses();
-        let (gpu, stream, kernel) = (&self.gpu, self.queue.stream(), Kernel::bytes());
-        let (a, ours, theirs, raw) = (a + from, ours + to, theirs + to, stream.cu_stream());
+        let gpu = &self.gpu;
+        let stream = self.queue.stream();
+        let kernel = Kernel::bytes();
+        let a = a + from;
+        let ours = ours + to;
+        let theirs = theirs + to;
+        let raw = stream.cu_stream();
         let mut rankwise = || {
             // SAFETY: the buffers are long enough for any offsets, and all work is on one stream.
             Ok(unsafe { gpu.fold_raw(stream, &kernel, &[input(a)], &[output(ours)], MOST_BYTES) }?)
@@ -231,7 +243,8 @@ impl fmt::Display for Times {
 fn race<const N: usize>(gpu: &Gpu, mut contenders: [Contender; N]) -> Result<[Times; N]> {
     let stream = gpu.context().default_stream();
     let event = || gpu.context().new_event(Some(sys::CUevent_flags::CU_EVENT_DEFAULT));
-    let (start, stop) = (event()?, event()?);
+    let start = event()?;
+    let stop = event()?;
     let mut standings = [Times { best: f32::INFINITY, worst: 0.0 }; N];
     for _ in 0..ROUNDS {
         for (contender, times) in contenders.iter_mut().zip(&mut standings) {

@@ -12,7 +12,7 @@ template <int CAPACITY> struct List {
   u32 length;
 };
 
-template <int CAPACITY> struct Job {
+template <int CAPACITY> struct Params {
   u64 head, strips, edges;
   double factor;
   u64 divisor;
@@ -71,23 +71,23 @@ template <bool ALIGNED> struct Strip {
 };
 
 // Reads all of a share before it writes any, so working in place needs no care. SOURCES is their
-// number, or 0 if only the job knows it.
+// number, or 0 if only the parameters tell it.
 template <int SOURCES, int CAPACITY, class Share>
-INLINE void fold_share(const Job<CAPACITY> &job, Share share) {
+INLINE void fold_share(const Params<CAPACITY> &params, Share share) {
   constexpr int N = Share::COUNT;
   auto read = [&](int source) {
-    const u8 *address = job.sources.addresses[source];
-    if (Op::VERBATIM || job.sources.is_partial[source]) {
+    const u8 *address = params.sources.addresses[source];
+    if (Op::VERBATIM || params.sources.is_partial[source]) {
       return share.template load<Partial>(address);
     }
     Array<Element, N> inputs = share.template load<Element>(address);
     Array<Partial, N> started;
-    UNROLL for (int i = 0; i < N; i++) started[i] = Op::start(inputs[i], job.factor);
+    UNROLL for (int i = 0; i < N; i++) started[i] = Op::start(inputs[i], params.factor);
     return started;
   };
 
   Array<Partial, N> partials = read(0);
-  int sources = SOURCES > 0 ? SOURCES : job.sources.length;
+  int sources = SOURCES > 0 ? SOURCES : params.sources.length;
 #pragma unroll 1
   for (int source = 1; source < sources; source++) {
     Array<Partial, N> next = read(source);
@@ -96,34 +96,34 @@ INLINE void fold_share(const Job<CAPACITY> &job, Share share) {
   UNROLL for (int i = 0; i < N; i++) partials[i] = Op::canonical(partials[i]);
 
 #pragma unroll 1
-  for (int destination = 0; destination < job.destinations.length; destination++) {
-    u8 *address = job.destinations.addresses[destination];
-    if (Op::VERBATIM || job.destinations.is_partial[destination]) {
+  for (int destination = 0; destination < params.destinations.length; destination++) {
+    u8 *address = params.destinations.addresses[destination];
+    if (Op::VERBATIM || params.destinations.is_partial[destination]) {
       share.store(address, partials);
     } else {
       Array<Element, N> results;
-      UNROLL for (int i = 0; i < N; i++) results[i] = Op::finish(partials[i], job.divisor);
+      UNROLL for (int i = 0; i < N; i++) results[i] = Op::finish(partials[i], params.divisor);
       share.store(address, results);
     }
   }
 }
 
-template <int SOURCES, bool ALIGNED, int CAPACITY> INLINE void fold(const Job<CAPACITY> &job) {
-  u32 edge_blocks = (u32(job.edges) + FOLD_THREADS - 1) / FOLD_THREADS;
+template <int SOURCES, bool ALIGNED, int CAPACITY> INLINE void fold(const Params<CAPACITY> &params) {
+  u32 edge_blocks = (u32(params.edges) + FOLD_THREADS - 1) / FOLD_THREADS;
   if (blockIdx.x < edge_blocks) {
     u32 edge = blockIdx.x * FOLD_THREADS + threadIdx.x;
-    u64 index = edge < job.head ? edge : edge + job.strips * STRIP;
-    if (edge < job.edges) fold_share<SOURCES>(job, Single{index});
+    u64 index = edge < params.head ? edge : edge + params.strips * STRIP;
+    if (edge < params.edges) fold_share<SOURCES>(params, Single{index});
   } else {
     u64 strip = u64(blockIdx.x - edge_blocks) * (FOLD_THREADS / WARP) + warp_index();
-    if (strip < job.strips) fold_share<SOURCES>(job, Strip<ALIGNED>{job.head + strip * STRIP});
+    if (strip < params.strips) fold_share<SOURCES>(params, Strip<ALIGNED>{params.head + strip * STRIP});
   }
 }
 
 #define FOLD(name, SOURCES, ALIGNED, CAPACITY)                                                     \
   extern "C" __global__ void __launch_bounds__(FOLD_THREADS)                                       \
-      name(const __grid_constant__ Job<CAPACITY> job) {                                            \
-    fold<SOURCES, ALIGNED>(job);                                                                   \
+      name(const __grid_constant__ Params<CAPACITY> params) {                                            \
+    fold<SOURCES, ALIGNED>(params);                                                                   \
   }
 
 FOLD(fold_one, 1, true, FOLD_FEW)

@@ -1,6 +1,6 @@
 // For the tests: kernels that run one primitive each, and some that make the classic mistakes.
 #include "block.cuh"
-#include "board.cuh"
+#include "look_back.cuh"
 #include "stage.cuh"
 
 struct Probe {
@@ -71,7 +71,7 @@ extern "C" __global__ void __launch_bounds__(1024) block_scans(const Probe probe
 PROBE(look_backs) {
   Scratch *scratch = (Scratch *)probe.argument;
   Ticket ticket = Lanes::whole_warp().from(0, lane() == 0 ? draw_ticket(scratch) : Ticket{});
-  u64 before = look_back<Compose>(scratch->board, ticket, probe.input[ticket.tile]);
+  u64 before = look_back<Compose>(scratch->tree, ticket, probe.input[ticket.tile]);
   if (lane() == ticket.tile % WARP) probe.output[ticket.tile] = before;
 }
 

@@ -14,47 +14,47 @@ constexpr int TILE_BYTES = REDUCE_THREADS * REDUCE_VECTORS * VECTOR;
 
 // A thread reduces the same elements in the same order whichever way it loads them, so the result
 // doesn't depend on the input's alignment.
-template <class Load> INLINE Partial reduce_whole(const Job &job, u64 offset, Load load) {
+template <class Load> INLINE Partial reduce_whole(const Params &params, u64 offset, Load load) {
   Array<Vector, REDUCE_VECTORS> vectors;
   UNROLL for (int row = 0; row < REDUCE_VECTORS; row++) {
-    vectors[row] = load(job.input + offset + row * REDUCE_THREADS * VECTOR);
+    vectors[row] = load(params.input + offset + row * REDUCE_THREADS * VECTOR);
   }
   auto elements = recast<Array<Element, REDUCE_VECTORS * PACK>>(vectors);
   Partial total = Op::neutral();
   UNROLL for (int i = 0; i < REDUCE_VECTORS * PACK; i++) {
-    total = Op::combine(total, Op::start(elements[i], job.factor));
+    total = Op::combine(total, Op::start(elements[i], params.factor));
   }
   return total;
 }
 
-INLINE Partial reduce_ragged(const Job &job, u64 offset) {
+INLINE Partial reduce_ragged(const Params &params, u64 offset) {
   Partial total = Op::neutral();
 #pragma unroll(PACK <= 4 ? REDUCE_VECTORS : 1)
   for (int row = 0; row < REDUCE_VECTORS; row++) {
     u64 first = offset / sizeof(Element) + row * REDUCE_THREADS * PACK;
     UNROLL for (int i = 0; i < PACK; i++) {
       // Loading the last element again spares a branch, so that the loads overlap.
-      Element x = ((const Element *)job.input)[min(first + i, job.count - 1)];
-      if (first + i < job.count) total = Op::combine(total, Op::start(x, job.factor));
+      Element x = ((const Element *)params.input)[min(first + i, params.count - 1)];
+      if (first + i < params.count) total = Op::combine(total, Op::start(x, params.factor));
     }
   }
   return total;
 }
 
-INLINE Partial reduce_own_tiles(const Job &job) {
-  u64 bytes = job.count * sizeof(Element), stride = u64(gridDim.x) * TILE_BYTES;
+INLINE Partial reduce_own_tiles(const Params &params) {
+  u64 bytes = params.count * sizeof(Element), stride = u64(gridDim.x) * TILE_BYTES;
   u64 tile = u64(blockIdx.x) * TILE_BYTES, own = threadIdx.x * VECTOR;
   Partial total = Op::neutral();
   auto whole_tiles = [&](int margin, auto load) {
 #pragma unroll 1
     for (; tile + TILE_BYTES + margin <= bytes; tile += stride) {
-      total = Op::combine(total, reduce_whole(job, tile + own, load));
+      total = Op::combine(total, reduce_whole(params, tile + own, load));
     }
   };
-  if (misalignment(job.input) == 0) whole_tiles(0, [](auto at) { return load_aligned(at); });
+  if (misalignment(params.input) == 0) whole_tiles(0, [](auto at) { return load_aligned(at); });
   else whole_tiles(VECTOR, [](auto at) { return load_misaligned(at); });
 #pragma unroll 1
-  for (; tile < bytes; tile += stride) total = Op::combine(total, reduce_ragged(job, tile + own));
+  for (; tile < bytes; tile += stride) total = Op::combine(total, reduce_ragged(params, tile + own));
   return total;
 }
 
@@ -72,20 +72,20 @@ INLINE bool finishes_last(Scratch *scratch, Partial total) {
   return __syncthreads_or(last);
 }
 
-extern "C" __global__ void __launch_bounds__(REDUCE_THREADS) reduce(const Job job) {
-  Partial total = block_scan<Op, REDUCE_THREADS>(reduce_own_tiles(job)).total;
+extern "C" __global__ void __launch_bounds__(REDUCE_THREADS) reduce(const Params params) {
+  Partial total = block_scan<Op, REDUCE_THREADS>(reduce_own_tiles(params)).total;
   if (gridDim.x > 1) {
-    if (!finishes_last(job.scratch, total)) return;
+    if (!finishes_last(params.scratch, total)) return;
     total = Op::neutral();
     UNROLL for (u32 first = 0; first < REDUCE_BLOCKS; first += REDUCE_THREADS) {
       u32 block = first + threadIdx.x;
-      const Cell &cell = job.scratch->block_totals[block];
+      const Cell &cell = params.scratch->block_totals[block];
       total = Op::combine(total, block < gridDim.x ? recast<Partial>(Cell(cell)) : Op::neutral());
     }
     total = block_scan<Op, REDUCE_THREADS>(total).total;
   }
   if (threadIdx.x == 0) {
-    *(Element *)job.output =
-        job.count == 0 ? Element(job.identity) : Op::finish(Op::canonical(total), job.count);
+    *(Element *)params.output =
+        params.count == 0 ? Element(params.identity) : Op::finish(Op::canonical(total), params.count);
   }
 }

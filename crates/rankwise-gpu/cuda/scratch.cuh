@@ -11,7 +11,7 @@ constexpr int LEVELS = 3;
 constexpr int NODES = SCAN_TILES + SCAN_TILES / WARP + SCAN_TILES / WARP / WARP;
 // Each node has a 32-byte sector to itself. Sharing one slows the posts behind others' polls.
 constexpr int NODE_WORDS = WORDS_OF<Cell>;
-constexpr int BOARD_WORDS = NODES * NODE_WORDS;
+constexpr int TREE_WORDS = NODES * NODE_WORDS;
 static_assert(SCAN_TILES == WARP * WARP * WARP);
 
 struct Scratch {
@@ -22,12 +22,12 @@ struct Scratch {
   // What a launch of a long scan hands to the next, in turns.
   alignas(128) Cell carries[2];
   alignas(128) Cell block_totals[REDUCE_BLOCKS];
-  alignas(128) u64 board[BOARD_WORDS];
+  alignas(128) u64 tree[TREE_WORDS];
 };
 static_assert(sizeof(Scratch) <= SCRATCH_BYTES);
 
 // The parameter of a reduce or a scan.
-struct Job {
+struct Params {
   const u8 *input;
   u8 *output;
   // The elements of this launch, and of the same call's launches before it.

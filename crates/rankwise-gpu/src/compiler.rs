@@ -9,6 +9,7 @@ mod tests;
 use self::cache::Cache;
 use self::nvrtc::{Nvrtc, Target};
 use crate::Result;
+use crate::device::isolated;
 
 #[derive(Clone, Copy, Debug, Hash)]
 pub(crate) struct File {
@@ -31,6 +32,9 @@ const OPTIONS: &[&str] = &[
     "--device-int128",
     // The CPU's kernels round each product.
     "--fmad=false",
+    // They also keep subnormals, and round quotients correctly.
+    "--ftz=false",
+    "--prec-div=true",
 ];
 
 /// Compiles for one architecture.
@@ -42,8 +46,7 @@ pub(crate) struct Compiler {
 
 impl Compiler {
     pub(crate) fn new(driver_major: i32, architecture: u32) -> Result<Self> {
-        let nvrtc = search::find(driver_major)?;
-        let target = nvrtc.target(architecture)?;
+        let (nvrtc, target) = isolated(|| search::find(driver_major, architecture))?;
         Ok(Self { nvrtc, target, cache: Cache::of_user() })
     }
 
@@ -51,7 +54,7 @@ impl Compiler {
         let target = self.target.option();
         let macros = unit.macros.iter().map(String::as_str);
         let options: Vec<_> = OPTIONS.iter().copied().chain([&*target]).chain(macros).collect();
-        let compile = || self.nvrtc.compile(unit, &options, self.target);
+        let compile = || isolated(|| self.nvrtc.compile(unit, &options, self.target));
         let Some(cache) = &self.cache else { return compile() };
 
         let version = format!("{:?}", self.nvrtc.version());

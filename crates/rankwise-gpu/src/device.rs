@@ -4,6 +4,8 @@ use std::fmt::{self, Display};
 
 use cudarc::driver::sys::{self, CUdevice_attribute as Attribute, CUresult};
 use cudarc::driver::{DriverError, result};
+use rankwise_platform::above_stdio;
+use rankwise_platform::thread::without_signals;
 
 use crate::{Error, Result};
 
@@ -42,14 +44,11 @@ pub fn devices() -> Result<Vec<DeviceInfo>> {
 pub(crate) fn describe(ordinal: usize) -> Result<DeviceInfo> {
     let device = result::device::get(ordinal as i32)?;
     // SAFETY: the driver has just named this device.
-    let (major, minor, memory) = unsafe {
-        use result::device::{get_attribute, total_mem};
-        (
-            get_attribute(device, Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?,
-            get_attribute(device, Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?,
-            total_mem(device)?,
-        )
-    };
+    let attribute = |which| unsafe { result::device::get_attribute(device, which) };
+    let major = attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?;
+    let minor = attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?;
+    // SAFETY: likewise.
+    let memory = unsafe { result::device::total_mem(device) }?;
     let name = result::device::get_name(device)?;
     Ok(DeviceInfo { ordinal, name, architecture: (10 * major + minor) as u32, memory })
 }
@@ -57,7 +56,7 @@ pub(crate) fn describe(ordinal: usize) -> Result<DeviceInfo> {
 /// Starts the driver, and counts its GPUs.
 pub(crate) fn count() -> Result<usize> {
     driver_major()?;
-    match result::init() {
+    match isolated(result::init) {
         Ok(()) => Ok(result::device::get_count()? as usize),
         Err(DriverError(CUresult::CUDA_ERROR_NO_DEVICE)) => Ok(0),
         Err(DriverError(code)) => Err(no_driver(format!("it fails to start with {code:?}"))),
@@ -68,17 +67,23 @@ pub(crate) fn count() -> Result<usize> {
 pub(crate) fn driver_major() -> Result<i32> {
     // Any other call of cudarc panics if the library is missing.
     // SAFETY: loading NVIDIA's library runs only its own initialisers.
-    if !unsafe { sys::is_culib_present() } {
+    if !isolated(|| unsafe { sys::is_culib_present() }) {
         return Err(no_driver("libcuda.so.1 is not on the library path".into()));
     }
     let mut version = 0;
     // SAFETY: the pointer is to a local, and the call needs no initialised driver.
-    let status = unsafe { sys::cuDriverGetVersion(&mut version) };
+    let status = isolated(|| unsafe { sys::cuDriverGetVersion(&mut version) });
     status.result().map_err(|_| no_driver(format!("it answers {status:?}")))?;
     match version / 1000 {
         major @ OLDEST_CUDA.. => Ok(major),
         major => Err(no_driver(format!("it is for CUDA {major}"))),
     }
+}
+
+/// For calls in which NVIDIA's libraries open descriptors and start threads. One that may wait for
+/// the GPU gets only [`above_stdio`], since the program's signals would wait too.
+pub(crate) fn isolated<T>(call: impl FnOnce() -> T) -> T {
+    above_stdio(|| without_signals(call))
 }
 
 fn no_driver(reason: String) -> Error {

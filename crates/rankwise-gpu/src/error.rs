@@ -34,6 +34,18 @@ pub enum Error {
         /// How many GPUs there are.
         count: usize,
     },
+    /// The GPU's streams can't wait for a counter in memory, which collectives need.
+    #[error("GPU {ordinal} or its driver lacks 64-bit stream memory operations; use host buffers")]
+    NoStreamOperations {
+        /// The GPU.
+        ordinal: usize,
+    },
+    /// The thread that watches for faults could not be started.
+    #[error("cannot start a thread: {reason}")]
+    NoThread {
+        /// What the system said.
+        reason: String,
+    },
     /// An allocation failed.
     #[error("the GPU is out of memory")]
     OutOfMemory,
@@ -91,7 +103,7 @@ pub enum Error {
         /// The length that the other arguments imply.
         expected: usize,
     },
-    /// A scan's output overlaps its input without being the same.
+    /// An output overlaps an input without being the same.
     #[error("the output overlaps the input; they must be apart or the same")]
     Overlap,
     /// The operator does not apply.
@@ -111,6 +123,30 @@ pub enum Error {
     /// Any other failure of the driver, which may stem from earlier work in the context.
     #[error("the CUDA driver reports {:?}", .0.0)]
     Driver(DriverError),
+}
+
+impl Error {
+    /// Whether it has ruined the context, as a kernel's fault or an ECC error does.
+    pub fn is_sticky(&self) -> bool {
+        use CUresult::*;
+        matches!(
+            self,
+            Self::Driver(DriverError(
+                CUDA_ERROR_ASSERT
+                    | CUDA_ERROR_ECC_UNCORRECTABLE
+                    | CUDA_ERROR_EXTERNAL_DEVICE
+                    | CUDA_ERROR_HARDWARE_STACK_ERROR
+                    | CUDA_ERROR_ILLEGAL_ADDRESS
+                    | CUDA_ERROR_ILLEGAL_INSTRUCTION
+                    | CUDA_ERROR_INVALID_ADDRESS_SPACE
+                    | CUDA_ERROR_INVALID_PC
+                    | CUDA_ERROR_LAUNCH_FAILED
+                    | CUDA_ERROR_LAUNCH_TIMEOUT
+                    | CUDA_ERROR_MISALIGNED_ADDRESS
+                    | CUDA_ERROR_NVLINK_UNCORRECTABLE
+            ))
+        )
+    }
 }
 
 impl From<DriverError> for Error {

@@ -122,7 +122,8 @@ struct Call<'a> {
 
 impl Call<'_> {
     unsafe fn run(self, from: impl Operands, to: impl Operands) -> Result<()> {
-        let (sources, destinations) = (from.clone().count(), to.clone().count());
+        let sources = from.clone().count();
+        let destinations = to.clone().count();
         if destinations == 0 {
             return Ok(());
         }
@@ -170,7 +171,7 @@ impl Call<'_> {
         let cut = FoldCut::new(self.count, self.kernel.size(Form::Input), head, aligned);
 
         let module = self.gpu.fold_module(self.kernel)?;
-        // SAFETY: each kernel gets the job and the alignment that `fold.cu` declares for it.
+        // SAFETY: each kernel gets the parameters and the alignment that `fold.cu` declares for it.
         unsafe {
             match (from.clone().count(), to.clone().count()) {
                 (sources @ (1 | 2), ..=FOLD_FEW) if aligned => {
@@ -191,7 +192,7 @@ impl Call<'_> {
         from: impl Operands,
         to: impl Operands,
     ) -> Result<()> {
-        let job = Job::<CAPACITY> {
+        let params = Params::<CAPACITY> {
             cut,
             factor: factor(self.kernel.op()),
             divisor: self.kernel.contributions() as u64,
@@ -199,7 +200,7 @@ impl Call<'_> {
             destinations: List::of(to),
         };
         // SAFETY: the cut covers just the caller's elements.
-        unsafe { function.launch(self.stream, cut.blocks(), FOLD_THREADS, &job) }
+        unsafe { function.launch(self.stream, cut.blocks(), FOLD_THREADS, &params) }
     }
 
     fn advanced(self, operand: Operand, elements: usize) -> Operand {
@@ -222,9 +223,9 @@ pub(crate) fn factor(op: Op) -> f64 {
     if let Op::ScaledSum(factor) = op { factor } else { 1.0 }
 }
 
-/// `Job` of `fold.cu`.
+/// `Params` of `fold.cu`.
 #[repr(C)]
-struct Job<const CAPACITY: usize> {
+struct Params<const CAPACITY: usize> {
     cut: FoldCut,
     factor: f64,
     divisor: u64,
@@ -232,7 +233,7 @@ struct Job<const CAPACITY: usize> {
     destinations: List<CAPACITY>,
 }
 
-const _: () = assert!(size_of::<Job<FOLD_MANY>>() <= 4096, "the limit on a kernel's parameters");
+const _: () = assert!(size_of::<Params<FOLD_MANY>>() <= 4096, "the limit on a kernel's parameters");
 
 #[repr(C)]
 struct List<const CAPACITY: usize> {

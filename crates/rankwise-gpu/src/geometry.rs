@@ -116,7 +116,8 @@ mod tests {
             for (head, aligned) in [(0, true), (0, false), (3, true), (127 / size, false)] {
                 let cut = FoldCut::new(count, size, head, aligned);
                 let strip = WARP * FOLD_VECTORS * VECTOR / size;
-                let (strips, edges) = (cut.strips as usize, cut.edges as usize);
+                let strips = cut.strips as usize;
+                let edges = cut.edges as usize;
                 assert_eq!(strips * strip + edges, count);
                 let tail = edges - cut.head as usize;
                 assert!(aligned || strips == 0 || tail * size >= VECTOR, "{cut:?}");

@@ -5,8 +5,10 @@ use std::fmt::{self, Debug};
 use std::sync::{Arc, Mutex, PoisonError, RwLock};
 
 use cudarc::driver::{CudaContext, CudaStream};
+use rankwise_platform::above_stdio;
 
 use crate::compiler::Compiler;
+use crate::device::isolated;
 use crate::module::Module;
 use crate::pool::Pool;
 use crate::program::Program;
@@ -46,7 +48,7 @@ impl Gpu {
         if ordinal >= count {
             return Err(Error::NoDevice { ordinal, count });
         }
-        Self::of(&CudaContext::new(ordinal)?)
+        Self::of(&isolated(|| CudaContext::new(ordinal))?)
     }
 
     /// Uses a context that the caller already has.
@@ -100,7 +102,7 @@ impl Gpu {
             return Ok(module);
         }
         let image = self.resident.compiler.compile(&program.unit())?;
-        Ok(*slot.insert(Module::load(&image, program.family.kernels())?))
+        Ok(*slot.insert(above_stdio(|| Module::load(&image, program.family.kernels()))?))
     }
 }
 

@@ -1,4 +1,5 @@
-//! Reduce and scan kernels for NVIDIA GPUs, whose float results are the same on every run.
+//! Device memory and its sharing, and reduce and scan kernels, for NVIDIA GPUs. The kernels' float
+//! results are the same on every run.
 //!
 //! ```no_run
 //! use rankwise_gpu::{Gpu, Op, Scan};
@@ -29,7 +30,11 @@
 //!
 //! The types, operators and arithmetic are those of [`rankwise_reduce`]. Calls only enqueue work on
 //! a stream. Once warm they allocate nothing, and they can be captured in a CUDA graph: those on
-//! slices only with cudarc's event tracking off. A slice's type is trusted to give its true address.
+//! slices only with cudarc's event tracking off.
+//!
+//! For work across ranks there is [`Memory`], on the device or pinned, and [`ExportedMemory`], which
+//! other threads and processes can read. A [`PeerAccessTest`] shows whether they read it right, and a
+//! [`FaultWatch`] hears when a context fails.
 //!
 //! Use the [`cudarc`] that is re-exported here. Its version is part of this API, and a program that
 //! enables another CUDA version or a linking feature of it doesn't build.
@@ -42,13 +47,18 @@
 //! | `RANKWISE_NVRTC` | The path of `libnvrtc.so` | The library path, then toolkits and pip packages |
 //! | `RANKWISE_KERNEL_CACHE` | The folder for compiled kernels | `~/.cache/rankwise/kernels` |
 
+mod borrowed;
 mod compiler;
 mod device;
 mod error;
+mod faults;
 mod fold;
 mod geometry;
 mod gpu;
+mod ipc;
+mod memory;
 mod module;
+mod nonce;
 mod pool;
 #[cfg(test)]
 mod probes;
@@ -63,7 +73,12 @@ pub use rankwise_reduce::{
     f16,
 };
 
+pub use borrowed::Borrowed;
 pub use device::{DeviceInfo, devices};
 pub use error::{Error, Result};
+pub use faults::FaultWatch;
 pub use gpu::Gpu;
+pub use ipc::{ExportedMemory, IpcHandle};
+pub use memory::Memory;
+pub use nonce::PeerAccessTest;
 pub use queue::{Queue, Scan};

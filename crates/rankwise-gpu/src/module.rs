@@ -42,17 +42,18 @@ impl Function {
     ///
     /// # Safety
     ///
-    /// `Job` is laid out like the kernel's one parameter, and with this geometry the kernel touches
+    /// `Params` is laid out like the kernel's one parameter, and with this geometry the kernel touches
     /// only memory that it may.
-    pub(crate) unsafe fn launch<Job>(
+    pub(crate) unsafe fn launch<Params>(
         self,
         stream: &CudaStream,
         blocks: usize,
         threads: usize,
-        job: &Job,
+        params: &Params,
     ) -> Result<()> {
-        let (grid, block) = ((blocks as u32, 1, 1), (threads as u32, 1, 1));
-        let mut parameters = [ptr::from_ref(job).cast_mut().cast()];
+        let grid = (blocks as u32, 1, 1);
+        let block = (threads as u32, 1, 1);
+        let mut parameters = [ptr::from_ref(params).cast_mut().cast()];
         // SAFETY: the driver only copies the parameter, and the caller answers for the rest.
         unsafe {
             result::launch_kernel(self.0, grid, block, 0, stream.cu_stream(), &mut parameters)

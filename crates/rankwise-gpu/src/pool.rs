@@ -5,6 +5,7 @@ use std::{mem, ptr};
 
 use cudarc::driver::CudaStream;
 use cudarc::driver::sys::{self, CUmemPool_attribute as Attribute};
+use rankwise_platform::above_stdio;
 
 use crate::Result;
 
@@ -44,14 +45,15 @@ impl Pool {
             return Ok(handle);
         }
         let mut pool = ptr::null_mut();
-        let (mut kept_bytes, mut no) = (u64::MAX, 0i32);
+        let mut kept_bytes = u64::MAX;
+        let mut no = 0i32;
         // SAFETY: zero is valid for each field, and each value has its attribute's type.
         unsafe {
             let mut properties: sys::CUmemPoolProps = mem::zeroed();
             properties.allocType = sys::CUmemAllocationType::CU_MEM_ALLOCATION_TYPE_PINNED;
             properties.location.type_ = sys::CUmemLocationType::CU_MEM_LOCATION_TYPE_DEVICE;
             properties.location.id = ordinal as i32;
-            sys::cuMemPoolCreate(&mut pool, &properties).result()?;
+            above_stdio(|| sys::cuMemPoolCreate(&mut pool, &properties)).result()?;
             let threshold = Attribute::CU_MEMPOOL_ATTR_RELEASE_THRESHOLD;
             sys::cuMemPoolSetAttribute(pool, threshold, (&raw mut kept_bytes).cast()).result()?;
             // Or the driver could make one stream wait for another, which may be waiting for it.

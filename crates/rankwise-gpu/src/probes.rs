@@ -8,18 +8,6 @@ use crate::geometry::{SCAN_VECTORS, SCRATCH_BYTES, VECTOR, WARP};
 use crate::program::{Family, Program};
 use crate::{DataType, Gpu, Op, Result};
 
-pub(crate) const KERNELS: &[&CStr] = &[
-    c"present_lanes",
-    c"first_lanes",
-    c"wrong_mask",
-    c"block_scans",
-    c"look_backs",
-    c"misaligned_row",
-    c"stage_swizzled",
-    c"stage_unpadded",
-    c"stage_padded_like_words",
-];
-
 const POISON: u64 = 0xa5a5_a5a5_a5a5_a5a5;
 const NEUTRAL: u64 = 1 << 32;
 const LANE_OUTPUTS: usize = 10;
@@ -35,9 +23,10 @@ fn run(
     let gpu = Gpu::open(0)?;
     let stream = gpu.context().default_stream();
     let module = gpu.module(Program::new(Family::Probes, DataType::U64, Op::Sum))?;
-    let function = module.kernel(KERNELS.iter().position(|it| *it == kernel).unwrap());
-    let (input, mut output) =
-        (stream.clone_htod(input)?, stream.clone_htod(&vec![POISON; outputs])?);
+    let function =
+        module.kernel(Family::Probes.kernels().iter().position(|it| *it == kernel).unwrap());
+    let input = stream.clone_htod(input)?;
+    let mut output = stream.clone_htod(&vec![POISON; outputs])?;
     let probe = [input.device_ptr(&stream).0, output.device_ptr_mut(&stream).0, argument];
     // SAFETY: each test sizes the buffers for its probe.
     unsafe { function.launch(&stream, blocks, threads, &probe) }?;
@@ -141,7 +130,8 @@ mod gpu_primitives {
     #[test]
     #[ignore = "needs a GPU: cargo xtask gpu"]
     fn a_row_moves_between_any_two_misalignments_and_touches_nothing_else() {
-        let (row, words) = (WARP * VECTOR, (WARP + 1) * VECTOR / 8);
+        let row = WARP * VECTOR;
+        let words = (WARP + 1) * VECTOR / 8;
         let bytes =
             |words: &[u64]| words.iter().flat_map(|it| it.to_le_bytes()).collect::<Vec<_>>();
         let input = maps(words);
@@ -189,7 +179,8 @@ mod gpu_mistakes {
                 .expect("compute-sanitizer, of the CUDA toolkit, should be on the path");
             String::from_utf8_lossy(&output.stdout).into_owned()
         };
-        let (right, wrong) = (report(WARP), report(WARP - 1));
+        let right = report(WARP);
+        let wrong = report(WARP - 1);
         assert!(right.contains("1 passed") && right.contains("ERROR SUMMARY: 0 errors"), "{right}");
         assert!(wrong.contains("Barrier error") && wrong.contains("wrong_mask"), "{wrong}");
     }

@@ -16,7 +16,7 @@ macro_rules! file {
 const HEADERS: &[File] = &[
     file!("base.cuh"),
     file!("block.cuh"),
-    file!("board.cuh"),
+    file!("look_back.cuh"),
     file!("formats.cuh"),
     file!("operators.cuh"),
     file!("scratch.cuh"),
@@ -42,7 +42,17 @@ impl Family {
             Self::Reduce => &[c"reduce"],
             Self::Scan => &[c"scan_inclusive", c"scan_exclusive"],
             #[cfg(test)]
-            Self::Probes => crate::probes::KERNELS,
+            Self::Probes => &[
+                c"present_lanes",
+                c"first_lanes",
+                c"wrong_mask",
+                c"block_scans",
+                c"look_backs",
+                c"misaligned_row",
+                c"stage_swizzled",
+                c"stage_unpadded",
+                c"stage_padded_like_words",
+            ],
         }
     }
 

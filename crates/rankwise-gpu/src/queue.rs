@@ -3,12 +3,13 @@
 use std::sync::Arc;
 
 use cudarc::driver::{CudaSlice, CudaStream, DevicePtr};
+use rankwise_platform::above_stdio;
 use rankwise_reduce::{DataType, Kernel, Op};
 
 use crate::fold::factor;
 use crate::geometry::{REDUCE_THREADS, SCAN_THREADS, SCRATCH_BYTES, reduce_blocks, scan_launches};
 use crate::program::{Family, Program};
-use crate::span::check_alignment;
+use crate::span::{check_alignment, check_overlap};
 use crate::{Error, Gpu, Result};
 
 /// Which elements a scan's output at an index covers.
@@ -46,7 +47,7 @@ impl Gpu {
         if stream.cu_stream() == self.context().per_thread_stream().cu_stream() {
             return Err(Error::PerThreadStream);
         }
-        let scratch = stream.alloc_zeros(SCRATCH_BYTES / size_of::<u64>())?;
+        let scratch = above_stdio(|| stream.alloc_zeros(SCRATCH_BYTES / size_of::<u64>()))?;
         let (scratch_address, _) = scratch.device_ptr(stream);
         Ok(Queue { gpu: self.clone(), scratch, scratch_address })
     }
@@ -113,14 +114,18 @@ impl Queue {
     ) -> Result<()> {
         self.check_buffer("input", input, data_type, count)?;
         self.check_buffer("output", output, data_type, count)?;
-        if (1..(count * data_type.size()) as u64).contains(&input.abs_diff(output)) {
-            return Err(Error::Overlap);
-        }
+        check_overlap(input, output, count * data_type.size())?;
         // SAFETY: the buffers are checked, and the caller keeps them.
         unsafe { self.enqueue_scan(scan, Call { data_type, op, input, output, count }) }
     }
 
-    fn check_buffer(&self, name: &'static str, ptr: u64, of: DataType, count: usize) -> Result<()> {
+    pub(crate) fn check_buffer(
+        &self,
+        name: &'static str,
+        ptr: u64,
+        of: DataType,
+        count: usize,
+    ) -> Result<()> {
         self.gpu.check_span(name, ptr, count.saturating_mul(of.size()))?;
         check_alignment(name, ptr, of.size())
     }
@@ -132,7 +137,7 @@ impl Queue {
         let function = self.gpu.module(self.program(Family::Reduce, call)?)?.kernel(0);
         let blocks = reduce_blocks(call.count * call.data_type.size());
         // SAFETY: the stream orders all uses of the scratch, and the caller vouches for the rest.
-        unsafe { function.launch(self.stream(), blocks, REDUCE_THREADS, &self.job(call)) }
+        unsafe { function.launch(self.stream(), blocks, REDUCE_THREADS, &self.params(call)) }
     }
 
     /// # Safety
@@ -143,15 +148,15 @@ impl Queue {
         let size = call.data_type.size();
         scan_launches(call.count, size).try_for_each(|launch| {
             let offset = (launch.preceding * size) as u64;
-            let job = Job {
+            let params = Params {
                 input: call.input + offset,
                 output: call.output + offset,
                 count: launch.count as u64,
                 preceding: launch.preceding as u64,
-                ..self.job(call)
+                ..self.params(call)
             };
             // SAFETY: as for a reduce, and the exclusive borrow keeps these launches together.
-            unsafe { function.launch(self.stream(), launch.tiles, SCAN_THREADS, &job) }
+            unsafe { function.launch(self.stream(), launch.tiles, SCAN_THREADS, &params) }
         })
     }
 
@@ -162,8 +167,8 @@ impl Queue {
         Ok(Program::new(family, call.data_type, call.op))
     }
 
-    fn job(&self, call: Call) -> Job {
-        Job {
+    fn params(&self, call: Call) -> Params {
+        Params {
             input: call.input,
             output: call.output,
             count: call.count as u64,
@@ -175,9 +180,9 @@ impl Queue {
     }
 }
 
-/// `Job` of `scratch.cuh`.
+/// `Params` of `scratch.cuh`.
 #[repr(C)]
-struct Job {
+struct Params {
     input: u64,
     output: u64,
     count: u64,

@@ -1,12 +1,13 @@
 //! The safe interface, on cudarc's slices and views.
 
-use cudarc::driver::{DevicePtr, DevicePtrMut, DeviceSlice};
+use cudarc::driver::sys::CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_ACTIVE;
+use cudarc::driver::{DevicePtr, DevicePtrMut};
 use rankwise_reduce::{Destination, Element, Form, Kernel, Op, Source};
 use smallvec::SmallVec;
 
 use crate::queue::Call;
-use crate::span::check_alignment;
-use crate::{Error, Queue, Result, Scan};
+use crate::span::{check_alignment, check_overlap};
+use crate::{Borrowed, Error, Queue, Result, Scan};
 
 /// The sources that a fold lists without allocating.
 const INLINE_SOURCES: usize = 32;
@@ -29,19 +30,20 @@ impl Queue {
             return Err(Error::Length { name: "sources", found: 0, expected: 1 });
         }
         let kernel = Kernel::new(T::TYPE, op, sources.len())?;
-        let count = output.len();
-        self.check_slice("output", output, count)?;
-        sources.iter().try_for_each(|source| self.check_slice("source", *source, count))?;
-
         let stream = self.stream();
-        let reads: SmallVec<[_; INLINE_SOURCES]> =
-            sources.iter().map(|source| source.device_ptr(stream)).collect();
+        let output = Borrowed::to_write(output, stream);
+        let count = output.count();
+        self.check_slice::<T>("output", &output, count)?;
+        let sources: SmallVec<[_; INLINE_SOURCES]> =
+            sources.iter().map(|source| Borrowed::to_read(*source, stream)).collect();
+        for source in &sources {
+            self.check_slice::<T>("source", source, count)?;
+            check_overlap(source.address(), output.address(), count * size_of::<T>())?;
+        }
         let from: SmallVec<[_; INLINE_SOURCES]> =
-            reads.iter().map(|read| Source { ptr: read.0 as _, form: Form::Input }).collect();
-        let (output, _write) = output.device_ptr_mut(stream);
-        let to = Destination::new(output as _, Form::Result);
-        // SAFETY: the slices are equally long, the exclusive borrow overlaps none of the others,
-        // and the guards order their later uses after this one.
+            sources.iter().map(|it| Source { ptr: it.address() as _, form: Form::Input }).collect();
+        let to = Destination::new(output.address() as _, Form::Result);
+        // SAFETY: the slices are checked, and the borrows order their later uses after this one.
         unsafe { self.gpu.fold_raw(stream, &kernel, &from, &[to], count) }
     }
 
@@ -60,13 +62,12 @@ impl Queue {
         input: &impl DevicePtr<T>,
         output: &mut impl DevicePtrMut<T>,
     ) -> Result<()> {
-        let count = input.len();
-        self.check_slice("input", input, count)?;
-        self.check_slice("output", output, 1)?;
-        let (input, _read) = input.device_ptr(self.stream());
-        let (output, _write) = output.device_ptr_mut(self.stream());
-        // SAFETY: the lengths are checked, and the guards order later uses after this one.
-        unsafe { self.enqueue_reduce(call::<T>(op, input, output, count)?) }
+        let input = Borrowed::to_read(input, self.stream());
+        let output = Borrowed::to_write(output, self.stream());
+        self.check_slice::<T>("input", &input, input.count())?;
+        self.check_slice::<T>("output", &output, 1)?;
+        // SAFETY: the slices are checked, and the borrows order their later uses after this one.
+        unsafe { self.enqueue_reduce(call::<T>(op, &input, &output)) }
     }
 
     /// Writes the running reductions of `input` to `output`, in one pass over memory.
@@ -85,13 +86,14 @@ impl Queue {
         input: &impl DevicePtr<T>,
         output: &mut impl DevicePtrMut<T>,
     ) -> Result<()> {
-        let (count, stream) = (input.len(), self.stream().clone());
-        self.check_slice("input", input, count)?;
-        self.check_slice("output", output, count)?;
-        let (input, _read) = input.device_ptr(&stream);
-        let (output, _write) = output.device_ptr_mut(&stream);
-        // SAFETY: as for a reduce, and the exclusive borrow doesn't overlap the other.
-        unsafe { self.enqueue_scan(scan, call::<T>(op, input, output, count)?) }
+        let stream = self.stream().clone();
+        let input = Borrowed::to_read(input, &stream);
+        let output = Borrowed::to_write(output, &stream);
+        self.check_slice::<T>("input", &input, input.count())?;
+        self.check_slice::<T>("output", &output, input.count())?;
+        check_overlap(input.address(), output.address(), input.count() * size_of::<T>())?;
+        // SAFETY: as for a reduce, and the buffers are apart or the same.
+        unsafe { self.enqueue_scan(scan, call::<T>(op, &input, &output)) }
     }
 
     /// [`scan`](Self::scan), where the output replaces the input.
@@ -105,27 +107,45 @@ impl Queue {
         op: Op,
         data: &mut impl DevicePtrMut<T>,
     ) -> Result<()> {
-        let (count, stream) = (data.len(), self.stream().clone());
-        self.check_slice("data", data, count)?;
-        let (data, _write) = data.device_ptr_mut(&stream);
+        let stream = self.stream().clone();
+        let data = Borrowed::to_write(data, &stream);
+        self.check_slice::<T>("data", &data, data.count())?;
         // SAFETY: as for a reduce, and the buffers are the same.
-        unsafe { self.enqueue_scan(scan, call::<T>(op, data, data, count)?) }
+        unsafe { self.enqueue_scan(scan, call::<T>(op, &data, &data)) }
     }
 
-    fn check_slice<T>(
+    fn check_slice<T: Element>(
         &self,
         name: &'static str,
-        slice: &impl DeviceSlice<T>,
+        slice: &Borrowed,
         expected: usize,
     ) -> Result<()> {
-        self.gpu.check_ordinal(name, slice.stream().context().ordinal())?;
-        let found = slice.len();
-        if found == expected { Ok(()) } else { Err(Error::Length { name, found, expected }) }
+        if slice.count() != expected {
+            return Err(Error::Length { name, found: slice.count(), expected });
+        }
+        match self.check_buffer(name, slice.address(), T::TYPE, expected) {
+            // What a graph allocates is not there until the graph runs.
+            Err(Error::NotDeviceMemory { .. }) if self.captures_slices()? => {
+                check_alignment(name, slice.address(), size_of::<T>())
+            }
+            outcome => outcome,
+        }
+    }
+
+    /// To capture calls on slices, a program must have switched tracking off, which is `unsafe`.
+    fn captures_slices(&self) -> Result<bool> {
+        let stream = self.stream();
+        Ok(!stream.context().is_event_tracking()
+            && stream.capture_status()? == CU_STREAM_CAPTURE_STATUS_ACTIVE)
     }
 }
 
-fn call<T: Element>(op: Op, input: u64, output: u64, count: usize) -> Result<Call> {
-    check_alignment("input", input, size_of::<T>())?;
-    check_alignment("output", output, size_of::<T>())?;
-    Ok(Call { data_type: T::TYPE, op, input, output, count })
+fn call<T: Element>(op: Op, input: &Borrowed, output: &Borrowed) -> Call {
+    Call {
+        data_type: T::TYPE,
+        op,
+        input: input.address(),
+        output: output.address(),
+        count: input.count(),
+    }
 }

@@ -16,7 +16,10 @@ impl Gpu {
             return Ok(());
         }
         self.context().bind_to_thread()?;
-        let (mut kind, mut ordinal, mut start, mut size) = (0u32, 0i32, 0u64, 0usize);
+        let mut kind = 0u32;
+        let mut ordinal = 0i32;
+        let mut start = 0u64;
+        let mut size = 0usize;
         let mut attributes = [
             Attribute::CU_POINTER_ATTRIBUTE_MEMORY_TYPE,
             Attribute::CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL,
@@ -45,7 +48,7 @@ impl Gpu {
         Ok(())
     }
 
-    pub(crate) fn check_ordinal(&self, name: &'static str, found: usize) -> Result<()> {
+    fn check_ordinal(&self, name: &'static str, found: usize) -> Result<()> {
         let expected = self.context().ordinal();
         if found == expected { Ok(()) } else { Err(Error::OtherDevice { name, found, expected }) }
     }
@@ -58,4 +61,9 @@ pub(crate) fn check_alignment(name: &'static str, ptr: u64, size: usize) -> Resu
         return Err(Error::Misaligned { name, ptr, alignment });
     }
     Ok(())
+}
+
+/// Checks that an input and an output of `bytes` each are apart or the same.
+pub(crate) fn check_overlap(input: u64, output: u64, bytes: usize) -> Result<()> {
+    if (1..bytes as u64).contains(&input.abs_diff(output)) { Err(Error::Overlap) } else { Ok(()) }
 }

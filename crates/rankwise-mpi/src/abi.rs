@@ -88,7 +88,8 @@ mod tests {
         let layouts = layouts.map(|(text, value)| (text.to_owned(), value as i64));
         let classes =
             error_code::CLASSES.split(' ').zip(1..).map(|(it, n)| (format!("ERR_{it}"), n));
-        let types = datatype::predefined().map(|(handle, name)| (name.to_owned(), handle as i64));
+        let types =
+            datatype::basic::predefined().map(|(handle, name)| (name.to_owned(), handle as i64));
         let named = super::ALL.iter().map(|&(name, value)| (name.to_owned(), value));
         let named = named.chain(classes).chain(types).map(|(name, it)| (format!("MPI_{name}"), it));
 

@@ -2,25 +2,22 @@
 
 use std::ffi::c_int;
 use std::sync::Arc;
-use std::sync::atomic::AtomicI32;
 
 use parking_lot::Mutex;
 
 use crate::abi::*;
-use crate::comm::Comm;
-use crate::datatype::Datatype;
 use crate::error::{Error, Outcome};
-use crate::error_code::LAST_USED_CLASS;
-use crate::handle::{Handle, Table};
+use crate::handle::Table;
 use crate::pointer::{Out, Text};
 
-type Copier = unsafe extern "C" fn(usize, c_int, usize, usize, *mut usize, *mut c_int) -> c_int;
-type Deleter = unsafe extern "C" fn(usize, c_int, usize, usize) -> c_int;
+pub(crate) type Copier =
+    unsafe extern "C" fn(usize, c_int, usize, usize, *mut usize, *mut c_int) -> c_int;
+pub(crate) type Deleter = unsafe extern "C" fn(usize, c_int, usize, usize) -> c_int;
 
-static COMM_KEYS: Table<Key> = Table::new();
-static TYPE_KEYS: Table<Key> = Table::new();
+pub(crate) static COMM_KEYS: Table<Key> = Table::new();
+pub(crate) static TYPE_KEYS: Table<Key> = Table::new();
 
-struct Key {
+pub(crate) struct Key {
     number: c_int,
     /// It may be the constant that stands for a plain copy.
     copy: Option<Copier>,
@@ -43,12 +40,24 @@ impl Attributes {
         key.ok_or_else(|| no_key(number))
     }
 
-    fn get(&self, keys: &Table<Key>, number: c_int, out: Out<usize>, flag: Out<c_int>) -> Outcome {
+    pub(crate) fn get(
+        &self,
+        keys: &Table<Key>,
+        number: c_int,
+        out: Out<usize>,
+        flag: Out<c_int>,
+    ) -> Outcome {
         self.key(keys, number)?;
         give(self.find(number).map(|it| it.1), out, flag)
     }
 
-    fn set(&self, keys: &Table<Key>, owner: usize, number: c_int, value: Option<usize>) -> Outcome {
+    pub(crate) fn set(
+        &self,
+        keys: &Table<Key>,
+        owner: usize,
+        number: c_int,
+        value: Option<usize>,
+    ) -> Outcome {
         let key = self.key(keys, number)?;
         self.delete(owner, number)?;
         self.0.lock().extend(value.map(|value| (key, value)));
@@ -76,7 +85,8 @@ impl Attributes {
     pub(crate) fn copy_to(&self, owner: usize, duplicate: &Self) -> Outcome {
         let all = self.0.lock().clone();
         for (key, value) in all {
-            let (mut copy, mut flag) = (value, c_int::from(key.copy.is_some()));
+            let mut copy = value;
+            let mut flag = c_int::from(key.copy.is_some());
             if let Some(function) = key.copy.filter(|&it| it as usize != COMM_DUP_FN) {
                 // SAFETY: the program has given it for this.
                 let code =
@@ -97,16 +107,16 @@ impl Name {
         Self(Mutex::new(name.into()))
     }
 
-    fn set(&self, name: Text) -> Outcome {
+    pub(crate) fn set(&self, name: Text) -> Outcome {
         name.bytes().map(|name| *self.0.lock() = name.trim_ascii_end().into())
     }
 
-    fn get(&self, out: Out<u8>, len: Out<c_int>) -> Outcome {
+    pub(crate) fn get(&self, out: Out<u8>, len: Out<c_int>) -> Outcome {
         len.set(out.set_text(&self.0.lock(), MAX_OBJECT_NAME)? as c_int)
     }
 }
 
-fn give(value: Option<usize>, out: Out<usize>, flag: Out<c_int>) -> Outcome {
+pub(crate) fn give(value: Option<usize>, out: Out<usize>, flag: Out<c_int>) -> Outcome {
     flag.set(value.is_some().into())?;
     value.map_or(Ok(()), |value| out.set(value))
 }
@@ -115,7 +125,7 @@ fn no_key(number: c_int) -> Error {
     Error::new(ERR_KEYVAL, format!("{number} is no key of the program's for such an object"))
 }
 
-fn create(
+pub(crate) fn create_key(
     keys: &Table<Key>,
     copy: Option<Copier>,
     delete: Option<Deleter>,
@@ -126,117 +136,8 @@ fn create(
     out.checked()?.set(keys.insert(make) as c_int)
 }
 
-fn free(keys: &Table<Key>, key: Out<c_int>) -> Outcome {
+pub(crate) fn free_key(keys: &Table<Key>, key: Out<c_int>) -> Outcome {
     let number = key.get()?;
     keys.remove(number as usize).ok_or_else(|| no_key(number))?;
     key.set(KEYVAL_INVALID)
 }
-
-/// A predefined attribute of communicators, whose value is the address of an `int`.
-fn predefined(key: c_int) -> Option<Option<usize>> {
-    static VALUES: [AtomicI32; 4] = [
-        AtomicI32::new(c_int::MAX),
-        AtomicI32::new(ANY_SOURCE),
-        AtomicI32::new(PROC_NULL),
-        AtomicI32::new(0),
-    ];
-    let value = match key {
-        TAG_UB => &VALUES[0],
-        IO => &VALUES[1],
-        HOST => &VALUES[2],
-        WTIME_IS_GLOBAL => &VALUES[3],
-        LASTUSEDCODE => &LAST_USED_CLASS,
-        APPNUM | UNIVERSE_SIZE => return Some(None),
-        _ => return None,
-    };
-    Some(Some(value.as_ptr().expose_provenance()))
-}
-
-export!(
-    #[form(alias, MPI_Keyval_create)]
-    fn MPI_Comm_create_keyval(
-        copy: Option<Copier>,
-        delete: Option<Deleter>,
-        out: Out<c_int>,
-        state: usize,
-    ) -> Outcome {
-        create(&COMM_KEYS, copy, delete, out, state)
-    }
-
-    #[form(alias, MPI_Keyval_free)]
-    fn MPI_Comm_free_keyval(key: Out<c_int>) -> Outcome {
-        free(&COMM_KEYS, key)
-    }
-
-    #[form(alias, MPI_Attr_put)]
-    fn MPI_Comm_set_attr(comm: Handle<Comm>, key: c_int, value: usize) -> Outcome {
-        comm.get()?.attributes.set(&COMM_KEYS, comm.0, key, Some(value))
-    }
-
-    #[form(alias, MPI_Attr_get)]
-    fn MPI_Comm_get_attr(
-        comm: Handle<Comm>,
-        key: c_int,
-        out: Out<usize>,
-        flag: Out<c_int>,
-    ) -> Outcome {
-        let comm = comm.get()?;
-        match predefined(key) {
-            Some(value) => give(value, out, flag),
-            None => comm.attributes.get(&COMM_KEYS, key, out, flag),
-        }
-    }
-
-    #[form(alias, MPI_Attr_delete)]
-    fn MPI_Comm_delete_attr(comm: Handle<Comm>, key: c_int) -> Outcome {
-        comm.get()?.attributes.set(&COMM_KEYS, comm.0, key, None)
-    }
-
-    fn MPI_Comm_set_name(comm: Handle<Comm>, name: Text) -> Outcome {
-        comm.get()?.name.set(name)
-    }
-
-    fn MPI_Comm_get_name(comm: Handle<Comm>, out: Out<u8>, len: Out<c_int>) -> Outcome {
-        comm.optional()?
-            .map_or_else(|| Name::new("MPI_COMM_NULL").get(out, len), |it| it.name.get(out, len))
-    }
-
-    fn MPI_Type_create_keyval(
-        copy: Option<Copier>,
-        delete: Option<Deleter>,
-        out: Out<c_int>,
-        state: usize,
-    ) -> Outcome {
-        create(&TYPE_KEYS, copy, delete, out, state)
-    }
-
-    fn MPI_Type_free_keyval(key: Out<c_int>) -> Outcome {
-        free(&TYPE_KEYS, key)
-    }
-
-    fn MPI_Type_set_attr(datatype: Handle<Datatype>, key: c_int, value: usize) -> Outcome {
-        datatype.get()?.attributes.set(&TYPE_KEYS, datatype.0, key, Some(value))
-    }
-
-    fn MPI_Type_get_attr(
-        datatype: Handle<Datatype>,
-        key: c_int,
-        out: Out<usize>,
-        flag: Out<c_int>,
-    ) -> Outcome {
-        datatype.get()?.attributes.get(&TYPE_KEYS, key, out, flag)
-    }
-
-    fn MPI_Type_delete_attr(datatype: Handle<Datatype>, key: c_int) -> Outcome {
-        datatype.get()?.attributes.set(&TYPE_KEYS, datatype.0, key, None)
-    }
-
-    fn MPI_Type_set_name(datatype: Handle<Datatype>, name: Text) -> Outcome {
-        datatype.get()?.name.set(name)
-    }
-
-    fn MPI_Type_get_name(datatype: Handle<Datatype>, out: Out<u8>, len: Out<c_int>) -> Outcome {
-        let null = || Name::new("MPI_DATATYPE_NULL").get(out, len);
-        datatype.optional()?.map_or_else(null, |it| it.name.get(out, len))
-    }
-);

@@ -1,17 +1,18 @@
 //! A program's buffers, as the bytes that `rankwise` moves.
 //!
-//! Values that lie end to end are lent as they are. Others pass through a packed copy.
+//! Values that lie end to end are lent as they are. Others pass through a packed copy. The
+//! program's memory may be uninitialised, read-only or in use by a peer, so it never becomes a slice.
 
-use std::ops::{Deref, DerefMut};
-use std::ptr::{self, NonNull};
 use std::sync::Arc;
 
+use rankwise::raw::Span;
+
 use crate::abi::*;
+use crate::count::Count;
 use crate::datatype::{Datatype, Shape};
 use crate::error::{Error, Outcome};
-use crate::export::Count;
 use crate::handle::{Handle, Held};
-use crate::pointer::Array;
+use crate::pointer::{Array, memory};
 
 /// An address from C. MPI requires that what a call describes there is valid until it is complete.
 #[derive(Clone, Copy)]
@@ -40,13 +41,13 @@ impl Buffer {
 }
 
 #[inline(always)]
-pub(crate) fn memory(address: usize, len: usize) -> *mut [u8] {
-    let start = if len == 0 {
-        NonNull::dangling().as_ptr()
-    } else {
-        ptr::with_exposed_provenance_mut(address)
-    };
-    ptr::slice_from_raw_parts_mut(start, len)
+pub(crate) fn overlap(a: Span, b: Span) -> bool {
+    a.ptr < b.ptr.wrapping_add(b.len) && b.ptr < a.ptr.wrapping_add(a.len)
+}
+
+pub(crate) fn zeroed(len: usize) -> Outcome<Vec<u8>> {
+    bytemuck::try_zeroed_vec(len)
+        .map_err(|()| Error::new(ERR_NO_MEM, format!("there are no {len} bytes to pack in")))
 }
 
 /// Bytes for `rankwise`.
@@ -59,35 +60,18 @@ pub(crate) enum Bytes {
 impl Bytes {
     pub(crate) const NONE: Self = Self::Lent(0, 0);
 
-    pub(crate) fn zeroed(len: usize) -> Outcome<Self> {
-        let bytes = bytemuck::try_zeroed_vec(len);
-        bytes
-            .map(Self::Copy)
-            .map_err(|()| Error::new(ERR_NO_MEM, format!("there are no {len} bytes to pack in")))
-    }
-}
-
-impl Deref for Bytes {
-    type Target = [u8];
-
+    /// It stays valid if this is moved.
     #[inline(always)]
-    fn deref(&self) -> &[u8] {
-        match *self {
-            // SAFETY: see `Buffer`.
-            Self::Lent(address, len) => unsafe { &*memory(address, len) },
-            Self::Copy(ref bytes) => bytes,
+    pub(crate) fn span(&mut self) -> Span {
+        match self {
+            Self::Lent(address, len) => memory(*address, *len),
+            Self::Copy(bytes) => Span { len: bytes.len(), ptr: bytes.as_mut_ptr() },
         }
     }
-}
 
-impl DerefMut for Bytes {
     #[inline(always)]
-    fn deref_mut(&mut self) -> &mut [u8] {
-        match *self {
-            // SAFETY: see `Buffer`.
-            Self::Lent(address, len) => unsafe { &mut *memory(address, len) },
-            Self::Copy(ref mut bytes) => bytes,
-        }
+    pub(crate) fn into_copy(self) -> Option<Vec<u8>> {
+        if let Self::Copy(bytes) = self { Some(bytes) } else { None }
     }
 }
 
@@ -101,9 +85,9 @@ pub(crate) trait Values {
     fn unpack(&self, packed: &[u8]);
 
     fn copied(&self) -> Outcome<Bytes> {
-        let mut copy = Bytes::zeroed(self.len())?;
+        let mut copy = zeroed(self.len())?;
         self.pack(&mut copy);
-        Ok(copy)
+        Ok(Bytes::Copy(copy))
     }
 
     #[inline(always)]
@@ -111,26 +95,19 @@ pub(crate) trait Values {
         self.run().map_or_else(|| self.copied(), |address| Ok(Bytes::Lent(address, self.len())))
     }
 
-    /// MPI forbids an input that overlaps its output, but programs have them, and Rust must not.
+    /// MPI forbids an input that overlaps its output, but programs have them, and `rankwise` must not.
     #[inline(always)]
-    fn contents_apart_from(&self, output: &[u8]) -> Outcome<Bytes> {
-        let (len, start) = (self.len(), output.as_ptr().addr());
-        let is_apart = |&it: &usize| it.wrapping_add(len) <= start || start + output.len() <= it;
-        self.run().filter(is_apart).map_or_else(|| self.copied(), |it| Ok(Bytes::Lent(it, len)))
+    fn contents_apart_from(&self, output: Span) -> Outcome<Bytes> {
+        let len = self.len();
+        let run = self.run().filter(|&address| !overlap(memory(address, len), output));
+        run.map_or_else(|| self.copied(), |address| Ok(Bytes::Lent(address, len)))
     }
 
-    /// Where to receive them, before they are [stored](Self::store).
+    /// Where to receive them. A copy is then to be [unpacked](Self::unpack).
     #[inline(always)]
     fn room(&self) -> Outcome<Bytes> {
         let len = self.len();
-        self.run().map_or_else(|| Bytes::zeroed(len), |address| Ok(Bytes::Lent(address, len)))
-    }
-
-    #[inline(always)]
-    fn store(&self, room: &Bytes, len: usize) {
-        if let Bytes::Copy(packed) = room {
-            self.unpack(&packed[..len]);
-        }
+        self.run().map_or_else(|| zeroed(len).map(Bytes::Copy), |it| Ok(Bytes::Lent(it, len)))
     }
 }
 
@@ -197,11 +174,11 @@ impl Data {
         blocks: usize,
     ) -> Outcome<Vec<Self>> {
         let datatype = datatype.committed()?;
-        let block = |(count, offset): (&C, &C)| {
+        let block = |(count, offset): (C, C)| {
             let offset = offset.offset().wrapping_mul(datatype.shape.extent);
             Self::at(buffer, offset, count.count()?, datatype.clone())
         };
-        counts.first(blocks)?.iter().zip(offsets.first(blocks)?).map(block).collect()
+        counts.values(blocks)?.zip(offsets.values(blocks)?).map(block).collect()
     }
 
     /// The blocks of a `w` form, whose offsets are in bytes. An empty one needs no datatype.
@@ -212,8 +189,9 @@ impl Data {
         types: Array<Handle<Datatype>>,
         blocks: usize,
     ) -> Outcome<Vec<Self>> {
-        let (counts, offsets, types) =
-            (counts.first(blocks)?, offsets.first(blocks)?, types.first(blocks)?);
+        let counts = counts.first(blocks)?;
+        let offsets = offsets.first(blocks)?;
+        let types = types.first(blocks)?;
         let block = |index: usize| match counts[index].count()? {
             0 => Ok(Self::none()),
             count => Self::at(buffer, offsets[index].offset(), count, types[index].committed()?),
@@ -240,16 +218,17 @@ impl Values for Data {
 
     fn pack(&self, packed: &mut [u8]) {
         // SAFETY: see `Buffer`.
-        unsafe { self.shape().pack(self.address, self.count, packed) }
+        unsafe { self.shape().pack(self.address, self.count, Span::of_mut(packed)) }
     }
 
     fn unpack(&self, packed: &[u8]) {
         // SAFETY: see `Buffer`.
-        unsafe { self.shape().unpack(self.address, self.count, packed) }
+        unsafe { self.shape().unpack(self.address, self.count, Span::of(packed)) }
     }
 }
 
 /// One side of a collective call.
+#[derive(Clone)]
 pub(crate) enum Blocks {
     Even(Data),
     /// One for each rank.
@@ -309,7 +288,8 @@ impl Values for Blocks {
 fn joined_run(blocks: &[Data]) -> Option<usize> {
     let mut filled = blocks.iter().filter(|block| block.len() > 0).peekable();
     let start = filled.peek().map_or(Some(0), |first| first.run())?;
-    let abuts =
-        |end: usize, block: &Data| (block.run()? == end).then(|| end.wrapping_add(block.len()));
+    let abuts = |end: usize, block: &Data| {
+        block.run().filter(|&address| address == end).map(|_| end.wrapping_add(block.len()))
+    };
     filled.try_fold(start, abuts).map(|_| start)
 }

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use rankwise::{CallError, Fault};
 
 use crate::abi::*;
-use crate::comm::Comm;
+use crate::errhandler::Errhandler;
 
 pub(crate) type Outcome<T = ()> = Result<T, Error>;
 
@@ -27,24 +27,26 @@ pub(crate) struct Details {
     /// A class, or without a text the code that a callback has returned.
     pub(crate) code: c_int,
     pub(crate) text: Option<String>,
-    /// Whose handler gets it, if the call's arguments don't say.
-    pub(crate) comm: Option<Arc<Comm>>,
+    /// Who gets it, if the call's arguments don't say.
+    pub(crate) recipient: Option<Recipient>,
+}
+
+/// A communicator's handle, which may have been freed, and its error handler.
+#[derive(Clone)]
+pub(crate) struct Recipient {
+    pub(crate) comm: usize,
+    pub(crate) handler: Arc<Errhandler>,
 }
 
 impl Error {
     #[cold]
     pub(crate) fn new(class: c_int, text: impl ToString) -> Self {
-        Self(Box::new(Details { code: class, text: Some(text.to_string()), comm: None }))
+        Self(Box::new(Details { code: class, text: Some(text.to_string()), recipient: None }))
     }
 
     pub(crate) fn of_callback(code: c_int) -> Outcome {
-        let failure = || Self(Box::new(Details { code, text: None, comm: None }));
+        let failure = || Self(Box::new(Details { code, text: None, recipient: None }));
         if code == SUCCESS { Ok(()) } else { Err(failure()) }
-    }
-
-    pub(crate) fn on(mut self, comm: Option<&Arc<Comm>>) -> Self {
-        self.0.comm = comm.cloned();
-        self
     }
 
     pub(crate) fn with_class(mut self, class: c_int) -> Self {

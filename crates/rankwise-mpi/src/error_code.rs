@@ -11,7 +11,7 @@ use parking_lot::Mutex;
 
 use crate::abi::*;
 use crate::error::{Error, Outcome};
-use crate::pointer::{Out, Text};
+use crate::pointer::Out;
 
 /// The names of the classes from 1 up.
 pub(crate) const CLASSES: &str = "BUFFER COUNT TYPE TAG COMM RANK REQUEST ROOT GROUP OP TOPOLOGY DIMS ARG UNKNOWN TRUNCATE \
@@ -48,7 +48,8 @@ pub(crate) fn register(name: &str, error: &Error) -> c_int {
     let (count, texts) = &mut *RING.lock();
     let place = *count % PLACES;
     let code = (place as c_int + FIRST_PLACE) << CLASS_BITS | error.0.code;
-    (*count, texts[place]) = (*count + 1, (code, format!("{name}: {text}")));
+    *count += 1;
+    texts[place] = (code, format!("{name}: {text}"));
     code
 }
 
@@ -78,7 +79,7 @@ pub(crate) fn text_of(code: c_int) -> Outcome<Vec<u8>> {
     Ok(text.into_bytes())
 }
 
-fn add(class: Option<c_int>, out: Out<c_int>) -> Outcome {
+pub(crate) fn add(class: Option<c_int>, out: Out<c_int>) -> Outcome {
     let mut added = ADDED.lock();
     let code = added.last_key_value().map_or(ERR_LASTCODE, |it| *it.0) + 1;
     out.set(code)?;
@@ -87,7 +88,7 @@ fn add(class: Option<c_int>, out: Out<c_int>) -> Outcome {
     Ok(())
 }
 
-fn remove(code: c_int, is_class: bool) -> Outcome {
+pub(crate) fn remove(code: c_int, is_class: bool) -> Outcome {
     let mut added = ADDED.lock();
     let it =
         added.get(&code).filter(|it| (it.class == code) == is_class).ok_or_else(|| alien(code))?;
@@ -103,45 +104,10 @@ fn note_last_class(added: &BTreeMap<c_int, Added>) {
     LAST_USED_CLASS.store(classes.fold(ERR_LASTCODE, c_int::max), Relaxed);
 }
 
-fn set_text(code: c_int, text: Option<Vec<u8>>) -> Outcome {
+pub(crate) fn set_text(code: c_int, text: Option<Vec<u8>>) -> Outcome {
     ADDED.lock().get_mut(&code).map(|added| added.text = text).ok_or_else(|| alien(code))
 }
 
 fn alien(code: c_int) -> Error {
     Error::new(ERR_ARG, format!("the program hasn't added {code} as such"))
 }
-
-export!(
-    fn MPI_Error_class(code: c_int, class: Out<c_int>) -> Outcome {
-        class.set(class_of(code)?)
-    }
-
-    fn MPI_Error_string(code: c_int, text: Out<u8>, len: Out<c_int>) -> Outcome {
-        len.set(text.set_text(&text_of(code)?, MAX_ERROR_STRING)? as c_int)
-    }
-
-    fn MPI_Add_error_class(class: Out<c_int>) -> Outcome {
-        add(None, class)
-    }
-
-    fn MPI_Add_error_code(class: c_int, code: Out<c_int>) -> Outcome {
-        ensure!(class_of(class)? == class, ERR_ARG, "{class} is no error class");
-        add(Some(class), code)
-    }
-
-    fn MPI_Add_error_string(code: c_int, text: Text) -> Outcome {
-        set_text(code, Some(text.bytes()?.into()))
-    }
-
-    fn MPI_Remove_error_class(class: c_int) -> Outcome {
-        remove(class, true)
-    }
-
-    fn MPI_Remove_error_code(code: c_int) -> Outcome {
-        remove(code, false)
-    }
-
-    fn MPI_Remove_error_string(code: c_int) -> Outcome {
-        set_text(code, None)
-    }
-);

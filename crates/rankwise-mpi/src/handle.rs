@@ -11,11 +11,14 @@ use std::sync::{Arc, Weak};
 use parking_lot::{Mutex, RwLock};
 use rustc_hash::{FxBuildHasher, FxHashMap};
 
+use crate::abi::{ERR_ERRHANDLER, ERRHANDLER_NULL};
+use crate::errhandler::Errhandler;
 use crate::error::{Error, Outcome};
 use crate::pointer::Out;
+use crate::process;
 
 /// The binary interface keeps all below for predefined objects.
-const FIRST: usize = 4096;
+pub(crate) const FIRST: usize = 4096;
 
 /// An object in use. A predefined one costs no reference count.
 pub(crate) type Held<T> = Cow<'static, Arc<T>>;
@@ -34,9 +37,9 @@ pub(crate) trait Object: Sized + Send + Sync + 'static {
     }
 }
 
-/// Implements [`Object`], and exports the handle's conversions from and to `int`.
+/// Implements [`Object`].
 macro_rules! object {
-    ($type:ty, $noun:literal, $null:expr, $class:expr, $prefix:literal $(, $predefined:expr)?) => {
+    ($type:ty, $noun:literal, $null:expr, $class:expr $(, $predefined:expr)?) => {
         impl $crate::handle::Object for $type {
             const NULL: usize = $null;
             const CLASS: std::ffi::c_int = $class;
@@ -52,30 +55,24 @@ macro_rules! object {
                 $predefined(handle)
             })?
         }
-
-        $crate::handle::conversions!($prefix);
     };
 }
 
-macro_rules! conversions {
-    ($prefix:literal) => {
-        symbols!(concat!($prefix, "_toint"), (handle: usize) -> std::ffi::c_int { handle as _ });
-        symbols!(concat!($prefix, "_fromint"), (number: std::ffi::c_int) -> usize { number as _ });
-    };
-}
+pub(crate) use object;
 
-pub(crate) use {conversions, object};
+// An `Error` carries its handler, so that type alone lies below this module.
+object!(Errhandler, "error handler", ERRHANDLER_NULL, ERR_ERRHANDLER, Errhandler::predefined);
 
 /// The live objects of one kind.
 pub(crate) struct Table<T> {
     objects: RwLock<FxHashMap<usize, Arc<T>>>,
-    lingering: Mutex<Vec<(usize, Weak<T>)>>,
+    lingering: Mutex<FxHashMap<usize, Weak<T>>>,
 }
 
 impl<T> Table<T> {
     pub(crate) const fn new() -> Self {
         let objects = RwLock::new(FxHashMap::with_hasher(FxBuildHasher));
-        Self { objects, lingering: Mutex::new(Vec::new()) }
+        Self { objects, lingering: Mutex::new(FxHashMap::with_hasher(FxBuildHasher)) }
     }
 
     /// Gives an object a number that fits an `int`. All kinds count together, and use a number again
@@ -98,14 +95,19 @@ impl<T> Table<T> {
 
     pub(crate) fn get(&self, number: usize) -> Option<Arc<T>> {
         let live = self.objects.read().get(&number).cloned();
-        live.or_else(|| self.lingering.lock().iter().find(|it| it.0 == number)?.1.upgrade())
+        live.or_else(|| self.lingering.lock().get(&number)?.upgrade())
     }
 
     /// Has `number` name `object` after its removal, for as long as anything uses that.
     pub(crate) fn let_linger(&self, number: usize, object: &Arc<T>) {
         let mut lingering = self.lingering.lock();
-        lingering.retain(|it| it.1.strong_count() > 0);
-        lingering.push((number, Arc::downgrade(object)));
+        // Each sweep leaves as much room as it has kept, which pays for the next.
+        if lingering.len() == lingering.capacity() {
+            lingering.retain(|_, object| object.strong_count() > 0);
+            let kept = lingering.len();
+            lingering.reserve(kept);
+        }
+        lingering.insert(number, Arc::downgrade(object));
     }
 
     pub(crate) fn remove(&self, number: usize) -> Option<Arc<T>> {
@@ -160,15 +162,20 @@ impl<T: Object> Handle<T> {
     }
 
     fn look_up(self) -> Outcome<Held<T>> {
-        T::table().get(self.0).map(Cow::Owned).ok_or_else(|| {
-            let problem = match self.0 {
-                _ if self.is_null() => "is null".into(),
-                _ if !crate::process::is_running() => "is unknown, as MPI isn't running".into(),
-                number => format!("{number:#x} was freed or never made"),
-            };
-            Error::new(T::CLASS, format!("the {} {problem}", T::NOUN))
-        })
+        let object = T::table().get(self.0);
+        object.map(Cow::Owned).ok_or_else(|| unknown(T::NOUN, T::CLASS, self.0, T::NULL))
     }
+}
+
+/// The error for a handle that names nothing.
+#[cold]
+pub(crate) fn unknown(noun: &str, class: c_int, handle: usize, null: usize) -> Error {
+    let problem = match handle {
+        _ if handle == null => "is null".into(),
+        _ if process::running().is_none() => "is unknown, as MPI isn't running".into(),
+        _ => format!("{handle:#x} was freed or never made"),
+    };
+    Error::new(class, format!("the {noun} {problem}"))
 }
 
 impl<T: Object> Out<Handle<T>> {
@@ -178,15 +185,18 @@ impl<T: Object> Out<Handle<T>> {
 
     /// The object, if the program may free it.
     pub(crate) fn freeable(self) -> Outcome<Held<T>> {
-        let (handle, object) = (self.get()?, self.get()?.get()?);
+        let handle = self.get()?;
+        let object = self.get()?.get()?;
         ensure!(!handle.is_predefined(), T::CLASS, "a predefined {} can't be freed", T::NOUN);
         Ok(object)
     }
 
     /// Ends the handle. The object lives on while it is in use.
     pub(crate) fn free(self) -> Outcome {
-        self.freeable()?;
-        T::table().remove(self.get()?.0);
+        let handle = self.get()?;
+        if handle.is_predefined() || T::table().remove(handle.0).is_none() {
+            self.freeable()?;
+        }
         self.set(Handle::NULL)
     }
 }

@@ -10,16 +10,19 @@
 //!
 //! Each MPI function is a safe Rust function inside `export!`, which gives it all its symbols. Its
 //! pointers have types that only a C caller can make, and that stand for MPI's promises about them.
+//!
+//! Those functions are all in `api`. The other modules lie below it, and have MPI's objects and
+//! their tables.
 
 #[macro_use]
 mod error;
-#[macro_use]
-mod export;
 
 mod abi;
+mod abort;
+mod api;
 mod attribute;
-mod collective;
 mod comm;
+mod count;
 mod data;
 mod datatype;
 mod errhandler;
@@ -27,14 +30,15 @@ mod error_code;
 mod group;
 mod handle;
 mod info;
-mod inquiry;
-mod message;
+mod matched;
 mod op;
 mod pointer;
 mod process;
+mod raise;
 mod request;
+mod send_buffer;
 mod status;
-mod unsupported;
+mod work;
 
 // So `MPI_Aint` and `MPI_Count` are one type, and a large-count form differs in one parameter.
 const _: () = assert!(usize::BITS == 64);

@@ -1,8 +1,10 @@
 //! The pointers that C passes. Each is null or as valid as MPI requires, for the length that its
-//! call implies.
+//! call implies. They are only read and written through: no reference is made to what Rust doesn't own.
 
-use std::ffi::{CStr, c_char};
-use std::slice;
+use std::ffi::c_char;
+use std::ptr;
+
+use rankwise::raw::Span;
 
 use crate::abi::ERR_ARG;
 use crate::error::{Error, Outcome};
@@ -99,24 +101,38 @@ impl Out<u8> {
     }
 }
 
-impl<T> Array<T> {
-    /// The first `len`. They last as long as the call.
-    pub(crate) fn first(&self, len: usize) -> Outcome<&[T]> {
-        match (len, self.0.is_null()) {
-            (0, _) => Ok(&[]),
-            (_, true) => Err(null()),
-            // SAFETY: see the module.
-            _ => Ok(unsafe { slice::from_raw_parts(self.0, len) }),
+impl<T: Copy> Array<T> {
+    /// The first `len`, which are to be read during the call.
+    pub(crate) fn values(self, len: usize) -> Outcome<impl Iterator<Item = T>> {
+        if len > 0 && self.0.is_null() {
+            return Err(null());
         }
+        // SAFETY: see the module.
+        Ok((0..len).map(move |index| unsafe { self.0.add(index).read() }))
+    }
+
+    /// A copy of them.
+    pub(crate) fn first(self, len: usize) -> Outcome<Vec<T>> {
+        self.values(len).map(Vec::from_iter)
     }
 }
 
 impl Text {
-    pub(crate) fn bytes(&self) -> Outcome<&[u8]> {
+    /// A copy, without the zero.
+    pub(crate) fn bytes(self) -> Outcome<Vec<u8>> {
         if self.0.is_null() {
             return Err(null());
         }
         // SAFETY: see the module.
-        Ok(unsafe { CStr::from_ptr(self.0) }.to_bytes())
+        Array(self.0.cast()).first(unsafe { libc::strlen(self.0) })
+    }
+}
+
+#[inline(always)]
+pub(crate) fn memory(address: usize, len: usize) -> Span {
+    if len == 0 {
+        Span::EMPTY
+    } else {
+        Span { ptr: ptr::with_exposed_provenance_mut(address), len }
     }
 }

@@ -3,10 +3,10 @@
 use std::ffi::c_int;
 use std::mem::offset_of;
 
+use rankwise::CallError;
+
 use crate::abi::*;
-use crate::datatype::Datatype;
-use crate::error::{Error, Outcome};
-use crate::handle::Handle;
+use crate::error::Outcome;
 use crate::pointer::Out;
 
 #[derive(Clone, Copy)]
@@ -15,8 +15,8 @@ pub(crate) struct Status {
     pub(crate) source: c_int,
     pub(crate) tag: c_int,
     pub(crate) error: c_int,
-    bytes: usize,
-    is_cancelled: c_int,
+    pub(crate) bytes: usize,
+    pub(crate) is_cancelled: c_int,
     unused: [c_int; 2],
 }
 
@@ -28,6 +28,53 @@ impl Status {
     #[inline(always)]
     pub(crate) const fn new(source: c_int, tag: c_int, bytes: usize) -> Self {
         Self { source, tag, error: SUCCESS, bytes, is_cancelled: 0, unused: [0; 2] }
+    }
+
+    /// The peers' ranks begin at `first_peer` of the link's.
+    #[inline(always)]
+    pub(crate) fn of(found: rankwise::Status, first_peer: usize) -> Self {
+        Self::new((found.source() - first_peer) as c_int, found.tag() as c_int, found.count::<u8>())
+    }
+}
+
+/// How a call has ended. It has a status even after an error.
+#[derive(Clone)]
+pub(crate) struct Completion {
+    pub(crate) status: Status,
+    pub(crate) outcome: Outcome,
+}
+
+impl Completion {
+    pub(crate) const EMPTY: Self = Self::of(Status::EMPTY);
+
+    pub(crate) const fn of(status: Status) -> Self {
+        Self { status, outcome: Ok(()) }
+    }
+
+    #[cold]
+    pub(crate) fn of_failed_receive(error: rankwise::Error, first_peer: usize) -> Self {
+        let status = match error {
+            rankwise::Error::Message { cause: CallError::Cancelled, .. } => {
+                return Self::of(Status::CANCELLED);
+            }
+            rankwise::Error::Message { cause: CallError::TooLong { peer, tag, .. }, .. } => {
+                Status::new((peer - first_peer) as c_int, tag as c_int, 0)
+            }
+            _ => Status::EMPTY,
+        };
+        Self { status, outcome: Err(error.into()) }
+    }
+
+    #[inline(always)]
+    pub(crate) fn report(self, status: Out<Status>) -> Outcome {
+        status.report(self.status);
+        self.outcome
+    }
+}
+
+impl From<Outcome> for Completion {
+    fn from(outcome: Outcome) -> Self {
+        Self { status: Status::EMPTY, outcome }
     }
 }
 
@@ -44,7 +91,7 @@ impl Out<Status> {
     }
 
     #[inline(always)]
-    fn set_bytes(self, bytes: usize) -> Outcome {
+    pub(crate) fn set_bytes(self, bytes: usize) -> Outcome {
         self.field(offset_of!(Status, bytes)).set(bytes.to_ne_bytes())
     }
 
@@ -52,63 +99,3 @@ impl Out<Status> {
         self.field(offset_of!(Status, error))
     }
 }
-
-export!(
-    fn MPI_Get_count<C>(status: Out<Status>, datatype: Handle<Datatype>, out: Out<C>) -> Outcome {
-        let (bytes, size) = (status.get()?.bytes, datatype.get()?.shape.size);
-        let count =
-            bytes.checked_div(size).map_or(Some(0), |it| (it * size == bytes).then_some(it));
-        out.set(C::or_undefined(count))
-    }
-
-    #[form(alias, MPI_Get_elements_x)]
-    fn MPI_Get_elements<C>(
-        status: Out<Status>,
-        datatype: Handle<Datatype>,
-        out: Out<C>,
-    ) -> Outcome {
-        out.set(C::or_undefined(datatype.get()?.shape.elements_in(status.get()?.bytes)))
-    }
-
-    #[form(alias, MPI_Status_set_elements_x)]
-    fn MPI_Status_set_elements<C>(
-        status: Out<Status>,
-        datatype: Handle<Datatype>,
-        count: C,
-    ) -> Outcome {
-        let bytes = datatype.get()?.shape.bytes_of(count.count()?);
-        status.set_bytes(bytes.ok_or_else(|| Error::new(ERR_COUNT, "there can't be so many"))?)
-    }
-
-    fn MPI_Test_cancelled(status: Out<Status>, flag: Out<c_int>) -> Outcome {
-        flag.set(status.get()?.is_cancelled)
-    }
-
-    fn MPI_Status_set_cancelled(status: Out<Status>, flag: c_int) -> Outcome {
-        status.field(offset_of!(Status, is_cancelled)).set(c_int::from(flag != 0))
-    }
-
-    fn MPI_Status_get_source(status: Out<Status>, source: Out<c_int>) -> Outcome {
-        source.set(status.get()?.source)
-    }
-
-    fn MPI_Status_set_source(status: Out<Status>, source: c_int) -> Outcome {
-        status.field(offset_of!(Status, source)).set(source)
-    }
-
-    fn MPI_Status_get_tag(status: Out<Status>, tag: Out<c_int>) -> Outcome {
-        tag.set(status.get()?.tag)
-    }
-
-    fn MPI_Status_set_tag(status: Out<Status>, tag: c_int) -> Outcome {
-        status.field(offset_of!(Status, tag)).set(tag)
-    }
-
-    fn MPI_Status_get_error(status: Out<Status>, error: Out<c_int>) -> Outcome {
-        error.set(status.error().get()?)
-    }
-
-    fn MPI_Status_set_error(status: Out<Status>, error: c_int) -> Outcome {
-        status.error().set(error)
-    }
-);

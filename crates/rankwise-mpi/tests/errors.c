@@ -42,6 +42,11 @@ static void bad_arguments(void) {
   FAILS(OP, MPI_Allreduce(MPI_IN_PLACE, &word, 1, MPI_FLOAT, MPI_BAND, WORLD));
   FAILS(OP, MPI_Allreduce(MPI_IN_PLACE, &word, 1, MPI_INT, MPI_OP_NULL, WORLD));
   FAILS(REQUEST, MPI_Wait(&request, MPI_STATUS_IGNORE));
+  MPI_Request first, copy, second;
+  MPI_Irecv(NULL, 0, MPI_INT, MPI_PROC_NULL, 0, WORLD, &first), copy = first, MPI_Wait(&first, MPI_STATUS_IGNORE);
+  MPI_Irecv(NULL, 0, MPI_INT, MPI_PROC_NULL, 0, WORLD, &second);
+  FAILS(REQUEST, MPI_Wait(&copy, MPI_STATUS_IGNORE));
+  CHECK(MPI_Request_fromint(MPI_Request_toint(second)) == second && !MPI_Wait(&second, MPI_STATUS_IGNORE));
   FAILS(ARG, MPI_Comm_rank(WORLD, NULL));
   FAILS(TOPOLOGY, MPI_Cartdim_get(WORLD, &word));
   FAILS(VALUE_TOO_LARGE, MPI_Type_vector_c(INT64_MAX, 2, 2, MPI_INT, &loose));
@@ -79,6 +84,9 @@ int main(int argc, char **argv) {
   if (!strcmp(end, "abort") && rank == 1) abort_slowly(17);
   if (!strcmp(end, "fatal") && rank == 1) MPI_Bcast(NULL, -3, MPI_INT, 0, WORLD);
   if (!strcmp(end, "abort") || !strcmp(end, "fatal")) MPI_Barrier(WORLD);
+  // With `computing`, the other rank makes no call by which it would learn.
+  if (!strcmp(end, "zero") && rank == 1) MPI_Abort(WORLD, 0);
+  if (!strcmp(end, "zero")) argc > 2 ? (int)sleep(600) : MPI_Barrier(WORLD), exit(3);
   MPI_Errhandler handler;
   MPI_Comm_create_errhandler(hear, &handler);
   MPI_Comm_set_errhandler(WORLD, handler), MPI_Comm_set_errhandler(MPI_COMM_SELF, handler);
@@ -88,6 +96,13 @@ int main(int argc, char **argv) {
     FAILS(PROC_ABORTED, MPI_Barrier(WORLD));
     CHECK(says("MPI_Barrier: barrier failed on rank 0: rank 1 lost: it exited or was killed"));
     return puts("the survivor was told"), 0;
+  }
+  if (!strcmp(end, "leave")) {
+    // A rank that exits has not freed its communicators.
+    MPI_Comm twin;
+    MPI_Comm_dup(WORLD, &twin);
+    if (rank == 0) CHECK(MPI_Recv(NULL, 0, MPI_INT, 1, 0, twin, MPI_STATUS_IGNORE) && says("rank 1 lost"));
+    return 0;
   }
   bad_arguments(), error_in_status(), mismatch();
   return MPI_Finalize();

@@ -128,6 +128,92 @@ static void freeing_is_local(void) {
   MPI_Comm_free(&comm);
 }
 
+// What a rank has sent outlives its freeing, and what it is sent afterwards does no harm.
+static void freeing_early(int count) {
+  MPI_Comm comm;
+  MPI_Comm_dup(WORLD, &comm);
+  if (rank == 0)
+    for (int i = 0; i < count; i++) MPI_Send(&i, 1, MPI_INT, size - 1, 0, comm);
+  if (rank < size - 1) MPI_Comm_free(&comm);
+  MPI_Barrier(WORLD);
+  if (rank < size - 1) return;
+  for (int i = 0, heard; i < count; i++) {
+    MPI_Recv(&heard, 1, MPI_INT, 0, 0, comm, MPI_STATUS_IGNORE);
+    CHECK(heard == i);
+  }
+  MPI_Comm_free(&comm);
+}
+
+static void a_buffered_send_outlives_its_communicator(int count) {
+  int bytes = 4 * count + MPI_BSEND_OVERHEAD, *data = calloc(count, 4);
+  void *buffer = malloc(bytes);
+  MPI_Comm comm;
+  MPI_Buffer_attach(buffer, bytes), MPI_Comm_dup(WORLD, &comm);
+  if (rank == 0) data[count - 1] = 7, MPI_Bsend(data, count, MPI_INT, size - 1, 0, comm);
+  if (rank < size - 1) MPI_Comm_free(&comm);
+  MPI_Barrier(WORLD);
+  if (rank == size - 1) MPI_Recv(data, count, MPI_INT, 0, 0, comm, MPI_STATUS_IGNORE), MPI_Comm_free(&comm);
+  CHECK(rank < size - 1 || data[count - 1] == 7);
+  MPI_Buffer_detach(&buffer, &bytes), free(buffer), free(data);
+}
+
+static void duplication_ends_like_any_request(void) {
+  for (int way = 0; way < 4; way++) {
+    MPI_Comm grid, twin;
+    MPI_Request requests[2];
+    int index, is_over = 0, heard[2];
+    MPI_Cart_create(WORLD, 1, &size, (int[]){1}, 0, &grid);
+    MPI_Irecv(NULL, 0, MPI_INT, previous, 7, WORLD, requests);
+    MPI_Comm_idup(grid, &twin, requests + 1), MPI_Comm_free(&grid);
+    while (way == 0 && !is_over) MPI_Test(requests + 1, &is_over, MPI_STATUS_IGNORE);
+    while (way == 1 && !is_over) MPI_Request_get_status(requests[1], &is_over, MPI_STATUS_IGNORE);
+    while (way == 2 && !is_over) MPI_Testany(2, requests, &index, &is_over, MPI_STATUS_IGNORE);
+    if (way == 3) MPI_Waitany(2, requests, &index, MPI_STATUS_IGNORE);
+    CHECK(way < 2 || index == 1);
+    MPI_Neighbor_allgather(&rank, 1, MPI_INT, heard, 1, MPI_INT, twin), MPI_Barrier(twin);
+    CHECK(heard[0] == previous && heard[1] == next);
+    MPI_Send(NULL, 0, MPI_INT, next, 7, WORLD), MPI_Waitall(2, requests, MPI_STATUSES_IGNORE);
+    MPI_Comm_free(&twin);
+  }
+}
+
+static int query(void *state, MPI_Status *status) { return (void)state, MPI_Status_set_cancelled(status, 0); }
+static int release(void *state) { return ++*(int *)state, MPI_SUCCESS; }
+static int ignore(void *state, int is_complete) { return (void)state, (void)is_complete, MPI_SUCCESS; }
+static void *complete_later(void *request) { return usleep(20000), MPI_Grequest_complete(request), NULL; }
+
+static void another_thread_ends_a_wait(void) {
+  MPI_Request requests[2];
+  pthread_t thread;
+  int index, releases = 0;
+  MPI_Irecv(NULL, 0, MPI_INT, previous, 8, WORLD, requests);
+  MPI_Grequest_start(query, release, ignore, &releases, requests + 1);
+  pthread_create(&thread, NULL, complete_later, requests[1]);
+  MPI_Waitany(2, requests, &index, MPI_STATUS_IGNORE), pthread_join(thread, NULL);
+  CHECK(index == 1 && releases == 1);
+  MPI_Cancel(requests), MPI_Wait(requests, MPI_STATUS_IGNORE);
+}
+
+// Their handles may be the same, and each still ends by itself.
+static void sends_that_are_over_at_once(void) {
+  MPI_Request requests[5];
+  int flag, count, indices[5];
+  for (int round = 0; round < 3; round++) {
+    for (int i = 0; i < 5; i++) MPI_Isend(&rank, 1, MPI_INT, next, 9, WORLD, requests + i);
+    for (int i = 0; i < 5; i++) MPI_Recv(&flag, 1, MPI_INT, previous, 9, WORLD, MPI_STATUS_IGNORE);
+    for (flag = 0; !flag;) MPI_Request_get_status(requests[0], &flag, MPI_STATUS_IGNORE);
+    CHECK(requests[0] != MPI_REQUEST_NULL && MPI_Request_fromint(MPI_Request_toint(requests[0])) == requests[0]);
+    MPI_Request_free(requests), MPI_Wait(requests + 1, MPI_STATUS_IGNORE);
+    MPI_Waitany(5, requests, indices, MPI_STATUS_IGNORE);
+    CHECK(indices[0] >= 2 && requests[indices[0]] == MPI_REQUEST_NULL);
+    for (int left = 2; left; left -= count) {
+      MPI_Waitsome(5, requests, &count, indices, MPI_STATUSES_IGNORE);
+      CHECK(count >= 1 && count <= left);
+    }
+    for (int i = 0; i < 5; i++) CHECK(requests[i] == MPI_REQUEST_NULL);
+  }
+}
+
 // By now the thread's own variables have been destroyed.
 static void at_exit(void) { freeing_is_local(), MPI_Finalize(); }
 
@@ -138,5 +224,7 @@ int main(void) {
   truncation(6), truncation(1 << 20), buffered_send(1 << 20);
   MPI_Comm_set_errhandler(WORLD, MPI_ERRORS_ARE_FATAL);
   short_message_in_a_derived_type(), synchronous_send(), freed_requests_go_on(), cancellation(), threads();
+  freeing_early(1), freeing_early(3000), a_buffered_send_outlives_its_communicator(1 << 18);
+  duplication_ends_like_any_request(), another_thread_ends_a_wait(), sends_that_are_over_at_once();
   return atexit(at_exit);
 }

@@ -3,8 +3,9 @@
 //! Both rest on `pthread_atfork`, so a child made by a raw `clone` is not covered.
 
 use std::cell::UnsafeCell;
-use std::ops::Deref;
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
+use std::mem::ManuallyDrop;
+use std::ops::{Deref, DerefMut};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
 use std::sync::Once;
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::Relaxed;
@@ -49,6 +50,7 @@ extern "C" fn enter_child() {
     unlock();
 }
 
+#[inline]
 fn install_handlers() {
     static INSTALLED: Once = Once::new();
     INSTALLED.call_once(|| {
@@ -57,46 +59,100 @@ fn install_handlers() {
     });
 }
 
-fn edit_registry(edit: impl FnOnce(&mut Vec<RawFd>)) {
+/// Runs `work` while no thread can fork, so that no child inherits a lock that it takes.
+pub(crate) fn postponed(work: impl FnOnce()) {
     install_handlers();
     lock();
-    // SAFETY: the lock is held.
-    edit(unsafe { &mut *REGISTRY.descriptors.get() });
+    work();
     unlock();
 }
 
-/// The process in which something was made.
-#[derive(Clone, Copy, Debug)]
-pub struct Birthplace(u32);
+fn edit_registry(edit: impl FnOnce(&mut Vec<RawFd>)) {
+    // SAFETY: the lock is held.
+    postponed(|| edit(unsafe { &mut *REGISTRY.descriptors.get() }));
+}
 
-impl Birthplace {
-    /// This process.
-    pub fn here() -> Self {
+/// A value that belongs to the process that made it.
+///
+/// A forked child never drops it: its threads are missing there, its locks may be held for good, and
+/// what it shares with other processes is still the parent's.
+#[derive(Clone, Debug)]
+pub struct ForkGuard<T = ()> {
+    value: ManuallyDrop<T>,
+    forks: u32,
+}
+
+impl<T> ForkGuard<T> {
+    /// Ties `value` to this process.
+    #[inline]
+    pub fn new(value: T) -> Self {
         install_handlers();
-        Self(FORKS.load(Relaxed))
+        Self { value: ManuallyDrop::new(value), forks: FORKS.load(Relaxed) }
     }
 
     /// Whether this process is a forked child of that one. It makes no system call.
     #[inline]
-    pub fn is_inherited(self) -> bool {
-        FORKS.load(Relaxed) != self.0
+    pub fn is_inherited(&self) -> bool {
+        FORKS.load(Relaxed) != self.forks
+    }
+}
+
+impl<T: Default> Default for ForkGuard<T> {
+    fn default() -> Self {
+        Self::new(T::default())
+    }
+}
+
+impl<T> Deref for ForkGuard<T> {
+    type Target = T;
+
+    #[inline]
+    fn deref(&self) -> &T {
+        &self.value
+    }
+}
+
+impl<T> DerefMut for ForkGuard<T> {
+    #[inline]
+    fn deref_mut(&mut self) -> &mut T {
+        &mut self.value
+    }
+}
+
+impl<T> Drop for ForkGuard<T> {
+    #[inline]
+    fn drop(&mut self) {
+        if !self.is_inherited() {
+            // SAFETY: nothing uses the value afterwards.
+            unsafe { ManuallyDrop::drop(&mut self.value) };
+        }
     }
 }
 
 /// A socket that forked children don't keep open, so that it closes when this process dies.
 #[derive(Debug)]
-pub struct Unshared<T: AsFd>(T);
+pub struct Unshared<T: AsFd>(T, RawFd);
 
 impl<T: AsFd> Unshared<T> {
     /// In a child forked from here on, each use of `socket` fails.
     pub fn new(socket: T) -> Self
     where
-        // A child closes it, which only an owner may.
-        T: Into<OwnedFd>,
+        T: sealed::Owner,
     {
-        edit_registry(|all| all.push(socket.as_fd().as_raw_fd()));
-        Self(socket)
+        let descriptor = socket.as_fd().as_raw_fd();
+        edit_registry(|all| all.push(descriptor));
+        Self(socket, descriptor)
     }
+}
+
+pub(crate) mod sealed {
+    /// A child replaces the descriptor, which only its owner may. So that must not be taken on trust.
+    pub trait Owner {}
+
+    impl Owner for std::net::TcpListener {}
+    impl Owner for std::net::TcpStream {}
+    impl Owner for std::os::unix::net::UnixListener {}
+    impl Owner for std::os::unix::net::UnixStream {}
 }
 
 impl<T: AsFd> Deref for Unshared<T> {
@@ -115,7 +171,6 @@ impl<T: AsFd> AsFd for Unshared<T> {
 
 impl<T: AsFd> Drop for Unshared<T> {
     fn drop(&mut self) {
-        let own = self.0.as_fd().as_raw_fd();
-        edit_registry(|all| all.retain(|&descriptor| descriptor != own));
+        edit_registry(|all| all.retain(|&descriptor| descriptor != self.1));
     }
 }

@@ -1,5 +1,8 @@
 //! Facts about this machine and this process's share of it.
 
+pub mod clock;
+mod quota;
+
 use std::collections::BTreeSet;
 use std::net::IpAddr;
 use std::os::unix::fs::MetadataExt;
@@ -9,9 +12,12 @@ use std::{fs, io};
 use nix::net::if_::InterfaceFlags;
 use nix::sched::{CpuSet, sched_getaffinity};
 use nix::sys::resource::{RLIM_INFINITY, Resource, getrlimit, setrlimit};
+use nix::sys::socket::SockaddrStorage;
 use nix::unistd::Pid;
 
-/// Names the running kernel. Processes that see the same name compete for the same cores.
+pub use self::quota::{CpuQuota, cpu_quotas, memory_allowance};
+
+/// Names the running kernel. Machines that were cloned from one snapshot have the same name.
 pub fn kernel_id() -> io::Result<String> {
     Ok(fs::read_to_string("/proc/sys/kernel/random/boot_id")?.trim().to_owned())
 }
@@ -73,6 +79,27 @@ pub fn open_descriptors() -> io::Result<u64> {
     }
 }
 
+/// If `cause` says that this process or its host has run out of something: what, and which limit
+/// to raise. Such an error is no fault of a peer's or of the network's.
+pub fn shortage(cause: &io::Error) -> Option<String> {
+    let limit = |resource| getrlimit(resource).map_or(RLIM_INFINITY, |(soft, _)| soft);
+    let is_memory =
+        cause.kind() == io::ErrorKind::OutOfMemory || cause.raw_os_error() == Some(libc::ENOBUFS);
+    Some(match (cause.raw_os_error(), limit(Resource::RLIMIT_AS)) {
+        (Some(libc::EMFILE | libc::ETOOMANYREFS), _) => format!(
+            "it is out of descriptors, with a limit of {}; raise `ulimit -n`",
+            limit(Resource::RLIMIT_NOFILE)
+        ),
+        (Some(libc::ENFILE), _) => "its host is out of descriptors; raise fs.file-max".into(),
+        _ if !is_memory => return None,
+        (_, RLIM_INFINITY) => "it is out of memory, or at a limit on threads or mappings".into(),
+        (_, bytes) => format!(
+            "it is out of memory or address space, with a limit of {} KiB; raise `ulimit -v`",
+            bytes / 1024
+        ),
+    })
+}
+
 /// The abstract names of the local sockets in this network namespace.
 pub fn abstract_sockets() -> io::Result<BTreeSet<String>> {
     let table = fs::read("/proc/net/unix")?;
@@ -80,14 +107,34 @@ pub fn abstract_sockets() -> io::Result<BTreeSet<String>> {
     Ok(String::from_utf8_lossy(&table).lines().filter_map(name).collect())
 }
 
-/// The addresses of the network interfaces that are up, each with its interface's name.
-pub fn addresses() -> io::Result<Vec<(String, IpAddr)>> {
-    let named = nix::ifaddrs::getifaddrs()?.filter_map(|interface| {
-        let address =
-            interface.address.filter(|_| interface.flags.contains(InterfaceFlags::IFF_UP))?;
+/// An address of this host.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct InterfaceAddress {
+    /// The name of its interface.
+    pub interface: String,
+    /// The address.
+    pub ip: IpAddr,
+    /// The bits of it that name its subnet.
+    pub prefix: u8,
+}
+
+/// The addresses of the network interfaces that are up.
+pub fn addresses() -> io::Result<Vec<InterfaceAddress>> {
+    let ip = |address: SockaddrStorage| -> Option<IpAddr> {
         let v4 = address.as_sockaddr_in().map(|v4| v4.ip().into());
-        let ip = v4.or_else(|| address.as_sockaddr_in6().map(|v6| v6.ip().into()))?;
-        Some((interface.interface_name, ip))
+        v4.or_else(|| address.as_sockaddr_in6().map(|v6| v6.ip().into()))
+    };
+    let up = nix::ifaddrs::getifaddrs()?.filter(|it| it.flags.contains(InterfaceFlags::IFF_UP));
+    let known = up.filter_map(|it| {
+        let prefix = match ip(it.netmask?)? {
+            IpAddr::V4(mask) => mask.to_bits().count_ones(),
+            IpAddr::V6(mask) => mask.to_bits().count_ones(),
+        };
+        Some(InterfaceAddress {
+            ip: ip(it.address?)?,
+            prefix: prefix as u8,
+            interface: it.interface_name,
+        })
     });
-    Ok(named.collect())
+    Ok(known.collect())
 }

@@ -1,5 +1,5 @@
 //! Safe wrappers of the Linux interfaces that rankwise stands on: nameless shared memory, reads of
-//! another process, sockets that carry descriptors, and sleeping on any of them. The feature `rdma`
+//! another process, sockets that carry descriptors, their encryption, and sleeping on any of them. The feature `rdma`
 //! adds wrappers of verbs for `rankwise-transport`, which are no part of the API.
 //!
 //! ```
@@ -16,20 +16,32 @@
 //! # Ok::<(), std::io::Error>(())
 //! ```
 
-mod bell;
+mod cipher;
+mod descriptor;
+mod epoll;
+pub mod exit;
 mod fork;
+pub mod futex;
 pub mod host;
 mod memory;
+#[doc(hidden)]
+pub mod pmix;
+mod poller;
 mod process;
 pub mod socket;
 mod span;
+pub mod thread;
+mod user;
 #[cfg(feature = "rdma")]
-#[doc(hidden)]
 pub mod verbs;
 
-pub use bell::{Bell, Interest, Sleeper};
-pub use fork::{Birthplace, Unshared};
+pub use cipher::{Cipher, KeyExchange};
+pub use descriptor::above_stdio;
+pub use epoll::Epoll;
+pub use fork::{ForkGuard, Unshared};
 pub use memory::{Access, Mapping, SharedFile};
+pub use poller::{Interest, PollWaker, Poller};
 pub use process::Process;
 pub use socket::Socket;
 pub use span::Span;
+pub use user::user_id;

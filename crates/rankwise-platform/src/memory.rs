@@ -11,6 +11,8 @@ use nix::fcntl::{FallocateFlags, FcntlArg, SealFlag, fallocate, fcntl};
 use nix::sys::memfd::{MFdFlags, memfd_create};
 use nix::sys::resource::{Resource, getrlimit};
 
+use crate::above_stdio;
+
 /// What a mapping may be used for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
@@ -37,7 +39,7 @@ impl SharedFile {
             return Err(io::Error::new(io::ErrorKind::FileTooLarge, need));
         }
         let flags = MFdFlags::MFD_CLOEXEC | MFdFlags::MFD_ALLOW_SEALING;
-        let file = File::from(memfd_create(label, flags)?);
+        let file = File::from(above_stdio(|| memfd_create(label, flags))?);
         file.set_len(size as u64)?;
         fcntl(&file, FcntlArg::F_ADD_SEALS(SealFlag::F_SEAL_SHRINK | SealFlag::F_SEAL_GROW))?;
         Ok(Self { file, size })
@@ -85,6 +87,7 @@ impl SharedFile {
     }
 
     /// Backs `range` with memory now, so that a shortage is an error here and not a signal later.
+    /// A [cgroup's limit](crate::host::memory_allowance) is the exception.
     pub fn commit(&self, range: Range<usize>) -> io::Result<()> {
         self.fallocate(FallocateFlags::empty(), range)
     }
@@ -141,7 +144,9 @@ impl Mapping {
         if size > self.file_size {
             return Err(io::Error::other("the range lies outside the shared memory"));
         }
-        let size = size.next_power_of_two().min(self.file_size);
+        // Some room to grow, but not so much that it matters under `ulimit -v`.
+        let size =
+            size.next_power_of_two().min(size.next_multiple_of(16 << 20)).min(self.file_size);
         // SAFETY: the file is sealed at `file_size` bytes, and we hand out no references.
         unsafe { self.map.remap(size, RemapOptions::new().may_move(true)) }
     }

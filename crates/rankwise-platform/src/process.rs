@@ -1,9 +1,14 @@
 use std::io;
 use std::os::unix::net::UnixStream;
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::Relaxed;
 
 use nix::sys::socket::{getsockopt, sockopt::PeerCredentials};
 
 use crate::Span;
+
+/// The user that this process was when it last joined a job. No process has the number at first.
+static JOINED_AS: AtomicU32 = AtomicU32::new(libc::uid_t::MAX);
 
 /// A process on this host, as this process sees it.
 #[derive(Clone, Copy, Debug)]
@@ -34,9 +39,15 @@ impl Process {
         self.pid as u32
     }
 
-    /// Whether it runs as the same user as we do.
+    /// Has this process's present user still count as its own after a `setuid`, until the next call.
+    /// A listening socket shows the user that opened it.
+    pub fn remember_user() {
+        JOINED_AS.store(nix::unistd::geteuid().as_raw(), Relaxed);
+    }
+
+    /// Whether it runs as the same user as we do, or as the one that is [remembered](Self::remember_user).
     pub fn is_same_user(&self) -> bool {
-        self.uid == nix::unistd::geteuid().as_raw()
+        self.uid == JOINED_AS.load(Relaxed) || self.uid == nix::unistd::geteuid().as_raw()
     }
 
     /// Copies `theirs`, in its address space, into `ours` with `process_vm_readv`.

@@ -7,7 +7,7 @@ mod rdma {
     use std::time::{Duration, Instant};
 
     use rankwise_platform::verbs::*;
-    use rankwise_platform::{Interest, Sleeper, Span};
+    use rankwise_platform::{Interest, Poller, Span};
 
     const PATIENCE: Duration = Duration::from_secs(30);
     const BOTH: RemoteAccess = RemoteAccess { read: true, write: true };
@@ -30,7 +30,7 @@ mod rdma {
             let device = Device::open(&info.name).unwrap();
             let depths = Depths { sends: 4, receives: 2, inline: 32 };
             let [mut near, mut far] =
-                [(); 2].map(|()| QueuePair::new(&device, port.number, depths).unwrap());
+                [(); 2].map(|()| QueuePair::new(&device, port.number, 0, depths).unwrap());
             let numbers = [far.number(), near.number()];
             for (pair, queue_pair) in [&mut near, &mut far].into_iter().zip(numbers) {
                 let path = Path {
@@ -54,7 +54,8 @@ mod rdma {
         fn memory(&self, bytes: &[u8], rights: RemoteAccess) -> Memory {
             let span = Span::of_mut(bytes.to_vec().leak());
             // SAFETY: the bytes are leaked, and are read only between requests.
-            Memory { span, region: unsafe { self.device.register(span, rights) }.unwrap() }
+            let region = unsafe { self.device.register(span, rights, WriteOrder::Strict) };
+            Memory { span, region: region.unwrap() }
         }
 
         fn post(&mut self, requests: &[WorkRequest]) -> std::io::Result<()> {
@@ -97,7 +98,7 @@ mod rdma {
             if let Some(completion) = pair.poll().unwrap() {
                 return completion;
             }
-            Sleeper::default().watch(&*pair, Interest::Read).sleep(PATIENCE).unwrap();
+            Poller::default().watch(&*pair, Interest::Read).sleep(PATIENCE).unwrap();
             assert!(start.elapsed() < PATIENCE, "nothing woke it");
         }
     }

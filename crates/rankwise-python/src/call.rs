@@ -1,7 +1,7 @@
 //! A collective's arguments, from the names that NumPy and PyTorch give types.
 
 use pyo3::prelude::*;
-use rankwise::{Arguments, Collective, DataType, Op};
+use rankwise::{Arguments, Collective, DataType, Op, WireType};
 
 use crate::error;
 
@@ -41,6 +41,15 @@ impl Call {
             (None, Some(_)) => return Err(error::argument("`receive_counts` needs `send_counts`")),
         }))
     }
+
+    /// The same with a type of its own between hosts.
+    fn on_wire(&self, name: &str) -> PyResult<Self> {
+        Ok(Self(self.0.clone().with_wire_type(wire_type(name)?)))
+    }
+}
+
+pub(crate) fn wire_type(name: &str) -> PyResult<WireType> {
+    name.parse().map_err(|advice| error::argument(format!("`wire_type` is {name:?}; {advice}")))
 }
 
 fn operator(name: &str, factor: f64) -> PyResult<Op> {

@@ -1,41 +1,40 @@
 //! Calls on a GPU's memory.
 
-use std::sync::Arc;
+use std::collections::BTreeMap;
+use std::ptr;
 
+use parking_lot::Mutex;
 use pyo3::prelude::*;
 use rankwise::gpu::Gpu;
-use rankwise::gpu::cudarc::driver::{
-    CudaStream, DevicePtr, DevicePtrMut, DeviceSlice, SyncOnDrop, sys,
-};
+use rankwise::raw::{self, Span};
 
 use crate::call::Call;
 use crate::communicator::Core;
 use crate::memory::{Bytes, Memory};
 use crate::{error, waiting};
 
-/// A stream of a GPU's primary context, which is PyTorch's too. It is never destroyed, since
-/// PyTorch's allocator may record an event on it whenever a tensor is freed.
+/// Each is opened once and kept, since closing one would change the current GPU of some thread.
+static GPUS: Mutex<BTreeMap<usize, Gpu>> = Mutex::new(BTreeMap::new());
+
+/// A stream of PyTorch's, and so of a GPU's primary context.
 #[pyclass(frozen, module = "rankwise._native")]
-pub(crate) struct Stream(Arc<CudaStream>);
+pub(crate) struct Stream {
+    gpu: Gpu,
+    handle: usize,
+}
 
 /// A call that has been given to a stream.
 #[pyclass(frozen, module = "rankwise._native")]
-pub(crate) struct Enqueued(rankwise::Pending);
+pub(crate) struct Enqueued(raw::Request);
 
 #[pymethods]
 impl Stream {
+    /// The caller vouches that `handle` is a `cudaStream_t` of that GPU which is never destroyed.
     #[new]
-    fn new(device: usize) -> PyResult<Self> {
-        let stream = Gpu::open(device).and_then(|gpu| Ok(gpu.context().new_stream()?));
-        let stream = stream.map_err(|why| error::exception("Error", why, Vec::new()))?;
-        std::mem::forget(stream.clone());
-        Ok(Self(stream))
-    }
-
-    /// Its `cudaStream_t`.
-    #[getter]
-    fn handle(&self) -> usize {
-        self.0.cu_stream().addr()
+    fn new(py: Python, device: usize, handle: usize) -> PyResult<Self> {
+        let gpu = py.detach(|| open(device));
+        let gpu = gpu.map_err(|why| error::exception("Error", why, Vec::new()))?;
+        Ok(Self { gpu, handle })
     }
 
     /// The caller orders other uses of the memory before and after the stream's.
@@ -48,55 +47,36 @@ impl Stream {
         output: Py<Memory>,
     ) -> PyResult<Enqueued> {
         let (input, output) = Bytes::pair(input, output)?;
-        let on_device = |bytes: &Bytes| OnDevice {
-            address: bytes.memory().address,
+        let span = |bytes: &Bytes| Span {
+            ptr: ptr::with_exposed_provenance_mut(bytes.memory().address),
             len: bytes.memory().len,
-            stream: &self.0,
         };
-        let (from, mut to) = (input.as_ref().map(on_device), on_device(&output));
         waiting::block(py, core.comm()?, |comm| {
-            comm.on(&self.0).run(&call.0, from.as_ref(), &mut to)
+            let input = input.as_ref().map(span);
+            let stream = ptr::with_exposed_provenance_mut(self.handle);
+            // SAFETY: the caller vouches for the stream and for the memory's life, and `pair` saw
+            // that the buffers don't overlap.
+            unsafe { raw::device::enqueue(comm, &call.0, input, span(&output), &self.gpu, stream) }
         })
         .map(Enqueued)
     }
+}
+
+fn open(device: usize) -> rankwise::gpu::Result<Gpu> {
+    let mut gpus = GPUS.lock();
+    if let Some(gpu) = gpus.get(&device) {
+        return Ok(gpu.clone());
+    }
+    let gpu = Gpu::open(device)?;
+    gpus.insert(device, gpu.clone());
+    Ok(gpu)
 }
 
 #[pymethods]
 impl Enqueued {
     /// Returns whether it has succeeded by now, and raises its error if it has failed.
     fn test(&self, py: Python) -> PyResult<bool> {
-        py.detach(|| self.0.test()).map_err(error::convert)
-    }
-}
-
-/// The library checks with the driver that it lies in an allocation of this GPU.
-struct OnDevice<'a> {
-    address: usize,
-    len: usize,
-    stream: &'a Arc<CudaStream>,
-}
-
-impl DeviceSlice<u8> for OnDevice<'_> {
-    fn len(&self) -> usize {
-        self.len
-    }
-
-    fn stream(&self) -> &Arc<CudaStream> {
-        self.stream
-    }
-}
-
-impl DevicePtr<u8> for OnDevice<'_> {
-    fn device_ptr<'a>(&'a self, _: &'a CudaStream) -> (sys::CUdeviceptr, SyncOnDrop<'a>) {
-        (self.address as u64, SyncOnDrop::Record(None))
-    }
-}
-
-impl DevicePtrMut<u8> for OnDevice<'_> {
-    fn device_ptr_mut<'a>(
-        &'a mut self,
-        stream: &'a CudaStream,
-    ) -> (sys::CUdeviceptr, SyncOnDrop<'a>) {
-        self.device_ptr(stream)
+        let test = || if self.0.test() { self.0.outcome().map(|_| true) } else { Ok(false) };
+        py.detach(test).map_err(error::convert)
     }
 }

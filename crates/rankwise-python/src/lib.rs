@@ -24,5 +24,5 @@ mod _native {
     #[pymodule_export]
     use crate::memory::{Memory, Shared};
     #[pymodule_export]
-    use crate::pending::Pending;
+    use crate::pending::{Pending, Wakeup};
 }

@@ -2,14 +2,14 @@
 
 use std::borrow::Cow;
 use std::ffi::{CStr, c_int, c_void};
-use std::ops::{Deref, DerefMut};
-use std::{ptr, slice};
+use std::ptr;
 
 use pyo3::buffer::ElementType;
 use pyo3::ffi;
 use pyo3::prelude::*;
 use pyo3::types::PyMemoryView;
 use rankwise::SharedBuffer;
+use rankwise::raw::Span;
 
 use crate::error;
 
@@ -31,20 +31,18 @@ impl Memory {
     #[new]
     fn new(buffer: &Bound<PyAny>) -> PyResult<Self> {
         // The view holds the export, and unlike that may be let go of without the GIL.
-        let (view, mut raw) = (PyMemoryView::from(buffer)?, ffi::Py_buffer::new());
+        let view = PyMemoryView::from(buffer)?;
+        let mut raw = ffi::Py_buffer::new();
         // SAFETY: `raw` is ours to fill.
         if unsafe { ffi::PyObject_GetBuffer(view.as_ptr(), &mut raw, ffi::PyBUF_FULL_RO) } != 0 {
             return Err(PyErr::fetch(view.py()));
         }
-        // SAFETY: it is filled, with a format since we asked for one, and is released once.
-        let (is_contiguous, format) = unsafe {
-            let facts = (
-                ffi::PyBuffer_IsContiguous(&raw, b'C' as _) != 0,
-                CStr::from_ptr(raw.format).to_owned(),
-            );
-            ffi::PyBuffer_Release(&mut raw);
-            facts
-        };
+        // SAFETY: it is filled.
+        let is_contiguous = unsafe { ffi::PyBuffer_IsContiguous(&raw, b'C' as _) } != 0;
+        // SAFETY: it has a format, since we asked for one.
+        let format = unsafe { CStr::from_ptr(raw.format) }.to_owned();
+        // SAFETY: it is filled, and is released once.
+        unsafe { ffi::PyBuffer_Release(&mut raw) };
         // The names of a record's fields stand between colons.
         let mut codes = format.to_bytes().split(|&it| it == b':').step_by(2);
         if !is_contiguous {
@@ -93,10 +91,10 @@ impl Bytes {
     }
 
     pub(crate) fn writable(memory: Py<Memory>) -> PyResult<Self> {
-        match memory.get().is_read_only {
-            true => Err(error::argument("a buffer to be written is read-only")),
-            false => Ok(Self(memory)),
+        if memory.get().is_read_only {
+            return Err(error::argument("a buffer to be written is read-only"));
         }
+        Ok(Self(memory))
     }
 
     /// A call's input, unless it works in place, and its output.
@@ -120,26 +118,13 @@ impl Bytes {
         self.0.get()
     }
 
-    fn pointer(&self) -> *mut u8 {
+    /// It is valid as long as this lives. As with any call that releases the GIL, the program must
+    /// leave the bytes alone while they are in use.
+    pub(crate) fn span(&self) -> Span {
         let &Memory { address, len, .. } = self.memory();
-        if len == 0 { ptr::dangling_mut() } else { ptr::with_exposed_provenance_mut(address) }
-    }
-}
-
-impl Deref for Bytes {
-    type Target = [u8];
-
-    fn deref(&self) -> &[u8] {
-        // SAFETY: the owner keeps the bytes. As with any call that releases the GIL, the program
-        // must leave them alone meanwhile.
-        unsafe { slice::from_raw_parts(self.pointer(), self.memory().len) }
-    }
-}
-
-impl DerefMut for Bytes {
-    fn deref_mut(&mut self) -> &mut [u8] {
-        // SAFETY: likewise. Only outputs are used so, and `pair` saw that no input overlaps them.
-        unsafe { slice::from_raw_parts_mut(self.pointer(), self.memory().len) }
+        let ptr =
+            if len == 0 { ptr::dangling_mut() } else { ptr::with_exposed_provenance_mut(address) };
+        Span { ptr, len }
     }
 }
 
@@ -163,10 +148,8 @@ impl Shared {
         view: *mut ffi::Py_buffer,
         flags: c_int,
     ) -> PyResult<()> {
-        let (start, len) = (
-            ptr::with_exposed_provenance_mut::<c_void>(this.get().address),
-            this.get().buffer.len(),
-        );
+        let start = ptr::with_exposed_provenance_mut::<c_void>(this.get().address);
+        let len = this.get().buffer.len();
         // SAFETY: Python gives a view to fill, which keeps this object and so its memory.
         let status =
             unsafe { ffi::PyBuffer_FillInfo(view, this.as_ptr(), start, len as isize, 0, flags) };

@@ -1,97 +1,133 @@
 //! An operation that is under way.
 
-use std::pin::Pin;
+use std::ops::ControlFlow::Continue;
 use std::sync::Arc;
-use std::task::{Wake, Waker};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::{Acquire, Release};
+use std::thread::{self, Thread};
 use std::time::Duration;
 
 use parking_lot::Mutex;
 use pyo3::prelude::*;
-use rankwise::{Communicator, Operation, Status};
+use rankwise::raw;
 
+use crate::memory::Bytes;
 use crate::{error, waiting};
 
 /// A message's source, tag and bytes.
 type Receipt = (usize, u32, usize);
 
-type Outcome = rankwise::Result<Option<Status>>;
-
-fn receipt(status: Status) -> Receipt {
-    (status.source(), status.tag(), status.count::<u8>())
-}
-
-/// Any number of threads may wait for it. Dropping it doesn't end the operation.
+/// Any number of threads may wait for it. Dropping it ends only a receive.
 #[pyclass(frozen, module = "rankwise._native")]
 pub(crate) struct Pending {
-    state: Mutex<State>,
-    waiters: Arc<Waiters>,
-    process: u32,
+    request: raw::Request,
+    /// Until the program has seen the end. Locked only with the GIL, and so never at a fork.
+    buffers: Mutex<Option<Buffers>>,
 }
 
-enum State {
-    UnderWay(Pin<Box<dyn Future<Output = Outcome> + Send>>),
-    Over(Outcome),
-}
-
-/// A request wakes only the last who polled it, so that is always this.
-#[derive(Default)]
-struct Waiters(Mutex<Vec<Waker>>);
-
-impl Wake for Waiters {
-    fn wake(self: Arc<Self>) {
-        self.0.lock().drain(..).for_each(Waker::wake);
-    }
+pub(crate) enum Buffers {
+    /// The operation goes on if the program loses interest.
+    Kept(Vec<Bytes>),
+    /// A receive that then leaves its message to the next.
+    Withdrawn(Bytes),
 }
 
 impl Pending {
-    /// Call it without the GIL.
-    pub(crate) fn start<B: Send + 'static>(comm: &Communicator, operation: Operation<B>) -> Self {
-        let request = comm.start(operation);
-        let outcome = Box::pin(async { Ok(request.await?.status()) });
-        Self {
-            state: Mutex::new(State::UnderWay(outcome)),
-            waiters: Arc::default(),
-            process: std::process::id(),
-        }
+    /// # Safety
+    /// `buffers` are those of the request, and are [`Buffers::Withdrawn`] only for a receive.
+    pub(crate) unsafe fn new(request: raw::Request, buffers: Buffers) -> Self {
+        Self { request, buffers: Mutex::new(Some(buffers)) }
     }
 
-    /// `None` if it is not over within `limit`.
-    pub(crate) fn outcome(&self, py: Python, limit: Duration) -> PyResult<Option<Outcome>> {
-        if self.process != std::process::id() {
-            return Err(error::exception(
-                "Error",
-                "a forked child used its parent's request",
-                Vec::new(),
-            ));
+    pub(crate) fn request(&self) -> &raw::Request {
+        &self.request
+    }
+
+    fn advance(&self, py: Python, limit: Duration) -> PyResult<bool> {
+        let is_over = waiting::advance(py, &self.request, limit)?;
+        if is_over {
+            // Their owners' finalizers run after the lock is released.
+            let _buffers = self.buffers.lock().take();
         }
-        waiting::until(py, limit, |waker| {
-            let mut waiters = self.waiters.0.lock();
-            if !waiters.iter().any(|known| known.will_wake(waker)) && !limit.is_zero() {
-                waiters.push(waker.clone());
-            }
-            drop(waiters);
-            let mut state = self.state.lock();
-            let outcome = match &mut *state {
-                State::UnderWay(request) => waiting::poll(request, &self.waiters.clone().into())?,
-                State::Over(outcome) => return Some(outcome.clone()),
-            };
-            *state = State::Over(outcome.clone());
-            Some(outcome)
-        })
+        Ok(is_over)
+    }
+}
+
+impl Drop for Pending {
+    fn drop(&mut self) {
+        match self.buffers.get_mut().take() {
+            Some(Buffers::Kept(all)) => self.request.keep(all),
+            // SAFETY: it is the receive's buffer, and keeps the bytes.
+            Some(Buffers::Withdrawn(bytes)) => unsafe { self.request.abandon(bytes.span(), bytes) },
+            None => {}
+        }
     }
 }
 
 #[pymethods]
 impl Pending {
+    /// Whether it has ended, without advancing it.
+    fn is_over(&self) -> bool {
+        self.request.is_over()
+    }
+
     /// Returns whether it has ended, well or not, within so many seconds.
     fn ends_within(&self, py: Python, seconds: f64) -> PyResult<bool> {
-        let limit = Duration::try_from_secs_f64(seconds.max(0.0)).unwrap_or(Duration::MAX);
-        Ok(self.outcome(py, limit)?.is_some())
+        self.advance(py, Duration::try_from_secs_f64(seconds.max(0.0)).unwrap_or(Duration::MAX))
     }
 
     /// Waits for its end, and raises its error.
-    fn result(&self, py: Python) -> PyResult<Option<Receipt>> {
-        let outcome = self.outcome(py, Duration::MAX)?.expect("it has no limit");
-        Ok(outcome.map_err(error::convert)?.map(receipt))
+    pub(crate) fn result(&self, py: Python) -> PyResult<Option<Receipt>> {
+        self.advance(py, Duration::MAX)?;
+        let status = py.detach(|| self.request.outcome()).map_err(error::convert)?;
+        Ok(status.map(|it| (it.source(), it.tag(), it.count::<u8>())))
+    }
+}
+
+/// Wakes the one thread that runs callbacks. The library's own threads never take the GIL.
+#[pyclass(frozen, module = "rankwise._native")]
+pub(crate) struct Wakeup(Arc<Flag>);
+
+#[derive(Default)]
+struct Flag {
+    is_set: AtomicBool,
+    waiter: Mutex<Option<Thread>>,
+}
+
+impl Flag {
+    fn set(&self) {
+        self.is_set.store(true, Release);
+        if let Some(waiter) = &*self.waiter.lock() {
+            waiter.unpark();
+        }
+    }
+}
+
+#[pymethods]
+impl Wakeup {
+    #[new]
+    fn new() -> Self {
+        Self(Arc::default())
+    }
+
+    fn notify(&self) {
+        self.0.set();
+    }
+
+    fn notify_when_over(&self, pending: &Pending) {
+        let flag = self.0.clone();
+        pending.request.on_completion(move || flag.set());
+    }
+
+    /// Waits for a notification, and meanwhile holds `messages` to their time limit.
+    fn wait(&self, py: Python, messages: Vec<Py<Pending>>) {
+        let requests: Vec<_> = messages.iter().map(|it| &it.get().request).collect();
+        let flag = &self.0;
+        *flag.waiter.lock() = Some(thread::current());
+        py.detach(|| {
+            let is_set = || flag.is_set.load(Acquire);
+            _ = raw::wait_until::<()>(&requests, is_set, || Continue(Duration::MAX));
+        });
+        flag.is_set.swap(false, Acquire);
     }
 }

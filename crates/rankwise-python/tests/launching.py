@@ -22,6 +22,15 @@ def torchrun(size, program, *arguments):
     return finished, findings
 
 
+def run_ranks(program, size=2):
+    """Runs a program's text under the wheel's command, and lets ranks outlive one another."""
+    launcher = [COMMAND, "run", "-n", str(size), "--keep-going", "--"]
+    command = [*launcher, sys.executable, "-c", program]
+    finished = subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE)
+    print(finished.stderr)
+    return finished
+
+
 def assert_passed(job, size, name):
     finished, findings = job
     assert sorted(findings) == list(range(size)), finished.stderr

@@ -1,6 +1,7 @@
 """`rankwise.Communicator`, with ranks as threads. They get on as calls release the GIL."""
 
 import array
+import gc
 import pickle
 import threading
 import weakref
@@ -166,6 +167,22 @@ def test_messages():
     spawn(2, work)
 
 
+def test_a_receive_that_is_given_up_loses_no_message():
+    def work(comm):
+        peer, heard = 1 - comm.rank, bytearray(5)
+        with pytest.raises(TimeoutError):
+            comm.start.receive(bytearray(5), peer).wait(0.01)
+        gc.collect()
+        comm.barrier()
+        comm.send(b"first", peer)
+        comm.send(b"later", peer)
+        comm.receive(heard, peer)
+        assert heard == b"first"
+        comm.barrier()
+
+    spawn(2, work)
+
+
 def test_a_request_advances_by_itself_and_keeps_its_buffer_no_longer_than_it_must():
     started = threading.Event()
 
@@ -220,7 +237,10 @@ def test_the_time_limit_names_the_rank_that_is_awaited(wait):
 
     def work(comm):
         if comm.rank == 1:
-            return over.wait(60)
+            over.wait(60)
+            with pytest.raises(rankwise.StalledError), comm:
+                comm.receive(bytearray(), 0)
+            return None
         with pytest.raises(rankwise.StalledError, match="rank 1") as stalled:
             wait(comm)
         over.set()
@@ -237,3 +257,72 @@ def test_start_up_names_the_absent_and_a_closed_communicator_says_so():
     comm.close()
     with pytest.raises(rankwise.Error, match="closed"):
         comm.barrier()
+
+
+def test_closing_raises_only_a_fault_that_the_program_has_not_met():
+    def work(comm):
+        if comm.rank == 0:
+            comm.abort("enough")
+        elif comm.rank == 1:
+            with pytest.raises(rankwise.AbortedError):
+                comm.barrier()
+        else:
+            # Only the abort can end this.
+            request = comm.start.receive(bytearray(), comm.rank)
+            while not request.test():
+                pass
+            with pytest.raises(rankwise.AbortedError, match="enough"):
+                comm.close()
+        comm.close()
+        with pytest.raises(rankwise.Error, match="closed"):
+            comm.barrier()
+
+    spawn(3, work)
+
+
+def test_closing_hides_no_exception():
+    with pytest.raises(KeyError), rankwise.Communicator():
+        raise KeyError()
+
+
+def test_an_interrupt_in_the_store_ends_start_up_as_itself():
+    class Interrupted(Store):
+        def get(self, key):
+            raise KeyboardInterrupt()
+
+    with pytest.raises(KeyboardInterrupt):
+        rankwise.Communicator.from_store(Interrupted(), 1, 2)
+
+
+def test_a_wire_type_for_a_call_and_for_a_communicator(monkeypatch):
+    # Ranks of one host round only in this mode.
+    monkeypatch.setenv("RANKWISE_REPRODUCIBLE", "on")
+    third = np.float32(1 / 3)
+
+    def work(comm):
+        def average(**keywords):
+            values, part = np.full(2, third), np.empty(1, np.float32)
+            comm.reduce_scatter(values, part, "avg", **keywords)
+            comm.start.all_reduce(values, "avg", **keywords).wait()
+            assert list(values) == [part[0]] * 2
+            return part[0]
+
+        assert (average(), average(wire_type="f16")) == (third, np.float32(np.float16(third)))
+        comm.set_wire_type("bf16")
+        assert (average(), average(wire_type="f32")) == (171 / 512, third)
+        with pytest.raises(rankwise.ArgumentError, match="write one of f32, bf16, f16"):
+            average(wire_type="f8")
+        with pytest.raises(rankwise.ArgumentError, match="only for a sum or average of f32"):
+            comm.all_reduce(np.ones(1), wire_type="bf16")
+
+    spawn(2, work)
+
+
+def test_only_an_interface_of_the_host_can_be_drained():
+    def work(comm):
+        comm.drain_interface("lo")
+        comm.restore_interface("lo")
+        with pytest.raises(rankwise.Error, match="nowhere0"):
+            comm.drain_interface("nowhere0")
+
+    spawn(2, work)

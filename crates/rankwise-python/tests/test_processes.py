@@ -8,7 +8,7 @@ import time
 from importlib import metadata, resources
 
 import pytest
-from launching import COMMAND, PATIENCE
+from launching import PATIENCE, run_ranks
 
 # A line takes one write, so that those of ranks don't mix.
 PREAMBLE = """
@@ -20,11 +20,7 @@ comm = rankwise.Communicator()
 
 def run(program, size=2):
     """The lines that the ranks print, sorted."""
-    launcher = [COMMAND, "run", "-n", str(size), "--keep-going", "--"]
-    command = [*launcher, sys.executable, "-c", PREAMBLE + program]
-    finished = subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE)
-    print(finished.stderr)
-    return sorted(finished.stdout.splitlines())
+    return sorted(run_ranks(PREAMBLE + program, size).stdout.splitlines())
 
 
 def test_the_wheel_is_abi3_and_has_its_types():
@@ -38,6 +34,9 @@ WAITS = [
     "comm.start.barrier(); comm.barrier()",
     "comm.receive(bytearray(1), 1)",
     "comm.split(0)",
+    "comm.subgroup([0, 1])",
+    "comm.start.barrier(); comm.close()",
+    "comm.start.send(bytes(1 << 26), 1); comm.close()",
 ]
 
 
@@ -59,16 +58,103 @@ else:
     assert lines == ["(0,) True", "interrupted"]
 
 
-def test_ctrl_c_ends_start_up():
-    settings = {"RANK": "0", "SIZE": "2", "ROOT": f"@rankwise-python-{os.getpid()}"}
+def test_ctrl_c_ends_shrink():
+    lines = run("""
+pids = memoryview(bytearray(8)).cast("i")
+pids[comm.rank] = os.getpid()
+comm.all_reduce(pids)
+signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR1])
+comm.send(b"", 0) if comm.rank == 1 else comm.receive(bytearray(), 1)
+if comm.rank == 0:
+    threading.Timer(0.3, os.kill, [os.getpid(), signal.SIGINT]).start()
+    try:
+        comm.shrink()
+    except KeyboardInterrupt:
+        print("interrupted")
+    os.kill(pids[1], signal.SIGUSR1)
+else:
+    print(signal.sigtimedwait([signal.SIGUSR1], 60) is not None)
+""")
+    assert lines == ["True", "interrupted"]
+
+
+@pytest.mark.parametrize("ranks", ["0", "1", "10"])
+def test_ctrl_c_ends_start_up(ranks):
+    """The first of `ranks` is interrupted, while rank 2 never comes."""
+    settings = {"SIZE": "3", "ROOT": f"@rankwise-python-{os.getpid()}"}
     environment = os.environ | {f"RANKWISE_{name}": value for name, value in settings.items()}
     command = [sys.executable, "-uc", "import rankwise; print(); rankwise.Communicator()"]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    with subprocess.Popen(command, env=environment, **pipes) as rank:
-        rank.stdout.readline()
+    started = [
+        subprocess.Popen(command, env=environment | {"RANKWISE_RANK": it}, **pipes) for it in ranks
+    ]
+    try:
+        for rank in started:
+            rank.stdout.readline()
         time.sleep(0.5)
-        rank.send_signal(signal.SIGINT)
-        assert "KeyboardInterrupt" in rank.communicate(timeout=PATIENCE)[1]
+        started[0].send_signal(signal.SIGINT)
+        assert "KeyboardInterrupt" in started[0].communicate(timeout=PATIENCE)[1]
+    finally:
+        for rank in started:
+            rank.kill()
+            rank.communicate()
+
+
+def test_what_was_sent_arrives_though_the_sender_never_closes():
+    lines = run("""
+if comm.rank == 0:
+    for _ in range(200):
+        comm.send(bytes(4000), 1)
+else:
+    time.sleep(0.5)
+    print(sum(comm.receive(bytearray(4000), 0).nbytes for _ in range(200)))
+""")
+    assert lines == ["800000"]
+
+
+@pytest.mark.parametrize("world", ["rankwise", "gloo"])
+def test_groups_and_futures_take_one_thread_in_all(tmp_path, world):
+    lines = run(f"""
+import rankwise.torch, torch, torch.distributed as dist
+def threads(): return len(os.listdir("/proc/self/task"))
+rank = comm.rank
+store = dist.FileStore({str(tmp_path / "store")!r})
+dist.init_process_group({world!r}, store=store, rank=rank, world_size=2)
+first = dist.new_group(backend="rankwise")
+before = threads()
+groups = [dist.new_group(backend="rankwise") for _ in range(20)]
+futures = [dist.irecv(torch.zeros(1), 1 - rank, it).get_future() for it in groups]
+def again(group):
+    return lambda it: dist.all_reduce(it.value()[0], group=group, async_op=True).get_future().wait()
+# The ranks' callbacks come due in opposite orders, and each waits for the other rank's.
+for group in groups if rank else groups[::-1]:
+    work = dist.all_reduce(torch.ones(1), group=group, async_op=True)
+    futures.append(work.get_future().then(again(group)))
+sums = {{it.wait()[0].item() for it in futures[20:]}}
+added = threads() - before
+futures += [dist.isend(torch.ones(1), 1 - rank, it).get_future() for it in groups]
+torch.futures.wait_all(futures)
+print(sums, added, threads() - before)
+dist.destroy_process_group()
+""")
+    assert lines == ["{4.0} 1 1"] * 2
+
+
+def test_a_future_of_a_message_has_its_groups_limit_and_the_group_can_be_destroyed(tmp_path):
+    lines = run(f"""
+import datetime, rankwise.torch, torch, torch.distributed as dist
+store = dist.FileStore({str(tmp_path / "store")!r})
+dist.init_process_group("rankwise", store=store, rank=comm.rank, world_size=2)
+group = dist.new_group(timeout=datetime.timedelta(seconds=0.5))
+if comm.rank == 0:
+    try:
+        dist.irecv(torch.zeros(1), 1, group).get_future().wait()
+    except RuntimeError as error:
+        print("StalledError" in str(error))
+    dist.destroy_process_group(group)
+comm.barrier()
+""")
+    assert lines == ["True"]
 
 
 def test_a_handler_that_raises_nothing_lets_the_call_go_on():
@@ -137,3 +223,46 @@ if os.fork() == 0:
 print(os.wait()[1], comm.barrier())
 """)
     assert lines == ["0 None", "0 None", "True", "True"]
+
+
+@pytest.mark.parametrize("closed", [[0], [1], [2], [0, 1, 2]])
+def test_closed_standard_streams_stay_closed(closed):
+    finished = run_ranks(f"""
+import array, contextlib, os
+report = os.dup(1)
+for stream in {closed}:
+    os.close(stream)
+import rankwise
+with rankwise.Communicator() as comm:
+    data = comm.alloc(1 << 16).cast("i")
+    data[:] = array.array("i", [1] * len(data))
+    comm.start.barrier().wait()
+    for stream in {closed}:
+        with contextlib.suppress(OSError):
+            os.write(stream, b"a line of progress")
+    comm.all_reduce(data)
+    taken = [it for it in {closed} if os.path.lexists(f"/proc/self/fd/{{it}}")]
+    os.write(report, f"{{set(data)}} {{taken}}\\n".encode())
+""")
+    assert finished.stdout.splitlines() == ["{2} []"] * 2
+
+
+def test_a_suspension_does_not_count_against_a_wait():
+    lines = run("""
+pids = memoryview(bytearray(8)).cast("i")
+pids[comm.rank] = os.getpid()
+comm.all_reduce(pids)
+if comm.rank == 0:
+    request = comm.start.receive(bytearray(1), 1)
+    comm.send(b"", 1)
+    print(request.wait(2).nbytes)
+else:
+    comm.receive(bytearray(), 0)
+    time.sleep(0.1)
+    os.kill(pids[0], signal.SIGSTOP)
+    time.sleep(2.2)
+    os.kill(pids[0], signal.SIGCONT)
+    time.sleep(0.2)
+    comm.send(b"x", 0)
+""")
+    assert lines == ["1"]

@@ -4,15 +4,15 @@ use std::marker::PhantomData;
 
 use bytemuck::Pod;
 
+use crate::block::map;
 use crate::float::{Float, Real};
-use crate::fold::map;
-use crate::path::Isa;
+use crate::isa::Isa;
 use crate::{F8E4M3, F8E5M2, bf16, f16};
 
 /// The numbers that an operator takes besides its sources.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Scalars {
-    /// A scaled sum's factor, or the reciprocal of an average's divisor.
+    /// A scaled sum's factor, or the reciprocal of an average's divisor if that is a power of two.
     pub(crate) factor: f64,
     /// An average's divisor.
     pub(crate) divisor: u32,

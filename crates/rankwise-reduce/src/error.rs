@@ -1,8 +1,9 @@
 //! What can be refused.
 
-use crate::{DataType, Kernel, Op, Path};
+use crate::op::MAX_AVERAGED;
+use crate::{DataType, Op, Path};
 
-/// Why there is no such [`Kernel`].
+/// Why there is no such [`Kernel`](crate::Kernel).
 #[derive(Clone, Copy, Debug, PartialEq, thiserror::Error)]
 #[non_exhaustive]
 pub enum Unsupported {
@@ -24,11 +25,9 @@ pub enum Unsupported {
         /// The integer type.
         data_type: DataType,
     },
-    /// An average of nothing, or of more than [`Kernel::MAX_AVERAGED`] contributions.
-    #[error(
-        "`avg` of {data_type} needs 1 to {} contributions, not {contributions}",
-        Kernel::MAX_AVERAGED
-    )]
+    /// An average of nothing, or of more than [`Kernel::MAX_AVERAGED`](crate::Kernel::MAX_AVERAGED)
+    /// contributions.
+    #[error("`avg` of {data_type} needs 1 to {} contributions, not {contributions}", MAX_AVERAGED)]
     #[non_exhaustive]
     Contributions {
         /// The number of contributions.

@@ -10,43 +10,44 @@
 use bytemuck::Pod;
 
 use crate::arithmetic::{Arithmetic, Scalars};
-use crate::path::Isa;
+use crate::block::{map, zip};
+use crate::isa::Isa;
 use crate::{Destination, Form, Source};
 
 /// The operands of one call.
-pub(crate) struct Job<'a> {
+pub(crate) struct Operands<'a> {
     pub(crate) first: Source,
     pub(crate) rest: &'a [Source],
     pub(crate) destinations: &'a [Destination],
     pub(crate) scalars: Scalars,
 }
 
-/// Does a job for the elements `start..end`.
+/// Folds the operands' elements `start..end`.
 ///
 /// # Safety
 ///
-/// The processor has the routine's path, and `start <= end`. The job has the routine's [`Shape`],
+/// The processor has the routine's path, and `start <= end`. The operands have the routine's [`Shape`],
 /// and meets the contract of [`Kernel::run`](crate::Kernel::run) for `end` elements. The caller
 /// fences streaming stores.
-pub(crate) type Routine = unsafe fn(job: &Job, start: usize, end: usize);
+pub(crate) type Routine = unsafe fn(operands: &Operands, start: usize, end: usize);
 
 /// What a routine knows at compile time about its jobs.
 pub(crate) trait Shape {
-    /// Passes on the job, rebuilt so that the compiler sees what is known.
+    /// Passes on the operands, rebuilt so that the compiler sees what is known.
     ///
     /// # Safety
     ///
-    /// The job has this shape.
-    unsafe fn reveal(job: &Job, then: impl FnOnce(&Job));
+    /// The operands have this shape.
+    unsafe fn reveal(operands: &Operands, then: impl FnOnce(&Operands));
 }
 
-/// Any job.
+/// Any operands.
 pub(crate) struct General;
 
 impl Shape for General {
     #[inline(always)]
-    unsafe fn reveal(job: &Job, then: impl FnOnce(&Job)) {
-        then(job);
+    unsafe fn reveal(operands: &Operands, then: impl FnOnce(&Operands)) {
+        then(operands);
     }
 }
 
@@ -55,12 +56,13 @@ pub(crate) struct Pair<const M: usize>;
 
 impl<const M: usize> Shape for Pair<M> {
     #[inline(always)]
-    unsafe fn reveal(job: &Job, then: impl FnOnce(&Job)) {
+    unsafe fn reveal(operands: &Operands, then: impl FnOnce(&Operands)) {
         // SAFETY: the slices have these lengths.
-        let (second, mut destinations) =
-            unsafe { (*job.rest.as_ptr(), *job.destinations.as_ptr().cast::<[Destination; M]>()) };
+        let (second, mut destinations) = unsafe {
+            (*operands.rest.as_ptr(), *operands.destinations.as_ptr().cast::<[Destination; M]>())
+        };
         destinations.iter_mut().for_each(|to| to.streaming = false);
-        then(&Job { rest: &[second], destinations: &destinations, ..*job });
+        then(&Operands { rest: &[second], destinations: &destinations, ..*operands });
     }
 }
 
@@ -68,7 +70,7 @@ impl<const M: usize> Shape for Pair<M> {
 #[inline(always)]
 pub(crate) unsafe fn fold<A: Arithmetic, S: Shape, I: Isa>(
     isa: I,
-    job: &Job,
+    operands: &Operands,
     start: usize,
     end: usize,
 ) {
@@ -79,8 +81,8 @@ pub(crate) unsafe fn fold<A: Arithmetic, S: Shape, I: Isa>(
             if const { I::BLOCK / size_of::<A::Partial>() == $full } {
                 // SAFETY: the contract is the same.
                 return unsafe {
-                    S::reveal(job, #[inline(always)] |job| {
-                        step_down::<A, I, $full>(isa, job, start, end)
+                    S::reveal(operands, #[inline(always)] |operands| {
+                        step_down::<A, I, $full>(isa, operands, start, end)
                     })
                 };
             }
@@ -97,7 +99,7 @@ pub(crate) unsafe fn fold<A: Arithmetic, S: Shape, I: Isa>(
 #[inline(always)]
 unsafe fn step_down<A: Arithmetic, I: Isa, const FULL: usize>(
     isa: I,
-    job: &Job,
+    operands: &Operands,
     mut at: usize,
     end: usize,
 ) {
@@ -105,7 +107,7 @@ unsafe fn step_down<A: Arithmetic, I: Isa, const FULL: usize>(
         ($lanes:expr, may_stream: $may_stream:literal) => {
             while end - at >= $lanes {
                 // SAFETY: the block lies within the range.
-                unsafe { block::<A, I, $lanes, $may_stream>(isa, job, at) };
+                unsafe { block::<A, I, $lanes, $may_stream>(isa, operands, at) };
                 at += $lanes;
                 keep_rolled();
             }
@@ -126,26 +128,31 @@ fn keep_rolled() {
     std::hint::black_box(());
 }
 
-/// Does the job for the `N` elements from `at`.
+/// Folds the `N` elements from `at`.
 #[inline(always)]
 unsafe fn block<A: Arithmetic, I: Isa, const N: usize, const MAY_STREAM: bool>(
     isa: I,
-    job: &Job,
+    operands: &Operands,
     at: usize,
 ) {
     // SAFETY: the caller keeps the block within each buffer, and forms decide the types.
     unsafe {
-        let mut partial = read::<A, I, N>(isa, job.first, at, job.scalars);
-        for &source in job.rest {
-            partial = zip(partial, read::<A, I, N>(isa, source, at, job.scalars), A::combine);
+        let mut partial = read::<A, I, N>(isa, operands.first, at, operands.scalars);
+        for &source in operands.rest {
+            partial = zip(partial, read::<A, I, N>(isa, source, at, operands.scalars), A::combine);
             keep_rolled();
         }
         let partial = map(partial, A::canonical);
-        for &to in job.destinations {
+        for &to in operands.destinations {
             if A::VERBATIM || to.form == Form::Partial {
                 write::<_, I, N, MAY_STREAM>(isa, to, at, partial);
             } else {
-                write::<_, I, N, MAY_STREAM>(isa, to, at, A::finish(isa, partial, job.scalars));
+                write::<_, I, N, MAY_STREAM>(
+                    isa,
+                    to,
+                    at,
+                    A::finish(isa, partial, operands.scalars),
+                );
             }
             keep_rolled();
         }
@@ -182,26 +189,4 @@ unsafe fn write<T: Pod, I: Isa, const N: usize, const MAY_STREAM: bool>(
         let ptr = to.ptr.cast::<T>().add(at).cast::<[T; N]>();
         if MAY_STREAM && to.streaming { isa.stream(ptr, block) } else { ptr.write_unaligned(block) }
     }
-}
-
-/// Like `array::map`, but sure to be inlined, without which it would miss the instruction set.
-#[inline(always)]
-pub(crate) fn map<T: Pod, U: Pod, const N: usize>(block: [T; N], f: impl Fn(T) -> U) -> [U; N] {
-    let mut mapped = [U::zeroed(); N];
-    let mut lane = 0;
-    while lane < N {
-        mapped[lane] = f(block[lane]);
-        lane += 1;
-    }
-    mapped
-}
-
-#[inline(always)]
-fn zip<T: Pod, const N: usize>(mut a: [T; N], b: [T; N], f: impl Fn(T, T) -> T) -> [T; N] {
-    let mut lane = 0;
-    while lane < N {
-        a[lane] = f(a[lane], b[lane]);
-        lane += 1;
-    }
-    a
 }

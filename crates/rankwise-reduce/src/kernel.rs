@@ -3,10 +3,12 @@
 use std::{ptr, slice};
 
 use crate::arithmetic::Scalars;
-use crate::fold::Job;
-use crate::path::fence;
+use crate::combiner::{Combiner, MAX_ELEMENT_SIZE};
+use crate::fold::Operands;
+use crate::isa::fence;
+use crate::mode::DefaultFloatMode;
 use crate::table::{COPY, Entry, USERS};
-use crate::{Combiner, DataType, Destination, Form, Op, Path, Reduction, Source, Unsupported};
+use crate::{DataType, Destination, Form, Op, Path, Source, Unsupported, op};
 
 const CACHE_LINE: usize = 64;
 
@@ -59,9 +61,9 @@ fn stalls_memcpy(from: *const u8, to: *mut u8) -> bool {
 }
 
 impl Kernel {
-    /// The most contributions to an average. Up to here the divisor is exact as an `f32`, and no
-    /// integer accumulator can overflow.
-    pub const MAX_AVERAGED: usize = 1 << 24;
+    /// The most contributions to an average, 2²⁴. Up to here the divisor is exact as an `f32`, and
+    /// no integer accumulator can overflow.
+    pub const MAX_AVERAGED: usize = op::MAX_AVERAGED;
 
     /// The kernel for `op` on `data_type`, on the best path. This is a table look-up.
     ///
@@ -82,7 +84,8 @@ impl Kernel {
             }
             Op::ScaledSum(factor) => Scalars { factor, ..Scalars::NONE },
             Op::Avg => Scalars {
-                factor: 1.0 / contributions as f64,
+                // Only a power of two is divided by this way, and that is exact in any mode.
+                factor: 1.0 / contributions.next_power_of_two() as f64,
                 divisor: contributions as u32,
                 combiner: 0,
             },
@@ -96,11 +99,12 @@ impl Kernel {
     ///
     /// # Panics
     ///
-    /// If its elements are over [`Reduction::MAX_ELEMENT_SIZE`].
+    /// If its elements are over
+    /// [`Reduction::MAX_ELEMENT_SIZE`](crate::Reduction::MAX_ELEMENT_SIZE).
     pub fn of_user(combiner: &Combiner) -> Self {
         let scalars =
             Scalars { combiner: ptr::from_ref(combiner).expose_provenance(), ..Scalars::NONE };
-        assert!(combiner.size <= Reduction::MAX_ELEMENT_SIZE, "its elements are too large");
+        assert!(combiner.size <= MAX_ELEMENT_SIZE, "its elements are too large");
         Self { entry: &USERS, scalars, sizes: [combiner.size as u16; 2], ..Self::bytes() }
     }
 
@@ -118,7 +122,8 @@ impl Kernel {
 
     #[inline]
     fn copier(path: Path) -> Self {
-        let (data_type, op_code) = (DataType::U8, Op::Or.code());
+        let data_type = DataType::U8;
+        let op_code = Op::Or.code();
         Self { entry: &COPY, scalars: Scalars::NONE, path, data_type, op_code, sizes: [1; 2] }
     }
 
@@ -266,7 +271,7 @@ impl Kernel {
         destinations: &[Destination],
         count: usize,
     ) {
-        let job = Job { first, rest, destinations, scalars: self.scalars };
+        let operands = Operands { first, rest, destinations, scalars: self.scalars };
         let lanes = count * usize::from(self.entry.lanes);
         let streaming = destinations.iter().find(|to| to.streaming);
         let routines = match (rest, destinations, streaming) {
@@ -276,14 +281,15 @@ impl Kernel {
         };
         let routine = routines[self.path as usize];
         let mut head = 0;
-        // SAFETY: the processor has the path, the job has the shape, the two ranges split it, and
+        let _mode = self.entry.depends_on_mode.then(DefaultFloatMode::enter);
+        // SAFETY: the processor has the path, the operands have the shape, the two ranges split it, and
         // the fence follows.
         unsafe {
             if streaming.is_some() || count * self.size(Form::Input) >= LONG_RUN {
                 head = streaming.or(destinations.first()).map_or(0, |to| self.head(to).min(lanes));
-                routine(&job, 0, head);
+                routine(&operands, 0, head);
             }
-            routine(&job, head, lanes);
+            routine(&operands, head, lanes);
         }
         if streaming.is_some() {
             fence();

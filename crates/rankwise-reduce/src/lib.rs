@@ -18,7 +18,8 @@
 //!
 //! # Arithmetic
 //!
-//! Sources are folded from left to right, and every [`Path`] gives the same bits.
+//! Sources are folded from left to right, and every [`Path`] gives the same bits, whatever
+//! floating-point mode the thread is in.
 //!
 //! - Integer sums and products wrap. Integer averages accumulate in a type that cannot overflow,
 //!   and truncate toward zero.
@@ -37,17 +38,23 @@
 //! | [`F8E4M3`] | `0x7f` | ±448 | NaN, as the type has no infinity |
 
 mod arithmetic;
+mod block;
+mod combiner;
 mod element;
 mod error;
 mod float;
 mod fold;
+mod isa;
 mod kernel;
+mod minifloat;
+mod mode;
 mod op;
 mod operand;
 mod path;
 mod slices;
 mod table;
 mod user;
+mod wire_type;
 #[cfg(target_arch = "x86_64")]
 mod x86;
 
@@ -55,11 +62,14 @@ mod x86;
 pub use float8::{F8E4M3, F8E5M2};
 pub use half::{bf16, f16};
 
+pub use combiner::Combiner;
 pub use element::{DataType, Element};
 pub use error::{Error, Unsupported};
 pub use kernel::Kernel;
+pub use mode::DefaultFloatMode;
 pub use op::Op;
 pub use operand::{Destination, Form, Source};
 pub use path::Path;
 pub use slices::reduce;
-pub use user::{Combiner, Operator, Reduction, UserOp};
+pub use user::{Operator, Reduction, UserOp};
+pub use wire_type::{OnWire, WireType};

@@ -4,6 +4,9 @@ use std::fmt::{self, Display};
 
 use crate::{DataType, Element};
 
+/// See [`Kernel::MAX_AVERAGED`](crate::Kernel::MAX_AVERAGED).
+pub(crate) const MAX_AVERAGED: usize = 1 << 24;
+
 /// How the contributions to an element are combined.
 #[derive(Clone, Copy, Debug, PartialEq)]
 #[non_exhaustive]

@@ -3,7 +3,7 @@
 use crate::arithmetic::{And, Arithmetic, Avg, Max, Min, Or, Product, ScaledSum, Sum, Xor};
 use crate::fold::{General, Pair};
 use crate::path::{Routines, on_each_path, on_portable_path};
-use crate::{DataType, F8E4M3, F8E5M2, Op, bf16, f16, user};
+use crate::{DataType, F8E4M3, F8E5M2, Op, bf16, combiner, f16};
 
 /// An [`Arithmetic`] with its types erased.
 #[derive(Debug)]
@@ -16,6 +16,8 @@ pub(crate) struct Entry {
     /// How many of the routines' lanes make an element. Bitwise routines count in bytes.
     pub(crate) lanes: u8,
     pub(crate) verbatim: bool,
+    /// Whether its routines may compute with floats.
+    pub(crate) depends_on_mode: bool,
 }
 
 impl Entry {
@@ -27,6 +29,7 @@ impl Entry {
             partial_size: size_of::<A::Partial>() as u8,
             lanes: 1,
             verbatim: A::VERBATIM,
+            depends_on_mode: false,
         }
     }
 
@@ -48,6 +51,10 @@ impl Entry {
         Self { element_size: size, partial_size: size, lanes: size, ..Self::of::<A>() }
     }
 
+    const fn on_floats(self) -> Self {
+        Self { depends_on_mode: true, ..self }
+    }
+
     #[inline]
     pub(crate) fn find(data_type: DataType, op: Op) -> Option<&'static Self> {
         TABLE[usize::from(data_type.code())][usize::from(op.code())].as_ref()
@@ -58,7 +65,7 @@ impl Entry {
 pub(crate) static COPY: Entry = Entry::of::<Or>();
 
 /// Its sizes stand for those of the operator, which the kernel has.
-pub(crate) static USERS: Entry = Entry::new::<Or>([user::fold; _]);
+pub(crate) static USERS: Entry = Entry::new::<Or>([combiner::fold; _]).on_floats();
 
 /// An integer type's entries, in the order of the operators' codes.
 macro_rules! integer {
@@ -82,12 +89,12 @@ macro_rules! integer {
 macro_rules! float {
     ($t:ty, sum: $sum:ident) => {
         [
-            Some(Entry::$sum::<Sum<$t>>()),
-            Some(Entry::of::<Product<$t>>()),
-            Some(Entry::of::<Min<$t>>()),
-            Some(Entry::of::<Max<$t>>()),
-            Some(Entry::of::<Avg<$t>>()),
-            Some(Entry::of::<ScaledSum<$t>>()),
+            Some(Entry::$sum::<Sum<$t>>().on_floats()),
+            Some(Entry::of::<Product<$t>>().on_floats()),
+            Some(Entry::of::<Min<$t>>().on_floats()),
+            Some(Entry::of::<Max<$t>>().on_floats()),
+            Some(Entry::of::<Avg<$t>>().on_floats()),
+            Some(Entry::of::<ScaledSum<$t>>().on_floats()),
             None,
             None,
             None,

@@ -1,24 +1,27 @@
 //! Operators that a program defines, and the two kinds of operator as one type.
 
+use std::any::{Any, type_name};
+use std::hash::{BuildHasher, Hash};
 use std::marker::PhantomData;
 use std::num::NonZeroUsize;
+use std::panic::Location;
+use std::path::Path;
 use std::sync::Arc;
-use std::{fmt, ptr};
 
 use bytemuck::Pod;
+use rustc_hash::FxBuildHasher;
 
-use crate::fold::Job;
-use crate::{DataType, Destination, Element, Form, Kernel, Op, Source, Unsupported};
-
-/// Elements pass through buffers of this size on the stack.
-const BLOCK: usize = 4096;
-
-#[repr(align(64))]
-struct Block([u8; BLOCK]);
+use crate::combiner::{self, Combiner};
+use crate::mode::DefaultFloatMode;
+use crate::{
+    DataType, Destination, Element, Form, Kernel, OnWire, Op, Source, Unsupported, WireType,
+};
 
 /// An associative operator on any plain type of up to 1,024 bytes, for host memory.
 ///
-/// Ranks must define it alike. It is cheap to clone.
+/// Ranks must define it alike, and a call fails if they don't. It is known by its element type and
+/// its function, and a closure by the place in the source where it becomes an operator, unless it is
+/// [`named`](Self::named). It is cheap to clone.
 ///
 /// ```
 /// use rankwise_reduce::UserOp;
@@ -36,30 +39,31 @@ pub struct UserOp<T> {
     elements: PhantomData<fn(T) -> T>,
 }
 
-type Combine = dyn Fn(&[u8], &mut [u8]) + Send + Sync;
-
-/// A [`UserOp`] with its type erased.
-pub struct Combiner {
-    pub(crate) size: usize,
-    commutes: bool,
-    /// Replaces each element on the right with the combination of that on the left and itself.
-    combine: Box<Combine>,
-}
-
 impl<T: Pod> UserOp<T> {
     /// An operator whose operands may be swapped, which leaves the choice of algorithm open.
+    #[track_caller]
     pub fn commutative(combine: impl Fn(T, T) -> T + Send + Sync + 'static) -> Self {
         Self::new(true, combine)
     }
 
     /// An operator that always gets the lower ranks' share on the left.
+    #[track_caller]
     pub fn ordered(combine: impl Fn(T, T) -> T + Send + Sync + 'static) -> Self {
         Self::new(false, combine)
     }
 
-    fn new(commutes: bool, combine: impl Fn(T, T) -> T + Send + Sync + 'static) -> Self {
+    /// Has it known by `name` instead: where ranks each have their own source for one operator, or
+    /// where one closure stands for several by what it captures.
+    pub fn named(mut self, name: impl Hash) -> Self {
+        Combiner::rename(&mut self.combiner, name);
+        self
+    }
+
+    #[track_caller]
+    fn new<F: Fn(T, T) -> T + Send + Sync + 'static>(commutes: bool, combine: F) -> Self {
         const { assert!(size_of::<T>() > 0 && size_of::<T>() <= Reduction::MAX_ELEMENT_SIZE) };
-        let combine = Box::new(move |left: &[u8], right: &mut [u8]| {
+        let identity = FxBuildHasher.hash_one((type_name::<T>(), identify::<T, F>(&combine)));
+        let combine = Arc::new(move |left: &[u8], right: &mut [u8]| {
             let pairs =
                 left.chunks_exact(size_of::<T>()).zip(right.chunks_exact_mut(size_of::<T>()));
             for (left, right) in pairs {
@@ -67,29 +71,37 @@ impl<T: Pod> UserOp<T> {
                 right.copy_from_slice(bytemuck::bytes_of(&combine(a, b)));
             }
         });
-        let combiner = Arc::new(Combiner { size: size_of::<T>(), commutes, combine });
+        let combiner = Arc::new(Combiner { size: size_of::<T>(), commutes, identity, combine });
         Self { combiner, elements: PhantomData }
     }
 }
 
-impl Combiner {
-    /// Whether its operands may be swapped.
-    pub fn commutes(&self) -> bool {
-        self.commutes
+/// Tells functions apart by what is the same in each process of one program.
+#[track_caller]
+fn identify<T: 'static, F: 'static>(function: &F) -> u64 {
+    if let Some(&pointer) = (function as &dyn Any).downcast_ref::<fn(T, T) -> T>() {
+        // The loader moves code by whole pages.
+        return pointer as usize as u64 % 4096;
     }
+    if !type_name::<F>().contains("{{closure") {
+        return FxBuildHasher.hash_one(type_name::<F>());
+    }
+    // The closures of one function share their name. The folder may differ between hosts.
+    let place = Location::caller();
+    FxBuildHasher.hash_one((Path::new(place.file()).file_name(), place.line(), place.column()))
 }
 
-impl fmt::Debug for Combiner {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Combiner({} bytes, commutes: {})", self.size, self.commutes)
-    }
-}
-
-/// What can reduce elements of `T`: an [`Op`] if `T` is an [`Element`], or a [`UserOp<T>`] by
-/// reference.
+/// What can reduce elements of `T`: an [`Op`] if `T` is an [`Element`], an [`OnWire`] if it is
+/// `f32`, or a [`UserOp<T>`] by reference.
 pub trait Operator<T>: sealed::Sealed {
     /// The operator, with the type erased.
     fn reduction(self) -> Reduction;
+
+    /// The type that it asks for between hosts, if any.
+    #[inline]
+    fn wire_type(&self) -> Option<WireType> {
+        None
+    }
 }
 
 /// An operator on a type.
@@ -104,19 +116,28 @@ pub enum Reduction {
 
 impl Reduction {
     /// The most bytes of an element in a collective call.
-    pub const MAX_ELEMENT_SIZE: usize = BLOCK / 4;
+    pub const MAX_ELEMENT_SIZE: usize = combiner::MAX_ELEMENT_SIZE;
 
     /// A program's own operator on elements whose size is known only at run time.
     ///
     /// `combine(left, right)` gets equally many elements on each side, and replaces those on the
-    /// right with the results. In a collective call both are aligned to 64 bytes.
+    /// right with the results. In a collective call both are aligned to 64 bytes. Such operators
+    /// are told apart only by their elements' size, unless they are [`named`](Self::named).
     pub fn of_bytes(
         element_size: NonZeroUsize,
         commutes: bool,
         combine: impl Fn(&[u8], &mut [u8]) + Send + Sync + 'static,
     ) -> Self {
-        let (size, combine) = (element_size.get(), Box::new(combine));
-        Self::User(Arc::new(Combiner { size, commutes, combine }))
+        let combine = Arc::new(combine);
+        Self::User(Arc::new(Combiner { size: element_size.get(), commutes, identity: 0, combine }))
+    }
+
+    /// As [`UserOp::named`]. One of the library's keeps its name.
+    pub fn named(mut self, name: impl Hash) -> Self {
+        if let Self::User(combiner) = &mut self {
+            Combiner::rename(combiner, name);
+        }
+        self
     }
 
     /// The bytes of an element.
@@ -144,9 +165,13 @@ impl Reduction {
         let count = left.len().min(right.len()) / self.element_size();
         let len = count * self.element_size();
         match *self {
-            Self::User(ref combiner) => (combiner.combine)(&left[..len], &mut right[..len]),
+            Self::User(ref combiner) => {
+                let _mode = DefaultFloatMode::enter();
+                (combiner.combine)(&left[..len], &mut right[..len]);
+            }
             Self::BuiltIn(data_type, op) => {
-                let (kernel, ptr) = (Kernel::new(data_type, op, 2)?, right.as_mut_ptr());
+                let kernel = Kernel::new(data_type, op, 2)?;
+                let ptr = right.as_mut_ptr();
                 let sources = [left.as_ptr(), ptr].map(|ptr| Source { ptr, form: Form::Input });
                 let result = Destination::new(ptr, Form::Result);
                 // SAFETY: both hold `count` elements, and the result lies exactly on a source.
@@ -164,6 +189,16 @@ impl<T: Element> Operator<T> for Op {
     }
 }
 
+impl Operator<f32> for OnWire {
+    fn reduction(self) -> Reduction {
+        Reduction::BuiltIn(DataType::F32, self.op)
+    }
+
+    fn wire_type(&self) -> Option<WireType> {
+        Some(self.wire_type)
+    }
+}
+
 impl<T> Operator<T> for &UserOp<T> {
     fn reduction(self) -> Reduction {
         Reduction::User(self.combiner.clone())
@@ -174,31 +209,6 @@ mod sealed {
     pub trait Sealed {}
 
     impl Sealed for crate::Op {}
+    impl Sealed for crate::OnWire {}
     impl<T> Sealed for &super::UserOp<T> {}
-}
-
-/// The [`Routine`](crate::fold::Routine) of every user's operator. The operator sees only copies,
-/// since a peer may be changing a source that it has withdrawn.
-pub(crate) unsafe fn fold(job: &Job, mut at: usize, end: usize) {
-    // SAFETY: the caller of `Kernel::run` vouches that the combiner is alive.
-    let combiner = unsafe { &*ptr::with_exposed_provenance::<Combiner>(job.scalars.combiner) };
-    let (size, mut blocks) = (combiner.size, [Block([0; BLOCK]), Block([0; BLOCK])]);
-    let [mut total, mut next] = blocks.each_mut().map(|block| &mut block.0);
-    while at < end {
-        let count = (end - at).min(BLOCK / size);
-        let (offset, len) = (at * size, count * size);
-        // SAFETY: the block lies within each operand.
-        unsafe {
-            job.first.ptr.add(offset).copy_to_nonoverlapping(total.as_mut_ptr(), len);
-            for source in job.rest {
-                source.ptr.add(offset).copy_to_nonoverlapping(next.as_mut_ptr(), len);
-                (combiner.combine)(&total[..len], &mut next[..len]);
-                std::mem::swap(&mut total, &mut next);
-            }
-            job.destinations
-                .iter()
-                .for_each(|to| to.ptr.add(offset).copy_from(total.as_ptr(), len));
-        }
-        at += count;
-    }
 }

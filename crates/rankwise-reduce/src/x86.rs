@@ -7,8 +7,9 @@ use std::mem::MaybeUninit;
 use bytemuck::{Zeroable, must_cast};
 
 use crate::arithmetic::Arithmetic;
-use crate::fold::{self, Job, Shape, map};
-use crate::path::{Isa, Portable};
+use crate::block::map;
+use crate::fold::{self, Operands, Shape};
+use crate::isa::{Isa, Portable};
 
 /// The accumulators of a full block. Four hide the cost of the walk over sources and destinations,
 /// and leave enough registers for conversions.
@@ -30,16 +31,20 @@ pub(crate) fn has_avx512() -> bool {
 
 /// The AVX2 [`Routine`](fold::Routine).
 #[target_feature(enable = "avx2,f16c")]
-pub(crate) unsafe fn avx2<A: Arithmetic, S: Shape>(job: &Job, start: usize, end: usize) {
+pub(crate) unsafe fn avx2<A: Arithmetic, S: Shape>(operands: &Operands, start: usize, end: usize) {
     // SAFETY: the contract is the same.
-    unsafe { fold::fold::<A, S, _>(Avx2, job, start, end) }
+    unsafe { fold::fold::<A, S, _>(Avx2, operands, start, end) }
 }
 
 /// The AVX-512 [`Routine`](fold::Routine).
 #[target_feature(enable = "avx512f,avx512bw,avx512dq,avx512vl")]
-pub(crate) unsafe fn avx512<A: Arithmetic, S: Shape>(job: &Job, start: usize, end: usize) {
+pub(crate) unsafe fn avx512<A: Arithmetic, S: Shape>(
+    operands: &Operands,
+    start: usize,
+    end: usize,
+) {
     // SAFETY: the contract is the same.
-    unsafe { fold::fold::<A, S, _>(Avx512, job, start, end) }
+    unsafe { fold::fold::<A, S, _>(Avx512, operands, start, end) }
 }
 
 /// Converts a block `$lanes` at a time, as registers. A block that doesn't divide so goes to a
@@ -159,7 +164,8 @@ impl Isa for Avx512 {
 unsafe fn stream<B: Copy, R: Copy>(to: *mut B, block: B, store: unsafe fn(*mut R, R)) {
     assert!(size_of::<B>().is_multiple_of(size_of::<R>()), "a full block is whole registers");
     let registers = size_of::<B>() / size_of::<R>();
-    let (from, aligned) = ((&raw const block).cast::<R>(), to.cast::<R>());
+    let from = (&raw const block).cast::<R>();
+    let aligned = to.cast::<R>();
     // SAFETY: each branch writes the block's bytes, and no block is more than `REGISTERS` long.
     unsafe {
         if aligned.is_aligned() {

@@ -9,13 +9,14 @@
 //! - **The work of a host's ranks**, where they share cores.
 //!
 //! Where ranks share cores, a chain also waits for the others' work, so the two partly add up.
-//! Further tiles follow at the pace of the slowest stage.
+//! Further tiles follow at the pace of the slowest stage. Between hosts they overlap, and follow at
+//! that of the busiest processor or link.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
 
 use crate::steps::Budget;
-use crate::{Flaw, Model, Outline, Step, Steps, Task, Template, Volume};
+use crate::{Flaw, Form, Model, Operand, Outline, Plan, Step, Steps, Task, Template, Volume};
 
 /// The most ranks of the root's host that are looked at.
 const HOST_SAMPLE: usize = 8;
@@ -37,6 +38,10 @@ const EVICTING: Range<f64> = 1.1e6..6e6;
 const FREE_PEERS: usize = 16;
 const OPENING_NS: f64 = 300.0;
 
+/// Connections that take turns on a link, or share it, don't quite fill it: each has to find its rate
+/// anew. Under BBR they lose a tenth, and under CUBIC nothing.
+const SHARED_LINK: f64 = 1.05;
+
 impl Model {
     /// The nanoseconds that `template` would take, or `None` as soon as that is sure to be `bound`
     /// or more, or if a message wouldn't fit a slot. Each rank gets the same answer.
@@ -54,8 +59,8 @@ impl Model {
             return Ok(None);
         }
         let tiles = outline.longest_piece(volume.block_len).div_ceil(tile).max(1) as f64;
-        // The root handles each piece at least once.
-        if tiles * self.gathering_ns(outline.pieces()) >= bound {
+        // Each rank handles each piece at least once, and so do those that share its core.
+        if tiles * self.gathering_ns(outline.pieces()) * self.crowding.max(1.0) >= bound {
             return Ok(None);
         }
         let (ranks, effort) = Default::default();
@@ -116,7 +121,8 @@ struct Pace {
 
 impl Survey<'_> {
     fn total(&mut self) -> Result<Option<f64>, Flaw> {
-        let (root, size) = (self.task.root(), self.task.size());
+        let root = self.task.root();
+        let size = self.task.size();
         let topology = &self.model.topology;
         let host = &topology.hosts()[topology.host_of(root)];
         let others = host.iter().copied().filter(|&rank| rank != root);
@@ -124,26 +130,45 @@ impl Survey<'_> {
         let neighbours = others.step_by(host.len().div_ceil(most));
         let next_host = &topology.hosts()[(topology.host_of(root) + 1) % topology.hosts().len()];
         let ends = [(root + size - 1) % size, (root + 1) % size, next_host[0], size - 1];
-        let mut sample = Vec::new();
-        for rank in [root].into_iter().chain(neighbours).chain(ends) {
-            // Where one rank has very much to do, it stands for all.
-            if sample.contains(&rank) || self.effort > EFFORT {
-                continue;
+        let mut sample = vec![root];
+        for rank in neighbours.chain(ends) {
+            if !sample.contains(&rank) {
+                sample.push(rank);
             }
+        }
+        let is_near = |rank: usize| topology.host_of(rank) == topology.host_of(root);
+        let most_neighbours = sample[1..].iter().filter(|&&rank| is_near(rank)).count();
+        // What the ranks so far add to the time for which the host's cores are held.
+        let mut least_core_time = 0.0;
+        for place in 0..sample.len() {
+            // Where one rank has very much to do, it stands for all.
+            if self.effort > EFFORT {
+                sample.truncate(place);
+                break;
+            }
+            let rank = sample[place];
             if !self.look_at(rank)? {
                 return Ok(None);
             }
             let alone = self.pace(rank, 1.0);
-            if alone.end + (self.tiles - 1.0) * alone.interval >= self.bound {
+            if is_near(rank) {
+                let stands_for = if rank == root {
+                    1.0
+                } else {
+                    (host.len() - 1) as f64 / most_neighbours as f64
+                };
+                let share = stands_for / host.len() as f64 * self.model.crowding;
+                least_core_time += self.core_time(rank, &alone) * share;
+            }
+            let least = alone.end + (self.tiles - 1.0) * alone.interval;
+            if least.max(self.tiles * least_core_time) >= self.bound {
                 return Ok(None);
             }
-            sample.push(rank);
         }
         let sample = || sample.iter().copied();
 
         // The root is one of a kind; each neighbour stands for its share of the others.
-        let neighbours: Vec<_> =
-            sample().skip(1).filter(|&it| !self.model.is_remote(root, it)).collect();
+        let neighbours: Vec<_> = sample().skip(1).filter(|&it| is_near(it)).collect();
         let host_sum = |of: &dyn Fn(usize) -> f64| {
             let typical = match neighbours.len() {
                 0 => of(root),
@@ -162,17 +187,21 @@ impl Survey<'_> {
         let overlap = if self.model.crowding > 1.0 { 0.5 } else { 0.0 };
         let with_shared = |own: f64| (own.max(core_time) + overlap * own.min(core_time)).max(wire);
 
-        let (mut first_tile, mut interval) = (0.0_f64, 0.0_f64);
+        let mut first_tile = 0.0_f64;
+        let mut interval = 0.0_f64;
         for rank in sample() {
             let chain = self.chain_to(rank, sharers)?;
             first_tile = first_tile.max(chain);
+            if with_shared(first_tile) >= self.bound {
+                return Ok(None);
+            }
             // A rank that sends and then needs the answer starts no tile before the chain has run.
             let steps = &self.ranks[&rank].steps;
             let asks = matches!(&steps[..], [first, .., last]
-                if first.latency.is_none() && last.latency.is_some() && first.stage == last.stage);
+                if first.latency.is_none() && last.latency.is_some() && self.are_in_order(first, last));
             let pace = &paces[&rank];
             // Where ranks share cores, one's waits are filled with the others' work.
-            let own = if overlap > 0.0 {
+            let own = if overlap > 0.0 || self.model.overlaps_tiles() {
                 pace.work
             } else if asks {
                 chain
@@ -181,16 +210,14 @@ impl Survey<'_> {
             };
             interval = interval.max(own);
         }
-        if first_tile.is_infinite() {
-            return Ok(None);
-        }
         Ok(Some(with_shared(first_tile) + (self.tiles - 1.0) * with_shared(interval)))
     }
 
     /// Opens `rank`'s account. Returns `false` if its messages alone take longer than the bound.
     fn look_at(&mut self, rank: usize) -> Result<bool, Flaw> {
         if !self.ranks.contains_key(&rank) {
-            let (model, last) = (self.model, self.task.size() - 1);
+            let model = self.model;
+            let last = self.task.size() - 1;
             let toll = |peer: usize| model.link(rank, peer.min(last)).overhead_ns;
             let budget = Budget { toll: &toll, left: self.bound / self.tiles };
             let steps = Steps::within(self.template, self.task, rank, Some(budget))?;
@@ -206,9 +233,18 @@ impl Survey<'_> {
     fn account(&mut self, steps: &Steps) -> Account {
         let mut account =
             Account { steps: Vec::with_capacity(steps.list().len()), ..Account::default() };
+        let widening = self.widening(steps);
+        // What comes is taken to be like what was last sent, as it is where ranks have like parts. A
+        // rank that has yet to send over the network, as a tree's root, goes by what it holds too.
+        let mut last_sent = 1.0_f64;
         for (number, step) in steps.list().iter().enumerate() {
             self.effort += step.chunks.len() + step.sources.len() + step.destinations.len();
-            let mut priced = self.price(steps.rank(), step, &mut account);
+            let [held, sent] = widening.get(number).copied().unwrap_or([1.0; 2]);
+            let received = if account.wire[1] == 0.0 { last_sent.max(held) } else { last_sent };
+            let mut priced = self.price(steps.rank(), step, [received, sent], &mut account);
+            if priced.sends {
+                last_sent = sent;
+            }
             // A partial result that isn't passed on at once goes through scratch memory.
             let waits = |next: &Step| next.sources.len() > 1 || next.chunks != step.chunks;
             if step.sources.len() > 1
@@ -221,14 +257,47 @@ impl Survey<'_> {
             account.wire = [0, 1].map(|way| account.wire[way] + priced.wire[way]);
             account.steps.push(priced);
         }
-        let peers = account.sends.iter().chain(&account.receives).map(|&(peer, _)| peer);
-        let mut peers: Vec<_> = peers.collect();
-        peers.sort_unstable();
-        peers.dedup();
-        if let Some(first) = account.steps.first_mut() {
-            first.work += peers.len().saturating_sub(FREE_PEERS) as f64 * OPENING_NS / self.tiles;
+        let mut remote = account
+            .sends
+            .iter()
+            .map(|it| it.0)
+            .filter(|&it| self.model.is_remote(steps.rank(), it));
+        if remote.next().is_some_and(|first| remote.any(|other| other != first)) {
+            account.wire[1] *= SHARED_LINK;
+        }
+        if account.sends.len() + account.receives.len() > FREE_PEERS {
+            let paid = steps.peers().len().saturating_sub(FREE_PEERS);
+            account.steps[0].work += paid as f64 * OPENING_NS / self.tiles;
         }
         account
+    }
+
+    /// By step, how many times wider than an input the elements are that it reads from local
+    /// memory, and that it sends. It is empty if none can be.
+    fn widening(&self, steps: &Steps) -> Vec<[f64; 2]> {
+        let Volume { element_size, partial_size, .. } = self.volume;
+        // Lowering reports its flaws once the template is chosen.
+        let plan = (partial_size > element_size).then(|| Plan::lower(steps, false).ok()).flatten();
+        let Some(plan) = plan else { return Vec::new() };
+        let wide = partial_size as f64 / element_size as f64;
+        let mut widening = vec![[1.0; 2]; steps.list().len()];
+        for action in plan.actions() {
+            let is_partial = |it: &Operand| matches!(it, Operand::Scratch(_, Form::Partial));
+            if let Some(step) = action.step
+                && action.segments()[0].sources().iter().any(is_partial)
+            {
+                widening[step][0] = wide;
+            }
+        }
+        let partial = plan.actions().iter().filter(|action| action.form == Form::Partial);
+        // Lowering joins a step that makes a value with the next, which sends it.
+        for first in partial.filter(|action| !action.sends().is_empty()).flat_map(|it| it.step) {
+            let sends = |step: &Step| step.destinations.iter().any(|it| it.peer().is_some());
+            if let Some(after) = steps.list()[first..].iter().position(sends) {
+                widening[first + after][1] = wide;
+            }
+        }
+        widening
     }
 
     fn bytes(&self, step: &Step) -> f64 {
@@ -236,7 +305,8 @@ impl Survey<'_> {
         self.outline.share(&step.chunks) * block / self.tiles
     }
 
-    fn price(&self, rank: usize, step: &Step, account: &mut Account) -> Priced {
+    /// `widening` is that of what it receives, and of what it sends.
+    fn price(&self, rank: usize, step: &Step, widening: [f64; 2], account: &mut Account) -> Priced {
         let bytes = self.bytes(step);
         let work = self.model.gathering_ns(step.chunks.len());
         let mut priced = Priced { stage: step.stage, work, ..Priced::default() };
@@ -246,6 +316,7 @@ impl Survey<'_> {
             for peer in places.iter().filter_map(|it| it.peer()).filter(|&it| it < self.task.size())
             {
                 let link = self.model.link(rank, peer);
+                let bytes = bytes * widening[way];
                 priced.work += link.handling_ns(bytes);
                 account.bytes += bytes;
                 if self.model.is_remote(rank, peer) {
@@ -279,6 +350,11 @@ impl Survey<'_> {
             + pace.waits * costs.switch_ns
     }
 
+    /// Whether a tile takes the two steps one after the other, whatever other tiles do.
+    fn are_in_order(&self, a: &Priced, b: &Priced) -> bool {
+        a.stage == b.stage || !self.model.is_in_lockstep
+    }
+
     /// What a rank waits for beyond the link's latency: the ranks that share its core.
     fn turn(&self) -> f64 {
         (self.model.crowding - 1.0).max(0.0) * self.model.costs.switch_ns
@@ -286,9 +362,12 @@ impl Survey<'_> {
 
     /// `sharers` ranks use the host's network link as much as this one.
     fn pace(&self, rank: usize, sharers: f64) -> Pace {
-        let mut pace = Pace::default();
-        let (mut lag, mut lag_start, mut wire_free) = (0, 0.0, 0.0_f64);
-        for stage in self.ranks[&rank].steps.chunk_by(|a, b| a.stage == b.stage) {
+        let steps = &self.ranks[&rank].steps;
+        let mut pace = Pace { clock: Vec::with_capacity(steps.len()), ..Pace::default() };
+        let mut lag = 0;
+        let mut lag_start = 0.0;
+        let mut wire_free = 0.0_f64;
+        for stage in steps.chunk_by(|a, b| self.are_in_order(a, b)) {
             // Stages of equal lag run side by side.
             if std::mem::replace(&mut lag, stage[0].lag) != lag {
                 lag_start = pace.end;
@@ -296,7 +375,9 @@ impl Survey<'_> {
             let mut clock = lag_start;
             // The peers send when this rank first did after its last receive.
             let mut round_start = None;
-            let (mut in_round, mut steady, mut peers_sent) = (false, 0.0, clock);
+            let mut in_round = false;
+            let mut steady = 0.0;
+            let mut peers_sent = clock;
             for step in stage {
                 let before = clock;
                 if let Some(latency) = step.latency {
@@ -320,15 +401,18 @@ impl Survey<'_> {
             }
             pace.interval = pace.interval.max(steady);
         }
-        pace.interval = pace.interval.max(pace.work);
+        pace.interval =
+            if self.model.overlaps_tiles() { pace.work } else { pace.interval.max(pace.work) };
         pace
     }
 
     /// The time of the first tile, by the chain of last messages that ends at `rank`.
     fn chain_to(&mut self, mut rank: usize, sharers: f64) -> Result<f64, Flaw> {
         let mut end = self.ranks[&rank].steps.len();
-        let (mut longest, mut after) = (0.0_f64, 0.0);
-        let (mut hops, mut remote_hops) = (0, 0);
+        let mut longest = 0.0_f64;
+        let mut after = 0.0;
+        let mut hops = 0;
+        let mut remote_hops = 0;
         while end > 0 && longest < self.bound {
             longest = longest.max(self.pace(rank, sharers).clock[end - 1] + after);
             let account = &self.ranks[&rank];

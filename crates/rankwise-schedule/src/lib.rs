@@ -35,6 +35,7 @@
 //! ```
 #![forbid(unsafe_code)]
 
+mod bounds;
 mod check;
 mod collective;
 mod estimate;
@@ -46,7 +47,7 @@ mod plan;
 mod simulate;
 mod step;
 mod steps;
-mod template;
+mod task;
 
 pub use check::{Counterexample, verify};
 pub use collective::{Collective, UnknownCollective};
@@ -57,5 +58,5 @@ pub use plan::{Action, Form, Operand, Plan, Segment, Strand};
 pub use rankwise_topology as topology;
 pub use simulate::Simulation;
 pub use step::{Place, Step};
-pub use steps::Steps;
-pub use template::{Task, Template};
+pub use steps::{Steps, Template};
+pub use task::Task;

@@ -14,12 +14,20 @@ pub struct Model {
     pub crowding: f64,
     /// The longest message, in bytes.
     pub slot_size: usize,
+    /// Whether only stages overlap, each finishing a tile before it starts the next, as on a GPU's
+    /// stream.
+    pub is_in_lockstep: bool,
 }
 
 impl Model {
     /// A cluster with the default costs and a core for each rank.
     pub fn new(topology: Topology, slot_size: usize) -> Self {
-        Self { topology, costs: Costs::default(), crowding: 1.0, slot_size }
+        Self { topology, costs: Costs::default(), crowding: 1.0, slot_size, is_in_lockstep: false }
+    }
+
+    /// Whether as many tiles are under way as it takes to keep the links busy.
+    pub fn overlaps_tiles(&self) -> bool {
+        !self.is_in_lockstep && self.topology.hosts().len() > 1
     }
 
     /// Refuses a task that isn't one for this cluster.

@@ -31,6 +31,9 @@ impl Outline {
     /// A block's length in the unit of [`cut_at`](Self::cut_at).
     pub const WHOLE: u64 = 1 << 32;
 
+    /// The most pieces of a block: two for each rank of the largest job.
+    pub const MAX_PIECES: usize = 2 * rankwise_topology::MAX_RANKS;
+
     /// Each block is one chunk.
     pub fn whole() -> Self {
         Self::cut_into(1)
@@ -73,14 +76,14 @@ impl Outline {
     }
 
     /// The most chunks in a message.
-    pub(crate) fn widest(&self) -> usize {
+    pub fn widest(&self) -> usize {
         self.widest
     }
 
     /// The most chunks of a [delegating](crate::Steps::delegate) template in one of this one's
     /// messages, if a block is made of at most `chunks` of them.
     pub fn widest_over(&self, chunks: usize) -> usize {
-        self.widest * chunks.div_ceil(self.pieces)
+        self.widest.saturating_mul(chunks.div_ceil(self.pieces))
     }
 
     /// The order promised.

@@ -155,6 +155,12 @@ impl Plan {
         &self.strands
     }
 
+    /// The same actions, as one strand.
+    pub(crate) fn in_one_stage(&self) -> Self {
+        let all = Strand { actions: 0..self.actions.len(), lag: 0, rivals: Vec::new() };
+        Self { strands: Vec::from_iter((!self.actions.is_empty()).then_some(all)), ..self.clone() }
+    }
+
     /// The scratch memory that a tile needs, in cells that each hold a tile of one chunk.
     #[inline]
     pub fn cells(&self) -> usize {

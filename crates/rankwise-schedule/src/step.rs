@@ -68,8 +68,8 @@ impl fmt::Display for Place {
 impl fmt::Display for Step {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let noun = if self.chunks.len() == 1 { "chunk" } else { "chunks" };
-        let (sources, destinations) =
-            (abridge(&self.sources, " + "), abridge(&self.destinations, ", "));
+        let sources = abridge(&self.sources, " + ");
+        let destinations = abridge(&self.destinations, ", ");
         write!(f, "{noun} {}: {sources} -> {destinations}", abridge(&self.chunks, ", "))
     }
 }

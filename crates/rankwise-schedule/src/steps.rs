@@ -1,14 +1,42 @@
-//! The language in which templates are written.
+//! Templates, and the language in which they are written. A template writes steps, and steps may
+//! delegate to a template.
 
+use std::fmt;
 use std::ops::Deref;
+use std::sync::Arc;
 
+use rankwise_topology::Level;
 use smallvec::SmallVec;
 
 use crate::Place::{self, Local, Peer, Spare};
-use crate::{Flaw, FlawKind, Outline, Step, Task, Template};
+use crate::{Flaw, FlawKind, Outline, Step, Task};
 
 /// The spares of a template that is delegated to start here.
 const DELEGATED_SPARES: u8 = 32;
+
+/// A collective algorithm: a pure function from a task and a rank to that rank's steps.
+pub trait Template: Send + Sync {
+    /// Its name in settings and reports.
+    fn name(&self) -> &str;
+
+    /// What all ranks must know of its steps for `task`, or `None` if it doesn't suit the task.
+    fn outline(&self, task: &Task) -> Option<Outline>;
+
+    /// Writes one rank's steps, for a task that it has an outline for.
+    fn steps(&self, s: &mut Steps);
+
+    /// If it is composed of a template for each level, the same with `inner` at `level`.
+    fn with_level(&self, level: Level, inner: &Arc<dyn Template>) -> Option<Arc<dyn Template>> {
+        let _ = (level, inner);
+        None
+    }
+}
+
+impl fmt::Debug for dyn Template {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.name())
+    }
+}
 
 /// One rank's steps for a task, to which it derefs.
 ///
@@ -43,6 +71,9 @@ impl<'a> Deref for Steps<'a> {
 }
 
 impl<'a> Steps<'a> {
+    /// The most tiles that a [stage](Self::stage) may lag.
+    pub const MAX_LAG: usize = 1 << 16;
+
     /// Has `template` write the steps of `rank`.
     pub fn of(template: &dyn Template, task: Task<'a>, rank: usize) -> Result<Self, Flaw> {
         Self::within(template, task, rank, None)
@@ -55,18 +86,47 @@ impl<'a> Steps<'a> {
         rank: usize,
         budget: Option<Budget<'a>>,
     ) -> Result<Self, Flaw> {
-        let unsuited = || Flaw { rank, step: None, chunk: None, kind: FlawKind::Unsuited };
+        let flaw = |kind| Flaw { rank, step: None, chunk: None, kind };
+        let unsuited = || flaw(FlawKind::Unsuited);
         let exists = rank < task.size() && task.root() < task.size();
         let outline = exists.then(|| template.outline(&task)).flatten().ok_or_else(unsuited)?;
-        let (list, lags) = (Vec::new(), vec![0]);
+        let list = Vec::new();
+        let lags = vec![0];
+        let promised = outline.clone();
         let mut steps = Self { task, rank, outline, list, lags, budget, unsuited: false };
+        if promised.pieces() > Outline::MAX_PIECES {
+            return Err(flaw(FlawKind::Malformed("the outline has more pieces than the limit")));
+        }
         template.steps(&mut steps);
-        if steps.unsuited { Err(unsuited()) } else { Ok(steps) }
+        let rule = if !steps.task.is(&task) || steps.rank != rank || steps.outline != promised {
+            "the steps were replaced with those of another task"
+        } else if !steps.lags.is_sorted() {
+            "the lags of the stages fall"
+        } else if steps.lags.last() > Some(&Self::MAX_LAG) {
+            "a stage's lag is over the limit"
+        } else if !steps.list.is_sorted_by_key(|step| step.stage) {
+            "the steps go back to an earlier stage"
+        } else {
+            return if steps.unsuited { Err(unsuited()) } else { Ok(steps) };
+        };
+        Err(flaw(FlawKind::Malformed(rule)))
     }
 
     /// The steps so far.
     pub fn list(&self) -> &[Step] {
         &self.list
+    }
+
+    /// The ranks that the steps so far send to or receive from, in rising order.
+    pub fn peers(&self) -> Vec<usize> {
+        let places = self.list.iter().flat_map(|it| it.sources.iter().chain(&it.destinations));
+        // Lowering reports a peer that doesn't exist.
+        let peers = places.filter_map(|place| place.peer()).filter(|&peer| peer < self.size());
+        let mut peers: Vec<_> = peers.collect();
+        // They come in long runs, which this sort merges.
+        peers.sort();
+        peers.dedup();
+        peers
     }
 
     /// The template's outline for the task.
@@ -184,8 +244,9 @@ impl<'a> Steps<'a> {
 
     /// Starts a stage, which works `lag` tiles behind the first. All ranks start the same stages.
     ///
-    /// A large call runs its steps once for each tile. Stages run side by side, each on its own
-    /// tile, which is how the levels of a hierarchy overlap. A stage may use what stages of less
+    /// A large call runs its steps once for each tile. On a GPU's stream, stages run side by side,
+    /// each on its own tile, which is how the levels of a hierarchy overlap there. On the host each
+    /// tile takes them in turn. A stage may use what stages of less
     /// lag have made; stages of equal lag must touch different chunks. Lags never fall, and a
     /// message is received in the stage that sent it.
     pub fn stage(&mut self, lag: usize) {
@@ -230,7 +291,8 @@ impl<'a> Steps<'a> {
         for step in &inner.list {
             let mut chunks = SmallVec::<[usize; 2]>::new();
             for chunk in &step.chunks {
-                let (all, piece) = (block(chunk / pieces), chunk % pieces);
+                let all = block(chunk / pieces);
+                let piece = chunk % pieces;
                 let start = |piece: usize| piece * all.as_ref().len() / pieces;
                 chunks.extend_from_slice(&all.as_ref()[start(piece)..start(piece + 1)]);
             }
@@ -248,8 +310,9 @@ impl<'a> Steps<'a> {
 
     /// Changes each step that `write` writes, and drops those left with no destination.
     fn amend(&mut self, write: impl FnOnce(&mut Self), change: impl Fn(&mut Step)) -> &mut [Step] {
-        let first = self.list.len();
+        let before = self.list.len();
         write(self);
+        let first = before.min(self.list.len());
         self.list[first..].iter_mut().for_each(change);
         self.list.extract_if(first.., |step| step.destinations.is_empty()).for_each(drop);
         &mut self.list[first..]

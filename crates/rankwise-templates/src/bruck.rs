@@ -44,7 +44,8 @@ fn all_gather(s: &mut Steps) {
 
 /// A block covers the distance to its target bit by bit, from the lowest.
 fn all_to_all(s: &mut Steps) {
-    let (task, size) = (**s, s.size());
+    let task = **s;
+    let size = s.size();
     for d in powers_below(size) {
         let leaving = |rank: usize| {
             (d..size).filter(move |distance| distance & d != 0).map(move |distance| {

@@ -95,7 +95,9 @@ fn halve(s: &mut Steps, first: fn(Cube, usize) -> usize) {
 }
 
 fn reduce_scatter(s: &mut Steps) {
-    let (cube, rank, size) = (Cube::among(s.size()), s.rank(), s.size());
+    let cube = Cube::among(s.size());
+    let rank = s.rank();
+    let size = s.size();
     // A folded rank keeps its own chunk, so that an all-gather doesn't send it that again.
     cube.fold(s, |folded| (0..size).filter(move |&chunk| chunk != folded));
     halve(s, Cube::rank_at);
@@ -109,8 +111,10 @@ fn reduce_scatter(s: &mut Steps) {
 /// `Local` holds the reduction of the last d ranks up to this one, and d doubles. An exclusive scan
 /// keeps the same without this rank's share beside it.
 fn scan(s: &mut Steps) {
-    let (rank, exclusive) = (s.rank(), s.collective() == ExclusiveScan);
-    let (arrived, earlier) = (Spare(0), Spare(1));
+    let rank = s.rank();
+    let exclusive = s.collective() == ExclusiveScan;
+    let arrived = Spare(0);
+    let earlier = Spare(1);
     for distance in powers_below(s.size()) {
         s.copy([0], Local, (rank + distance < s.size()).then_some(Peer(rank + distance)));
         let Some(source) = rank.checked_sub(distance).map(Peer) else { continue };

@@ -3,7 +3,7 @@ use rankwise_schedule::Place::{Local, Peer};
 use rankwise_schedule::{Order, Outline, Steps, Task, Template};
 
 use crate::phases::{self, Phases};
-use crate::star;
+use crate::star::{self, reduce_in_rank_order};
 
 /// Each chunk goes straight to the rank that owns it, which reduces in rank order.
 ///
@@ -55,12 +55,6 @@ fn all_to_all(s: &mut Steps) {
     for peer in s.others().rev() {
         s.receive([s.pair(peer, s.rank())], peer);
     }
-}
-
-/// Reduces `chunk` over the first `ranks` ranks, in one pass.
-pub(crate) fn reduce_in_rank_order(s: &mut Steps, chunk: usize, ranks: usize) {
-    let shares: Vec<_> = (0..ranks).map(|rank| s.share_of(rank)).collect();
-    s.reduce([chunk], shares, (ranks > 0).then_some(Local));
 }
 
 /// Everyone gives everyone the whole vector, and each reduces in rank order.

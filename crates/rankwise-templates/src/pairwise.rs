@@ -18,7 +18,8 @@ impl Template for Pairwise {
 
     fn steps(&self, s: &mut Steps) {
         for distance in 1..s.size() {
-            let (target, source) = (s.after(distance), s.before(distance));
+            let target = s.after(distance);
+            let source = s.before(distance);
             s.send([s.pair(s.rank(), target)], target);
             s.receive([s.pair(source, s.rank())], source);
         }

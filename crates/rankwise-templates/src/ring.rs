@@ -31,7 +31,8 @@ impl Template for Ring {
             Reduce => chain(s),
             Broadcast => s.backwards(chain),
             Scan | ExclusiveScan => scan(s),
-            _ => Phases::of(reduce_scatter, star::gather).write(s),
+            _ => Phases { reduce_scatter, all_gather: Some(all_gather), gather: star::gather }
+                .write(s),
         }
     }
 }
@@ -54,7 +55,9 @@ impl Template for DoubleRing {
     }
 
     fn steps(&self, s: &mut Steps) {
-        let (collective, size, half) = (s.collective(), s.size(), s.outline().pieces() / 2);
+        let collective = s.collective();
+        let size = s.size();
+        let half = s.outline().pieces() / 2;
         for way in [0, 1] {
             let turned = |rank: usize| if way == 0 { rank } else { size - 1 - rank };
             let team: Vec<usize> = (0..size).map(turned).collect();
@@ -71,10 +74,19 @@ impl Template for DoubleRing {
 
 /// Each chunk goes once round the ring, and gathers every rank's share on the way to its owner.
 fn reduce_scatter(s: &mut Steps) {
-    let (next, previous) = (s.after(1), s.before(1));
+    let next = s.after(1);
+    let previous = s.before(1);
     for hop in 1..s.size() {
         s.send([s.before(hop)], next);
         s.reduce([s.before(hop + 1)], [Peer(previous), Local], [Local]);
+    }
+}
+
+/// It goes the same way round, so that a rank's link carries one steady flow.
+fn all_gather(s: &mut Steps) {
+    for hop in 1..s.size() {
+        s.send([s.before(hop - 1)], s.after(1));
+        s.receive([s.before(hop)], s.before(1));
     }
 }
 

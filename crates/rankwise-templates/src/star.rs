@@ -1,7 +1,6 @@
 use rankwise_schedule::Collective::{AllReduce, Barrier, Broadcast, Gather, Reduce, Scatter};
+use rankwise_schedule::Place::Local;
 use rankwise_schedule::{Order, Outline, Steps, Task, Template};
-
-use crate::mesh;
 
 /// The root exchanges with every rank directly. An all-reduce is a reduce and a broadcast.
 ///
@@ -42,10 +41,16 @@ pub(crate) fn rooted(s: &mut Steps, reduce: fn(&mut Steps), gather: fn(&mut Step
 
 fn reduce(s: &mut Steps) {
     if s.rank() == s.root() {
-        mesh::reduce_in_rank_order(s, 0, s.size());
+        reduce_in_rank_order(s, 0, s.size());
     } else {
         s.send([0], s.root());
     }
+}
+
+/// Reduces `chunk` over the first `ranks` ranks, in one pass.
+pub(crate) fn reduce_in_rank_order(s: &mut Steps, chunk: usize, ranks: usize) {
+    let shares: Vec<_> = (0..ranks).map(|rank| s.share_of(rank)).collect();
+    s.reduce([chunk], shares, (ranks > 0).then_some(Local));
 }
 
 /// Takes each rank's chunk to the root.

@@ -49,7 +49,9 @@ fn reduce(s: &mut Steps) {
 /// Takes each rank's chunk to the root.
 pub(crate) fn gather(s: &mut Steps) {
     let (children, parent) = family(s);
-    let (rank, size, left) = (s.rank(), s.size(), s.size() - s.before(s.root()));
+    let rank = s.rank();
+    let size = s.size();
+    let left = s.size() - s.before(s.root());
     let subtree =
         |head: usize, ranks: usize| (head..left.min(head + ranks)).map(move |d| (rank + d) % size);
     for distance in children {

@@ -129,7 +129,7 @@ fn the_ranks_of_a_host_queue_for_its_link() {
 }
 
 #[test]
-fn a_pipeline_costs_its_slower_level_and_a_hierarchy_the_sum() {
+fn levels_overlap_so_that_a_large_call_costs_the_slower_one() {
     let over_ring = |it: Composed| it.with_level(Level::Pod, &(Arc::new(Ring) as _)).unwrap();
     let both = [Composed::hierarchical(), Composed::pipeline()].map(over_ring);
     let (hierarchical, pipeline) = (&*both[0], &*both[1]);
@@ -142,11 +142,21 @@ fn a_pipeline_costs_its_slower_level_and_a_hierarchy_the_sum() {
             simulate(&cluster("4x4", within, between), template, AllReduce, 256 << 20)
         };
         let levels = [time(hierarchical, memory, free()), time(hierarchical, free(), network)];
-        let (slower, sum) = (levels[0].max(levels[1]), levels[0] + levels[1]);
-        let [apart, overlapped] = [hierarchical, pipeline].map(|it| time(it, memory, network));
-        assert_within(1.15, apart, sum, "hierarchical");
-        assert_within(1.15, overlapped, slower, "pipeline");
-        assert!(overlapped < 0.85 * apart, "{overlapped} ns, against {apart} ns");
+        for template in [hierarchical, pipeline] {
+            let slower = levels[0].max(levels[1]);
+            assert_within(1.15, time(template, memory, network), slower, template.name());
+        }
+    }
+}
+
+#[test]
+fn a_long_link_costs_its_latency_once_and_not_for_each_tile() {
+    let latency = 1e7;
+    let model = cluster("4x1", free(), wire(latency, 4.0));
+    let bytes = 256 << 20;
+    for template in [&Ring as &dyn Template, &Mesh] {
+        let time = simulate(&model, template, AllReduce, bytes);
+        assert_within(1.02, time, latency + 1.5 * bytes as f64 * 4.0, template.name());
     }
 }
 

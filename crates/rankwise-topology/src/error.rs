@@ -61,7 +61,8 @@ fn abridge(text: &str) -> String {
     if text.len() <= 2 * END {
         return text.to_owned();
     }
-    let (head, tail) = (text.floor_char_boundary(END), text.ceil_char_boundary(text.len() - END));
+    let head = text.floor_char_boundary(END);
+    let tail = text.ceil_char_boundary(text.len() - END);
     format!("{}…{}", &text[..head], &text[tail..])
 }
 

@@ -162,6 +162,46 @@ fn spelling_and_encoding_change_nothing() {
 }
 
 #[test]
+fn a_containers_address_comes_before_its_nodes() {
+    let server = |rank: u32, container: &str| {
+        json!({"server_id": "10.0.0.1", "host_ip": "10.0.0.1", "container_ip": container,
+               "device": [{"rank_id": rank, "device_id": rank}]})
+    };
+    let servers = [server(0, "10.9.0.1"), server(1, "10.9.0.2"), server(2, "")];
+    let table = json!({"version": "1.0", "status": "COMPLETED", "server_list": servers});
+    let table = parse(&table).unwrap();
+    let addresses = table.ranks().iter().map(|it| it.address.unwrap().to_string());
+    assert_eq!(Vec::from_iter(addresses), ["10.9.0.1", "10.9.0.2", "10.0.0.1"]);
+}
+
+#[test]
+fn an_accent_may_stand_apart_from_its_letter() {
+    let named = |server: &str, member: &str| {
+        let table = with(servers(), "/server_list/0/server_id", json!(server));
+        parse(&with(table, "/super_pod_list/0/server_list/1/server_id", json!(member))).unwrap()
+    };
+    assert_eq!(named("fre\u{302}ne", "fr\u{ea}ne"), named("fr\u{ea}ne", "fr\u{ea}ne"));
+}
+
+#[test]
+fn too_many_ranks_are_refused_before_the_rest_is_read() {
+    let device = r#"{"rank_id":0,"device_id":0},"#;
+    let server =
+        format!(r#"{{"server_id":1,"device":[{}]}},"#, device.repeat(64).trim_matches(','));
+    for (start, entry, count) in [
+        (r#"{"server_list":[{"device":["#, device, 1 << 20),
+        (r#"{"server_list":["#, &server, 1 << 14),
+        (r#"{"super_pod_list":[{"server_list":["#, r#"{"server_id":1},"#, 1 << 20),
+        (r#"{"rank_list":["#, r#"{"rank_id":0,"device_id":0,"level_list":[]},"#, 1 << 20),
+    ] {
+        // It is cut short too, which a reader that went on would say instead.
+        let text = start.to_owned() + &entry.repeat(count + 1);
+        let refusal = RankTable::parse(text.as_bytes()).unwrap_err().to_string();
+        assert!(refusal.contains("a job has at most 1048576 ranks"), "{refusal}");
+    }
+}
+
+#[test]
 fn faults_among_servers_name_their_field() {
     let faults = [
         ("/version", json!("1.1")),

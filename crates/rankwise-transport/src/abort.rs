@@ -1,36 +1,41 @@
-use std::collections::BTreeSet;
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, OnceLock, Weak};
 
 use parking_lot::Mutex;
-use rankwise_platform::Bell;
+use smallvec::SmallVec;
 
-use crate::{Error, Result};
+use crate::error::{Error, Result};
+use crate::progress::Signal;
 
 /// Ends the waits of every lane that holds a clone of it, now and from then on. It also shows
 /// other threads whom those lanes wait for.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 pub struct Abort(Arc<Cell>);
 
-#[derive(Debug)]
+#[derive(Debug, Default)]
 struct Cell {
     reason: OnceLock<Arc<str>>,
-    /// Never silenced, so that it wakes any number of sleepers.
-    bell: Bell,
-    /// Each sleeping lane with each peer that it waits for.
-    awaited: Mutex<Vec<(u32, usize)>>,
+    lanes: Mutex<SmallVec<[Subscriber; 2]>>,
+}
+
+#[derive(Debug)]
+struct Subscriber {
+    signal: Weak<Signal>,
+    /// The peers for which it sleeps.
+    awaited: SmallVec<[usize; 2]>,
 }
 
 impl Abort {
     /// A cell that has not been raised.
     pub fn new() -> Result<Self> {
-        let bell = Bell::new().map_err(Error::system("make an event descriptor"))?;
-        Ok(Self(Arc::new(Cell { reason: OnceLock::new(), bell, awaited: Mutex::default() })))
+        Ok(Self::default())
     }
 
     /// Raises the cell, from any thread. The first reason stays.
     pub fn raise(&self, reason: &str) {
         self.0.reason.get_or_init(|| reason.into());
-        self.0.bell.ring();
+        for signal in self.0.lanes.lock().iter().filter_map(|lane| lane.signal.upgrade()) {
+            signal.notify();
+        }
     }
 
     /// Gives [`Error::Aborted`] once the cell has been raised.
@@ -41,23 +46,37 @@ impl Abort {
 
     /// The peers for which its lanes sleep at this moment, in rising order.
     pub fn awaited(&self) -> Vec<usize> {
-        let peers: BTreeSet<_> = self.0.awaited.lock().iter().map(|&(_, peer)| peer).collect();
-        peers.into_iter().collect()
+        let lanes = self.0.lanes.lock();
+        let mut peers: Vec<_> = lanes.iter().flat_map(|lane| lane.awaited.clone()).collect();
+        peers.sort_unstable();
+        peers.dedup();
+        peers
     }
 
-    /// Makes room for a lane's `peers`, so that its sleeps allocate nothing.
-    pub(crate) fn reserve(&self, peers: usize) {
-        self.0.awaited.lock().reserve(peers);
+    pub(crate) fn subscribe(&self, signal: &Arc<Signal>) {
+        let subscriber = Subscriber { signal: Arc::downgrade(signal), awaited: SmallVec::new() };
+        let mut lanes = self.0.lanes.lock();
+        lanes.retain(|lane| lane.signal.strong_count() > 0);
+        lanes.push(subscriber);
     }
 
-    /// Replaces the peers that `lane` waits for.
-    pub(crate) fn show_awaited(&self, lane: u32, peers: impl Iterator<Item = usize>) {
-        let mut awaited = self.0.awaited.lock();
-        awaited.retain(|&(other, _)| other != lane);
-        awaited.extend(peers.map(|peer| (lane, peer)));
+    /// Makes room for the `peers` of the lane of `signal`, so that its sleeps allocate nothing.
+    pub(crate) fn reserve(&self, signal: &Arc<Signal>, peers: usize) {
+        self.edit(signal, |awaited| awaited.reserve(peers));
     }
 
-    pub(crate) fn bell(&self) -> &Bell {
-        &self.0.bell
+    /// Replaces the peers that the lane of `signal` waits for.
+    pub(crate) fn show_awaited(&self, signal: &Arc<Signal>, peers: impl Iterator<Item = usize>) {
+        self.edit(signal, |awaited| {
+            awaited.clear();
+            awaited.extend(peers);
+        });
+    }
+
+    fn edit(&self, signal: &Arc<Signal>, edit: impl FnOnce(&mut SmallVec<[usize; 2]>)) {
+        let mut lanes = self.0.lanes.lock();
+        if let Some(lane) = lanes.iter_mut().find(|it| it.signal.as_ptr() == Arc::as_ptr(signal)) {
+            edit(&mut lane.awaited);
+        }
     }
 }

@@ -2,15 +2,18 @@
 
 use std::collections::{HashMap, HashSet};
 use std::io::{self, ErrorKind};
+use std::net::IpAddr;
 use std::sync::Arc;
 use std::task::{Poll, Waker};
 
 use parking_lot::Mutex;
-use rankwise_platform::Socket;
+use rankwise_platform::socket::Path;
+use rankwise_platform::{Cipher, Socket};
 
 /// Supplies connected sockets to peers.
 pub trait Connector: Send + Sync {
-    /// Starts or continues connecting to `peer`, without blocking. Both ends call this.
+    /// Starts or continues connecting to `peer`, without blocking. One end's call is enough, if the
+    /// other end [accepts](Self::poll_accept). If both call, they get the same connection.
     ///
     /// After `Pending`, `waker` is woken when it is worth asking again. `ConnectionRefused` means
     /// that the peer is known to be gone, and `InvalidInput` that there is no such peer.
@@ -19,6 +22,43 @@ pub trait Connector: Send + Sync {
     /// Then one rank of the pair must dial anew, and the other get `Pending` until that call has
     /// come. A newer socket replaces one that wasn't collected.
     fn poll_connect(&self, peer: usize, waker: &Waker) -> Poll<io::Result<Socket>>;
+
+    /// Gives, once each, a peer whose connection waits to be collected by
+    /// [`poll_connect`](Self::poll_connect). Without it, a link opens only when both ends ask.
+    fn poll_accept(&self, _waker: &Waker) -> Poll<usize> {
+        Poll::Pending
+    }
+
+    /// The ways by which the link to `peer` may have *stripes*: further connections beside the one
+    /// from [`poll_connect`](Self::poll_connect).
+    fn paths(&self, _peer: usize) -> Paths {
+        Paths::default()
+    }
+
+    /// Starts connecting a stripe, unless it is at that on this path already. A failure isn't told.
+    fn dial_stripe(&self, _peer: usize, _path: Path) {}
+
+    /// Gives, once each, the stripes that either end has dialled.
+    fn poll_stripe(&self, _peer: usize, _waker: &Waker) -> Poll<Socket> {
+        Poll::Pending
+    }
+
+    /// Whether links are to leave this address of ours, where they have another way.
+    fn is_drained(&self, _address: IpAddr) -> bool {
+        false
+    }
+}
+
+/// What a [`Connector`] knows of the ways to a peer.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct Paths {
+    /// Each is to have a connection, if it works. Both ends must list as many.
+    pub pairs: Vec<Path>,
+    /// Whether this end dials them at once, or first leaves that to the peer.
+    pub dials_first: bool,
+    /// A link that has this many connections takes no stripe.
+    pub most_connections: usize,
 }
 
 /// The transport between two ranks.
@@ -29,6 +69,8 @@ pub enum Route {
     Shm,
     /// A TCP connection, or RDMA that is set up over one.
     Network,
+    /// The same with encryption.
+    Encrypted,
 }
 
 /// Connects ranks that are threads of one process. TCP goes over loopback.
@@ -50,6 +92,8 @@ struct Ends {
     met: HashSet<(usize, usize)>,
     /// Lower ranks that wait for a call, keyed like `waiting`.
     wakers: HashMap<(usize, usize), Waker>,
+    /// By rank, the peers that have called and whom to wake for the next.
+    callers: HashMap<usize, (Vec<usize>, Option<Waker>)>,
     present: Vec<bool>,
 }
 
@@ -73,7 +117,8 @@ impl InProcess {
         if !*ends.present.get(peer).ok_or_else(unknown)? {
             return Err(ErrorKind::ConnectionRefused.into());
         }
-        let (lower, higher) = (self.rank.min(peer), self.rank.max(peer));
+        let lower = self.rank.min(peer);
+        let higher = self.rank.max(peer);
         if self.rank < peer && ends.met.contains(&(lower, higher)) {
             ends.wakers.insert((self.rank, peer), waker.clone());
             return Ok(None);
@@ -81,10 +126,21 @@ impl InProcess {
         let [near, far] = match (self.exchange.route)(lower, higher) {
             Route::Shm => Socket::local_pair()?,
             Route::Network => Socket::loopback_pair()?,
+            Route::Encrypted => {
+                let mut ends = Socket::loopback_pair()?;
+                for (end, cipher) in ends.iter_mut().zip(Cipher::pair()?) {
+                    end.set_cipher(cipher);
+                }
+                ends
+            }
         };
         ends.met.insert((lower, higher));
         ends.waiting.insert((peer, self.rank), far);
-        ends.wakers.remove(&(peer, self.rank)).inspect(|waker| waker.wake_by_ref());
+        let (callers, acceptor) = ends.callers.entry(peer).or_default();
+        callers.push(self.rank);
+        for waker in acceptor.take().into_iter().chain(ends.wakers.remove(&(peer, self.rank))) {
+            waker.wake();
+        }
         Ok(Some(near))
     }
 }
@@ -93,6 +149,13 @@ impl Connector for InProcess {
     fn poll_connect(&self, peer: usize, waker: &Waker) -> Poll<io::Result<Socket>> {
         self.connect(peer, waker).transpose().map_or(Poll::Pending, Poll::Ready)
     }
+
+    fn poll_accept(&self, waker: &Waker) -> Poll<usize> {
+        let mut ends = self.exchange.state.lock();
+        let (callers, acceptor) = ends.callers.entry(self.rank).or_default();
+        *acceptor = Some(waker.clone());
+        callers.pop().map_or(Poll::Pending, Poll::Ready)
+    }
 }
 
 /// Closes the ends that this rank never collected, which tells their peers that it has gone.
@@ -100,6 +163,7 @@ impl Drop for InProcess {
     fn drop(&mut self) {
         let mut ends = self.exchange.state.lock();
         ends.present[self.rank] = false;
+        ends.callers.remove(&self.rank);
         ends.waiting.retain(|&(collector, _), _| collector != self.rank);
         ends.wakers.extract_if(|&(_, caller), _| caller == self.rank).for_each(|it| it.1.wake());
     }

@@ -1,69 +1,74 @@
-//! Subgroups, which share an endpoint's links and keep their lanes apart.
+//! Contexts, which keep the lanes of communicators apart on the links that they share.
 //!
-//! Each member of a subgroup brings a number that is its own, and a pair's lanes go by that of the
-//! lower rank. So no two subgroups have the same lanes on a link, whatever threads make them.
+//! Each member of a communicator reserves a number of its own before it tells the others, and frames
+//! carry the receiver's. So a frame never comes too early: one for a number that isn't reserved is
+//! for a communicator that is gone.
 
-use std::collections::HashSet;
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 
 use parking_lot::Mutex;
+use rustc_hash::{FxHashMap, FxHashSet};
 
-use crate::{Endpoint, Error, Result};
+use crate::progress::Signal;
 
-/// The lanes that a subgroup has.
+/// The lanes that a context has.
 pub(crate) const LANES: u32 = 8;
-/// Lanes from here up are the subgroups'.
+/// Lanes from here up are the contexts'.
 pub(crate) const FIRST_LANE: u32 = 1 << 31;
 const NUMBERS: u32 = FIRST_LANE / LANES;
 
-/// The first lane of the subgroup that has `lane`.
-pub(crate) fn first_lane(lane: u32) -> u32 {
-    lane / LANES * LANES
+/// The first lane of the context `number`.
+pub(crate) fn first_lane(number: u32) -> u32 {
+    FIRST_LANE + number % NUMBERS * LANES
 }
 
-/// One rank's share in naming a subgroup. Its number is free again once the subgroup is dropped.
-#[derive(Debug)]
-pub struct Context {
-    number: u32,
-    contexts: Arc<Contexts>,
+#[derive(Debug, Default)]
+pub(crate) struct Contexts(Mutex<Table>);
+
+#[derive(Debug, Default)]
+struct Table {
+    reserved: FxHashSet<u32>,
+    /// Numbers are given in turn, so that nothing of a freed one is still under way when it is reused.
+    next: u32,
+    /// Until the first is given, a peer may know it in advance.
+    has_begun: bool,
+    /// By lane.
+    callers: FxHashMap<u32, Callers>,
 }
 
-impl Context {
-    /// What the other members need to know.
-    pub fn number(&self) -> u32 {
-        self.number
-    }
+/// The peers that have hailed a lane, and whom to tell.
+#[derive(Debug, Default)]
+struct Callers {
+    peers: Vec<usize>,
+    listener: Option<(Arc<Signal>, Arc<AtomicBool>)>,
 }
 
-impl Drop for Context {
-    fn drop(&mut self) {
-        if !self.contexts.is_inherited() {
-            self.contexts.table.lock().own.remove(&self.number);
+impl Callers {
+    fn tell(&self) {
+        if let Some((signal, has_callers)) =
+            self.listener.as_ref().filter(|_| !self.peers.is_empty())
+        {
+            has_callers.store(true, Relaxed);
+            signal.notify();
         }
     }
 }
 
-#[derive(Debug)]
-pub(crate) struct Contexts {
-    table: Mutex<Table>,
-    process: u32,
-}
-
-#[derive(Debug, Default)]
-struct Table {
-    own: HashSet<u32>,
-    /// Numbers are given in turn, so that nothing of a freed one is still under way when it is reused.
-    next: u32,
-    /// Each peer with the first lane of each subgroup that we share with it.
-    live: HashSet<(usize, u32)>,
-}
-
 impl Table {
+    fn is_live(&self, lane: u32) -> bool {
+        lane < FIRST_LANE
+            || !self.has_begun
+            || self.reserved.contains(&((lane - FIRST_LANE) / LANES))
+    }
+
     fn take_number(&mut self, numbers: u32) -> u32 {
+        self.has_begun = true;
         loop {
             let number = self.next % numbers;
             self.next = number + 1;
-            if self.own.insert(number) {
+            if self.reserved.insert(number) {
                 return number;
             }
         }
@@ -71,71 +76,51 @@ impl Table {
 }
 
 impl Contexts {
-    pub(crate) fn new() -> Arc<Self> {
-        Arc::new(Self { table: Mutex::default(), process: std::process::id() })
+    pub(crate) fn reserve(&self) -> u32 {
+        self.0.lock().take_number(NUMBERS)
     }
 
-    /// Whether what `peer` sends on `lane` may still be wanted.
-    pub(crate) fn is_live(&self, peer: usize, lane: u32) -> bool {
-        lane < FIRST_LANE || self.table.lock().live.contains(&(peer, first_lane(lane)))
-    }
-
-    fn is_inherited(&self) -> bool {
-        self.process != std::process::id()
-    }
-}
-
-/// How a subgroup's ranks and lanes map to those of the links.
-pub(crate) struct View {
-    /// For each member, its rank for the connector, and the first of our lanes to it.
-    pub(crate) seats: Box<[(usize, u32)]>,
-    whole: Endpoint,
-    context: Context,
-}
-
-impl Endpoint {
-    /// Reserves a context, for a [`subgroup`](Self::subgroup).
-    pub fn new_context(&self) -> Context {
-        let contexts = self.contexts().clone();
-        let number = contexts.table.lock().take_number(NUMBERS);
-        Context { number, contexts }
-    }
-
-    /// An endpoint for some of this one's ranks, on the same links and memory, with the lanes 0 to 7.
-    ///
-    /// `members` gives each one's rank here and the number of its context. This is member `rank`.
-    /// None may use the result before all have made it. Errors of its lanes name peers by their
-    /// ranks for the connector.
-    pub fn subgroup(
-        &self,
-        context: Context,
-        rank: usize,
-        members: &[(usize, u32)],
-    ) -> Result<Self> {
-        let missing = Error::NoSuchRank { rank, size: members.len() };
-        let (own, _) = self.seat(members.get(rank).ok_or(missing)?.0)?;
-        let seat = |&(member, theirs): &(usize, u32)| {
-            let (peer, _) = self.seat(member)?;
-            let number = if peer < own { theirs % NUMBERS } else { context.number };
-            Ok((peer, FIRST_LANE + number * LANES))
-        };
-        let seats: Box<[_]> = members.iter().map(seat).collect::<Result<_>>()?;
-        self.contexts().table.lock().live.extend(&seats);
-        Ok(self.through(Some(Arc::new(View { seats, whole: self.through(None), context }))))
-    }
-}
-
-/// Its lanes have closed by now. For those that it never opened, this drops what peers have sent,
-/// and tells them to wait no longer.
-impl Drop for View {
-    fn drop(&mut self) {
-        if self.whole.is_inherited() {
-            return;
+    pub(crate) fn free(&self, number: u32) {
+        let mut table = self.0.lock();
+        table.reserved.remove(&number);
+        let first = first_lane(number);
+        for lane in first..=first + (LANES - 1) {
+            table.callers.remove(&lane);
         }
-        for seat @ &(peer, first) in &self.seats {
-            self.context.contexts.table.lock().live.remove(seat);
-            self.whole.open_link(peer).inspect(|link| link.forget(first..=first + (LANES - 1)));
+    }
+
+    /// Whether what peers send to `lane` may still be wanted.
+    pub(crate) fn is_live(&self, lane: u32) -> bool {
+        self.0.lock().is_live(lane)
+    }
+
+    /// A lane that `is_open` and doesn't listen never will.
+    pub(crate) fn note_caller(&self, lane: u32, peer: usize, is_open: bool) {
+        let mut table = self.0.lock();
+        if table.is_live(lane) && (!is_open || table.callers.contains_key(&lane)) {
+            let callers = table.callers.entry(lane).or_default();
+            if !callers.peers.contains(&peer) {
+                callers.peers.push(peer);
+            }
+            callers.tell();
         }
+    }
+
+    /// From here on, a caller of `lane` sets `has_callers` and wakes `signal`.
+    pub(crate) fn listen(&self, lane: u32, signal: Arc<Signal>, has_callers: Arc<AtomicBool>) {
+        let mut table = self.0.lock();
+        let callers = table.callers.entry(lane).or_default();
+        callers.listener = Some((signal, has_callers));
+        callers.tell();
+    }
+
+    pub(crate) fn take_callers(&self, lane: u32) -> Vec<usize> {
+        let mut table = self.0.lock();
+        let Some(callers) = table.callers.get_mut(&lane) else { return Vec::new() };
+        if let Some((_, has_callers)) = &callers.listener {
+            has_callers.store(false, Relaxed);
+        }
+        std::mem::take(&mut callers.peers)
     }
 }
 
@@ -147,7 +132,7 @@ mod tests {
     fn freed_numbers_come_round_again_and_those_in_use_do_not() {
         let mut table = Table::default();
         assert_eq!([(); 4].map(|()| table.take_number(4)), [0, 1, 2, 3]);
-        table.own.retain(|&number| number % 2 == 0);
+        table.reserved.retain(|&number| number % 2 == 0);
         assert_eq!([(); 2].map(|()| table.take_number(4)), [1, 3]);
     }
 }

@@ -1,89 +1,25 @@
-use std::collections::HashMap;
-use std::io::{self, ErrorKind};
+//! One rank's links and memory, and the views that communicators have of them.
+
 use std::sync::Arc;
-use std::task::{Poll, Waker};
-use std::time::Duration;
 
-use parking_lot::Mutex;
-use rankwise_platform::{Socket, socket};
+use bytemuck::Pod;
+use rankwise_platform::ForkGuard;
 
-use crate::context::{self, Contexts, View};
-use crate::counters::Meters;
-use crate::keeper::{Keeper, Policy};
-use crate::link::Link;
-use crate::memory::{Heap, Registry};
-use crate::nic::Registrar;
-use crate::tcp::{self, Mender, Upkeep};
-use crate::{Abort, Connector, Error, Lane, Nic, Result, shm};
+use crate::abort::Abort;
+use crate::connector::Connector;
+use crate::context::{self, Contexts};
+use crate::counters::LinkCounters;
+use crate::error::{Error, Result};
+use crate::frame::LanePair;
+use crate::link::Resources;
+use crate::links::Links;
+use crate::memory::{Exports, Heap, Region, Registry, Scope, SharedBuffer};
+use crate::options::Options;
+use crate::progress::{WaitPolicy, Worker};
+use crate::registrar::Registrar;
+use crate::rights::Rights;
 
 const LEAST_SLOT: usize = 4 << 10;
-
-/// How an endpoint moves bytes and waits.
-#[derive(Clone, Debug)]
-#[non_exhaustive]
-pub struct Options {
-    /// The longest message, in bytes. It must be the same on all ranks, and is brought to a power
-    /// of two from 4 KiB to 8 MiB.
-    pub slot_size: usize,
-    /// Whether peers on this host may read large messages out of private memory, where the kernel
-    /// lets them. That is less work than two copies, but those run side by side on two cores.
-    pub single_copy: bool,
-    /// Whether ranks outnumber cores, so that spinning would only delay the peer.
-    pub crowded: bool,
-    /// How long a wait may go without progress.
-    pub timeout: Duration,
-    /// What a lane runs at least ten times a second while it sleeps for a peer.
-    pub while_waiting: Option<fn()>,
-    /// How long dropping a lane or the endpoint waits for sent messages to arrive, and never longer
-    /// than `timeout`. Nothing waits for those of a lane that was aborted or cancelled.
-    pub linger: Duration,
-    /// How long a network link may be idle before it is probed, at least a second. Nothing else shows
-    /// a receiver that the sender's end was reset. A silent host is borne for 127 times as long.
-    pub probe_interval: Duration,
-    /// How often a broken network link is tried anew before it fails. 0 switches retry off, which
-    /// all ranks must do or none.
-    pub retries: u32,
-    /// With retry on, how long a peer's host may be silent before a connection counts as broken,
-    /// and how far apart the tries start.
-    pub retry_wait: Duration,
-    /// The port that carries network links by RDMA. Without one they are TCP.
-    pub nic: Option<Nic>,
-}
-
-impl Default for Options {
-    fn default() -> Self {
-        Self {
-            slot_size: 256 << 10,
-            single_copy: true,
-            crowded: false,
-            timeout: Duration::from_secs(1800),
-            while_waiting: None,
-            linger: Duration::from_secs(60),
-            probe_interval: Duration::from_secs(1),
-            retries: 0,
-            retry_wait: Duration::from_secs(2),
-            nic: None,
-        }
-    }
-}
-
-impl Options {
-    /// The defaults, with slots small enough that a rank which talks to `peers` peers at once
-    /// holds no more than about 16 MiB of them, or 128 KiB for each peer beyond 128.
-    pub fn for_peers(peers: usize) -> Self {
-        let share = ((2 << 20) / peers.max(1)).max(16 << 10);
-        let options = Self::default();
-        Self { slot_size: options.slot_size.min(1 << share.ilog2()), ..options }
-    }
-
-    /// The defaults for a rank whose `peers` peers are all reached by TCP. A message costs a socket
-    /// far more than it does a ring, so slots are larger where there are few.
-    pub fn for_tcp_peers(peers: usize) -> Self {
-        let options = Self::default();
-        let share = ((1 << 20) / peers.max(2)).max(options.slot_size);
-        Self { slot_size: 1 << share.ilog2(), ..options }
-    }
-}
 
 /// One rank's links to its peers, and its memory that they can reach.
 ///
@@ -91,188 +27,272 @@ impl Options {
 /// it has inherited of this crate, which harms no one, and must not use it.
 #[derive(Clone)]
 pub struct Endpoint {
-    shared: Arc<Shared>,
+    shared: Arc<ForkGuard<Shared>>,
     view: Option<Arc<View>>,
 }
 
 struct Shared {
-    /// Taken by `drop`.
-    connections: Mutex<Option<Connections>>,
-    meters: Arc<Meters>,
-    heap: Arc<Heap>,
+    links: Arc<Links>,
     registry: Arc<Registry>,
-    contexts: Arc<Contexts>,
-    options: Options,
-}
-
-struct Connections {
-    /// First, since they linger over the links.
-    keepers: Option<Keepers>,
-    links: HashMap<usize, Result<Arc<dyn Link>>>,
-    connector: Arc<dyn Connector>,
-}
-
-/// The threads that retry takes.
-struct Keepers {
-    /// With a NIC. It has a thread of its own because connecting a queue pair blocks.
-    of_channels: Option<Keeper>,
-    of_links: Keeper,
-    policy: Policy,
-}
-
-impl Keepers {
-    fn start(options: &Options) -> Result<Option<Self>> {
-        let Some(policy) = Policy::of(options) else { return Ok(None) };
-        let of_channels =
-            options.nic.as_ref().map(|_| Keeper::start(options.linger)).transpose()?;
-        Ok(Some(Self { of_channels, of_links: Keeper::start(options.linger)?, policy }))
-    }
+    exports: Arc<Exports>,
+    worker: Worker,
 }
 
 impl Drop for Shared {
     fn drop(&mut self) {
-        if self.registry.is_inherited() {
-            std::mem::forget(self.connections.get_mut().take());
+        // Whoever wants to know has flushed before.
+        _ = self.links.flush(|_| true);
+        self.links.close();
+    }
+}
+
+/// One rank's share in naming a subgroup. Its number is free again once the subgroup is dropped.
+pub struct Context(ForkGuard<Reservation>);
+
+struct Reservation {
+    number: u32,
+    shared: Arc<ForkGuard<Shared>>,
+    /// For each member, its rank for the connector and the first of its lanes, once they are known.
+    members: Option<Box<[(usize, u32)]>>,
+}
+
+/// How a subgroup's ranks and lanes map to those of the links.
+type View = Context;
+
+impl Context {
+    /// What the other members need to know.
+    pub fn number(&self) -> u32 {
+        self.0.number
+    }
+
+    fn members(&self) -> &[(usize, u32)] {
+        self.0.members.as_deref().unwrap_or_default()
+    }
+}
+
+impl std::fmt::Debug for Context {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_tuple("Context").field(&self.number()).finish()
+    }
+}
+
+/// Its lanes have closed by now. This drops what peers have sent to those that it never opened.
+impl Drop for Reservation {
+    fn drop(&mut self) {
+        let links = &self.shared.links;
+        links.resources.contexts.free(self.number);
+        let first = context::first_lane(self.number);
+        match &self.members {
+            Some(members) => links.forget(first, members.iter().map(|member| member.0)),
+            // Some may have taken it for made.
+            None => links.forget(first, links.peers().into_iter()),
         }
     }
 }
 
 impl Endpoint {
-    /// An endpoint with no link open yet.
-    pub fn new(connector: impl Connector + 'static, mut options: Options) -> Result<Self> {
+    /// An endpoint with no link open yet. It starts the rank's [`Worker`].
+    pub fn new(connector: impl Connector + 'static, options: Options) -> Result<Self> {
+        let policy = WaitPolicy::new(options.crowded, options.throttled, options.while_waiting);
+        let worker = Worker::start(policy).map_err(Error::system("start a thread"))?;
+        Self::on(worker, Arc::new(connector), options)
+    }
+
+    /// Another endpoint with the same options and worker, and with links and memory of its own.
+    pub fn sibling(&self, connector: impl Connector + 'static) -> Result<Self> {
+        Self::on(self.worker().clone(), Arc::new(connector), self.options().clone())
+    }
+
+    fn on(worker: Worker, connector: Arc<dyn Connector>, mut options: Options) -> Result<Self> {
         options.slot_size = options.slot_size.clamp(LEAST_SLOT, 8 << 20).next_power_of_two();
         options.linger = options.linger.min(options.timeout);
         let heap = Arc::new(Heap::new().map_err(Error::system("make the shared heap"))?);
-        // With retry on, a NIC touches only the channels' own memory.
-        let registrar = options.nic.clone().filter(|_| options.retries == 0);
-        let registry = Registry::new(registrar.map(|nic| nic.0 as Arc<dyn Registrar>))?;
-        let keepers = Keepers::start(&options)?;
-        let connections =
-            Connections { keepers, links: HashMap::new(), connector: Arc::new(connector) };
-        let connections = Mutex::new(Some(connections));
-        let (contexts, meters) = (Contexts::new(), Meters::new());
-        let shared = Shared { connections, meters, heap, registry, contexts, options };
-        Ok(Self { shared: Arc::new(shared), view: None })
-    }
-
-    /// Opens the lane `id`, which meets the peers' lanes of that number. Use each number once,
-    /// and below 2³¹.
-    pub fn lane(&self, id: u32, abort: Abort) -> Result<Lane> {
-        let limit = if self.view.is_some() { context::LANES } else { context::FIRST_LANE };
-        if id >= limit {
-            return Err(Error::NoSuchLane { id, limit });
-        }
-        Lane::new(self.clone(), id, abort)
+        let registry = Registry::new(options.nic.clone().map(|nic| nic.0 as Arc<dyn Registrar>));
+        let resources = Resources {
+            options,
+            heap,
+            registry: registry.clone(),
+            contexts: Arc::default(),
+            budget: Arc::default(),
+        };
+        let exports = Exports::new()?;
+        let links = Links::new(connector, resources, worker.clone());
+        let shared = Arc::new(ForkGuard::new(Shared { links, registry, exports, worker }));
+        Ok(Self { shared, view: None })
     }
 
     /// The options in force.
     #[inline]
     pub fn options(&self) -> &Options {
-        &self.shared.options
+        &self.shared.links.resources.options
+    }
+
+    /// The rank's progress thread.
+    pub fn worker(&self) -> &Worker {
+        &self.shared.worker
+    }
+
+    /// Reserves a context, for a [`subgroup`](Self::subgroup). The first has the number 0, and peers
+    /// may count on that without being told.
+    pub fn new_context(&self) -> Context {
+        let number = self.contexts().reserve();
+        Context(ForkGuard::new(Reservation { number, shared: self.shared.clone(), members: None }))
+    }
+
+    /// An endpoint for some of this one's ranks, on the same links and memory, with the lanes 0 to 7.
+    ///
+    /// `members` gives each one's rank here and the number of its context. It may be used at once.
+    /// Errors of its lanes name peers by their ranks for the connector.
+    pub fn subgroup(
+        &self,
+        mut context: Context,
+        members: impl IntoIterator<Item = (usize, u32)>,
+    ) -> Result<Self> {
+        let member = |(rank, number)| Ok((self.member(rank)?.0, context::first_lane(number)));
+        context.0.members = Some(members.into_iter().map(member).collect::<Result<_>>()?);
+        Ok(Self { shared: self.shared.clone(), view: Some(Arc::new(context)) })
+    }
+
+    /// Waits until all messages that lanes have posted to its peers would arrive even if this
+    /// process ended, for at most [`Options::linger`]. It fails if some never will.
+    pub fn flush(&self) -> Result<()> {
+        self.links().flush(|peer| self.rank_of(peer).is_some())
+    }
+
+    /// The same for all links of `endpoints`, each once however many share it.
+    pub fn flush_all<'a>(endpoints: impl IntoIterator<Item = &'a Self>) -> Result<()> {
+        let mut all: Vec<_> = endpoints.into_iter().map(Self::links).collect();
+        all.sort_unstable_by_key(|&links| std::ptr::from_ref(links));
+        all.dedup_by(|a, b| std::ptr::eq(*a, *b));
+        all.into_iter().map(|links| links.flush(|_| true)).fold(Ok(()), Result::and)
+    }
+
+    /// The cell that ends each [`flush`](Self::flush), also that of the drop. Raise it when a peer is
+    /// held to be lost, whose host may never answer.
+    pub fn flush_abort(&self) -> &Abort {
+        &self.links().flushing
+    }
+
+    /// The counters of the link to `peer`, once that is open. Subgroups share them. It waits for no lane.
+    pub fn counters(&self, peer: usize) -> Option<LinkCounters> {
+        Some(self.links().get(self.member(peer).ok()?.0)?.counters())
     }
 
     /// How often a broken connection to `peer` has been replaced, for any lane or subgroup.
     pub fn reconnections(&self, peer: usize) -> u64 {
-        let link = self.seat(peer).ok().and_then(|(linked, _)| self.open_link(linked));
-        link.map_or(0, |link| link.reconnections())
+        let link = self.member(peer).ok().and_then(|(linked, _)| self.links().get(linked));
+        link.map_or(0, |link| link.mux.lock().reconnections())
     }
 
-    pub(crate) fn meters(&self) -> &Arc<Meters> {
-        &self.shared.meters
+    /// The rank by which errors name `peer`: that for the connector.
+    pub fn name_of(&self, peer: usize) -> usize {
+        self.member(peer).map_or(peer, |(linked, _)| linked)
+    }
+
+    /// Undoes [`name_of`](Self::name_of), for a member.
+    pub(crate) fn rank_of(&self, linked: usize) -> Option<usize> {
+        let Some(view) = &self.view else { return Some(linked) };
+        view.members().iter().position(|member| member.0 == linked)
+    }
+
+    fn member(&self, peer: usize) -> Result<(usize, u32)> {
+        let Some(members) = self.view.as_deref().map(View::members) else { return Ok((peer, 0)) };
+        members.get(peer).copied().ok_or(Error::NoSuchRank { rank: peer, size: members.len() })
+    }
+
+    /// This rank's number, on the links, for its lane `id`.
+    pub(crate) fn own_lane(&self, id: u32) -> Result<u32> {
+        let (first, limit) = match &self.view {
+            Some(view) => (context::first_lane(view.number()), context::LANES),
+            None => (0, context::FIRST_LANE),
+        };
+        if id < limit { Ok(first + id) } else { Err(Error::NoSuchLane { id, limit }) }
+    }
+
+    /// The rank by which the connector knows `peer`, and the numbers of the lane `id` on its link.
+    pub(crate) fn route(&self, peer: usize, id: u32) -> Result<(usize, LanePair)> {
+        let own = self.own_lane(id)?;
+        let (linked, first) = self.member(peer)?;
+        Ok((linked, LanePair { own, peers: first + id }))
+    }
+
+    pub(crate) fn links(&self) -> &Links {
+        &self.shared.links
+    }
+
+    pub(crate) fn contexts(&self) -> &Contexts {
+        &self.links().resources.contexts
     }
 
     pub(crate) fn heap(&self) -> &Arc<Heap> {
-        &self.shared.heap
+        &self.links().resources.heap
     }
 
     pub(crate) fn registry(&self) -> &Arc<Registry> {
         &self.shared.registry
     }
 
+    pub(crate) fn exports(&self) -> &Arc<Exports> {
+        &self.shared.exports
+    }
+
     /// Whether this process is a forked child of the one that made the endpoint.
     pub(crate) fn is_inherited(&self) -> bool {
-        self.shared.registry.is_inherited()
-    }
-
-    pub(crate) fn contexts(&self) -> &Arc<Contexts> {
-        &self.shared.contexts
-    }
-
-    /// The same links, as a subgroup or as the connector sees them.
-    pub(crate) fn through(&self, view: Option<Arc<View>>) -> Self {
-        Self { shared: self.shared.clone(), view }
-    }
-
-    /// The rank by which the connector knows `peer`, and the first of our lanes to it.
-    pub(crate) fn seat(&self, peer: usize) -> Result<(usize, u32)> {
-        let Some(View { seats, .. }) = self.view.as_deref() else { return Ok((peer, 0)) };
-        seats.get(peer).copied().ok_or(Error::NoSuchRank { rank: peer, size: seats.len() })
-    }
-
-    /// The rank by which errors name `peer`: that for the connector.
-    pub fn name_of(&self, peer: usize) -> usize {
-        self.seat(peer).map_or(peer, |(linked, _)| linked)
-    }
-
-    /// As [`link`](Self::link), but it connects to no one.
-    pub(crate) fn open_link(&self, peer: usize) -> Option<Arc<dyn Link>> {
-        self.shared.connections.lock().as_ref()?.links.get(&peer)?.clone().ok()
-    }
-
-    /// The link to the connector's `peer`, once it is connected.
-    pub(crate) fn link(&self, peer: usize, waker: &Waker) -> Result<Option<Arc<dyn Link>>> {
-        let mut connections = self.shared.connections.lock();
-        let connections = connections.as_mut().expect("it isn't dropped");
-        if let Some(known) = connections.links.get(&peer) {
-            return known.clone().map(Some);
-        }
-        let Poll::Ready(socket) = connections.connector.poll_connect(peer, waker) else {
-            return Ok(None);
-        };
-        let link = self.link_over(peer, socket, connections).map_err(|it| Error::link(peer, it));
-        connections.links.insert(peer, link.clone());
-        link.map(Some)
-    }
-
-    fn link_over(
-        &self,
-        peer: usize,
-        socket: io::Result<Socket>,
-        Connections { keepers, connector, .. }: &Connections,
-    ) -> io::Result<Arc<dyn Link>> {
-        tracing::debug!(peer, ?socket, "link opened");
-        let Options { slot_size, linger, probe_interval, ref nic, .. } = *self.options();
-        let contexts = self.contexts().clone();
-        let stream = match socket {
-            Ok(Socket::Local(it)) => return Ok(Arc::new(shm::Link::new(peer, it, contexts)?)),
-            Ok(Socket::Network(stream)) => Ok(stream),
-            Err(cause) if is_final(&cause) => return Err(cause),
-            Err(cause) => Err(cause),
-        };
-        let slot_size = if nic.is_some() { LEAST_SLOT } else { slot_size };
-        let link = |stream, upkeep| tcp::Link::new(peer, stream, slot_size, upkeep, contexts);
-        let (link, of_channels) = match keepers {
-            None => {
-                let stream = stream?;
-                socket::keep_alive(&stream, probe_interval)?;
-                (Arc::new(link(Some(stream), Upkeep::Linger(linger))?), None)
-            }
-            Some(Keepers { of_channels, of_links, policy }) => {
-                let desk = &of_links.desk;
-                let link = Arc::new(link(None, Upkeep::Retry(desk.bell.clone()))?);
-                let (connector, waker) = (connector.clone(), desk.bell.clone().into());
-                desk.adopt(Box::new(Mender::new(link.clone(), stream, connector, *policy, waker)));
-                (link, of_channels.as_ref().map(|keeper| (keeper.desk.clone(), *policy)))
-            }
-        };
-        Ok(match nic {
-            None => link,
-            Some(nic) => nic.0.clone().link(link, of_channels),
-        })
+        self.shared.is_inherited()
     }
 }
 
-/// Whether a connector would give the same error again.
-fn is_final(cause: &io::Error) -> bool {
-    matches!(cause.kind(), ErrorKind::ConnectionRefused | ErrorKind::InvalidInput)
+/// Memory that peers can reach.
+impl Endpoint {
+    /// Allocates `len` zeroed elements that peers read in place. It is a local call.
+    ///
+    /// If the NIC refuses to register them, that is logged and they travel as copies over RDMA.
+    pub fn alloc<T: Pod>(&self, len: usize) -> Result<SharedBuffer<T>> {
+        SharedBuffer::new(self.heap(), self.registry(), len)
+    }
+
+    /// Allocates a region of `len` zeroed elements. Peers on this host reach it with plain loads
+    /// and stores.
+    pub fn alloc_region<T: Pod>(&self, len: usize, rights: Rights) -> Result<Region<'static, T>> {
+        Region::in_heap(self.registry(), self.exports(), self.heap(), len, rights)
+    }
+
+    /// Makes a region of a vector. [`Region::into_vec`] gives it back.
+    pub fn region_from_vec<T: Pod + Send + Sync>(
+        &self,
+        elements: Vec<T>,
+        rights: Rights,
+    ) -> Result<Region<'static, T>> {
+        Region::of_vec(self.registry(), self.exports(), elements, rights)
+    }
+
+    /// Lends `elements` to `work` as a region, and then waits until no peer imports it.
+    ///
+    /// Whatever happens, no peer can change the elements once this has returned. If the time limit
+    /// passes first, the error names the peers that held on, and they lose all access to this rank.
+    pub fn with_region<T: Pod, R>(
+        &self,
+        elements: &mut [T],
+        rights: Rights,
+        work: impl FnOnce(Region<'_, T>) -> R,
+    ) -> Result<R> {
+        let limit = self.options().timeout;
+        Scope::with_region(self.registry(), self.exports(), elements, rights, limit, work)
+    }
+
+    /// Keeps `elements` registered during `work`, so that over RDMA large messages and one-sided
+    /// accesses go straight from and into them. A peer that is sent one may read them until then.
+    pub fn with_registered<T: Pod, R>(
+        &self,
+        elements: &mut [T],
+        work: impl FnOnce(&mut [T]) -> R,
+    ) -> Result<R> {
+        Scope::with_registered(self.registry(), self.exports(), elements, work)
+    }
+
+    /// The number of registrations that buffers, regions, imports and operations keep alive.
+    #[doc(hidden)]
+    pub fn registrations(&self) -> usize {
+        self.registry().len()
+    }
 }

@@ -2,6 +2,8 @@ use std::io::{self, ErrorKind};
 use std::sync::Arc;
 use std::time::Duration;
 
+use rankwise_platform::host;
+
 use crate::Rights;
 
 /// The result of a transport operation.
@@ -20,7 +22,7 @@ pub enum Error {
         was_reset: bool,
     },
     /// Nothing moved for the whole time limit.
-    #[error("no progress in {after:?} while waiting for {}", ranks(.peers))]
+    #[error("timed out: no progress in {after:?} while waiting for {}", ranks(.peers))]
     Timeout {
         /// The peers that we waited for.
         peers: Vec<usize>,
@@ -153,9 +155,17 @@ pub enum Error {
 }
 
 impl Error {
+    /// If this rank has run out of descriptors, memory or threads: the error's text, with the limit
+    /// to raise.
+    pub fn shortage(&self) -> Option<String> {
+        let Self::System { cause, .. } = self else { return None };
+        Some(format!("{self}; {}", host::shortage(cause)?))
+    }
+
     #[cold]
     pub(crate) fn link(peer: usize, cause: io::Error) -> Self {
         match cause.kind() {
+            _ if host::shortage(&cause).is_some() => Self::system("open or use a link")(cause),
             ErrorKind::UnexpectedEof | ErrorKind::ConnectionRefused => {
                 Self::Lost { peer, was_reset: false }
             }

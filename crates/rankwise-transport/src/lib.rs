@@ -2,7 +2,8 @@
 //!
 //! A rank has one [`Endpoint`], which opens a *link* to a peer on first use, through a
 //! [`Connector`]. A link carries any number of *lanes*. Each [`Lane`] has a [`Channel`] to each
-//! peer, with credits of its own, so a stalled lane never blocks another.
+//! peer, with credits of its own, so a stalled lane never blocks another. Lanes cost no descriptors
+//! and no threads: the endpoint has one, its [progress engine](progress).
 //!
 //! ```
 //! use rankwise_transport::{Abort, Endpoint, Envelope, InProcess, Options, Route};
@@ -24,36 +25,52 @@
 //! `rdma`. On each transport, [`OneSided`] puts into and gets from a peer's [`Region`].
 
 mod abort;
+mod adapter;
 mod channel;
 mod connector;
 mod context;
 mod counters;
+mod direct;
 mod endpoint;
 mod error;
-mod keeper;
+mod frame;
 mod lane;
 mod link;
+mod links;
 mod memory;
-mod metered;
+mod message;
+mod mux;
 mod nic;
 mod one_sided;
+mod options;
+mod pipe;
+mod pool;
+pub mod progress;
 #[cfg(feature = "rdma")]
 mod rdma;
+mod reconnect;
+mod registrar;
+mod rights;
 mod shm;
+mod stream;
+mod sync;
 mod tcp;
-mod wait;
+mod wire;
 
 pub use abort::Abort;
+pub use adapter::{Alternative, ProbeNote, RdmaCounters, RdmaOptions, Swap};
 pub use bytemuck::Pod;
-pub use channel::{Channel, Envelope, LEAST_LOAN, Message, Slot};
-pub use connector::{Connector, InProcess, Route};
-pub use context::Context;
+pub use channel::Channel;
+pub use connector::{Connector, InProcess, Paths, Route};
 pub use counters::{LinkCounters, Medium, Traffic};
-pub use endpoint::{Endpoint, Options};
+pub use endpoint::{Context, Endpoint};
 pub use error::{Error, Result};
-pub use lane::{Lane, Port};
-pub use memory::{Descriptor, Region, Rights, SharedBuffer};
-pub use nic::{Nic, RdmaCounters, RdmaOptions};
+pub use lane::{Lane, Port, Progress};
+pub use memory::{Descriptor, Region, SharedBuffer};
+pub use message::{Envelope, LEAST_LOAN, Message, Slot};
+pub use nic::Nic;
 pub use one_sided::{OneSided, Remote, Transfer};
-pub use rankwise_platform::{Socket, Span};
-pub use wait::Progress;
+pub use options::Options;
+pub use rankwise_platform::socket::Path;
+pub use rankwise_platform::{Cipher, Socket, Span};
+pub use rights::Rights;

@@ -1,66 +1,10 @@
-//! An RDMA port, as the rest of the crate sees it whether or not verbs are built in.
+//! The public handle of an RDMA port.
 
 use std::fmt;
 use std::sync::Arc;
 
-use rankwise_platform::Span;
-
-use crate::keeper::{Desk, Policy};
-use crate::link::Link;
-use crate::{Result, Rights, tcp};
-
-/// Which port to use, and how its packets travel.
-#[derive(Clone, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct RdmaOptions {
-    /// The ports to choose from, each written `DEVICE` or `DEVICE:PORT`. Empty allows all.
-    pub devices: Vec<String>,
-    /// The entry of the port's GID table to send from, instead of a routable one or the LID.
-    pub gid_index: Option<u8>,
-    /// A packet is sent again after 4.096 µs × 2<sup>`timeout`</sup>. From 1 to 31.
-    pub timeout: u8,
-    /// How often a packet is sent again before the link fails. From 0 to 7.
-    pub retries: u8,
-    /// On RoCE v2, the IP header's DSCP and ECN bits.
-    pub traffic_class: u8,
-    /// The packets' priority on the link. From 0 to 15.
-    pub service_level: u8,
-}
-
-impl Default for RdmaOptions {
-    fn default() -> Self {
-        Self {
-            devices: Vec::new(),
-            gid_index: None,
-            timeout: 18,
-            retries: 7,
-            traffic_class: 0,
-            service_level: 0,
-        }
-    }
-}
-
-/// What a rank has asked of its port so far.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct RdmaCounters {
-    /// Messages sent.
-    pub messages: u64,
-    /// Work requests posted: writes, reads, and empty writes that return credit.
-    pub requests: u64,
-    /// Those whose bytes travelled in the request itself.
-    pub inline: u64,
-    /// Those that asked for a completion.
-    pub signalled: u64,
-    /// Calls of the driver that posted them.
-    pub posts: u64,
-    /// Bytes written to peers, headers included.
-    pub bytes_written: u64,
-    /// Bytes read from peers.
-    pub bytes_read: u64,
-    /// Bytes of payload that the processor put into the transport's buffers or copied out of them.
-    pub bytes_copied: u64,
-}
+use crate::adapter::{Adapter, Alternative, RdmaCounters, RdmaOptions, Swap};
+use crate::error::Result;
 
 /// An open port of an RDMA device. In [`Options`](crate::Options), it carries each link that a
 /// connector gives a network socket for. The peer must have one too.
@@ -68,11 +12,11 @@ pub struct RdmaCounters {
 pub struct Nic(pub(crate) Arc<dyn Adapter>);
 
 impl Nic {
-    /// Opens one of the working ports that are nearest to this thread's cores. Ranks that pass
-    /// 0, 1, 2, … as `turn` spread evenly over those. It logs the choice and its reason.
+    /// Opens one of the fastest working ports, and of those one that is near this thread's cores.
+    /// Ranks that pass 0, 1, 2, … as `turn` spread evenly over them. It logs the choice and its reason.
     pub fn open(options: &RdmaOptions, turn: usize) -> Result<Self> {
         cfg_select! {
-            feature = "rdma" => Ok(Self(Arc::new(crate::rdma::Port::open(options, turn)?))),
+            feature = "rdma" => Ok(Self(Arc::new(crate::rdma::HcaPort::open(options, turn)?))),
             _ => {
                 let _ = (options, turn);
                 Err(crate::Error::NoRdma("this build lacks the cargo feature `rdma`".into()))
@@ -86,16 +30,36 @@ impl Nic {
         self.0.networks()
     }
 
-    /// Sets aside, within the process's limit on locked memory, what `channels` more channels with
+    /// Sets aside, within the process's limit on locked memory, what `links` more links with
     /// slots of `slot_size` will pin when they open. Buffers and regions can't take that. The error
     /// gives the limit, the need and the remedy.
-    pub fn reserve(&self, channels: usize, slot_size: usize) -> Result<()> {
-        self.0.reserve(channels, slot_size)
+    pub fn reserve(&self, links: usize, slot_size: usize) -> Result<()> {
+        self.0.reserve(links, slot_size)
     }
 
-    /// The sums over all its channels.
+    /// The sums over all its links.
     pub fn counters(&self) -> RdmaCounters {
         self.0.counters()
+    }
+
+    /// The ports and partitions that this rank could use, this one first.
+    pub fn alternatives(&self) -> Vec<Alternative> {
+        self.0.alternatives()
+    }
+
+    /// As [`open`](Self::open), among these [`alternatives`](Self::alternatives) alone.
+    pub fn reopen_among(&self, alternatives: &[usize], turn: usize) -> Result<Self> {
+        self.0.reopen_among(alternatives, turn).map(Self)
+    }
+
+    /// Tries pairs of ports with real packets, all at once. This rank's end of each is a peer and one
+    /// of the [`alternatives`](Self::alternatives). Whatever happens to them, it calls `swap` three
+    /// times, until that fails.
+    ///
+    /// A pair works if both its ends give `Ok`. [`Rdma`](crate::Error::Rdma) and
+    /// [`NoRdma`](crate::Error::NoRdma) say why one doesn't, and other errors are this rank's own.
+    pub fn probe(&self, ends: &[(usize, usize)], swap: Swap) -> Result<Vec<Result<()>>> {
+        self.0.clone().probe(ends, swap)
     }
 }
 
@@ -104,42 +68,4 @@ impl fmt::Display for Nic {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(self.0.name())
     }
-}
-
-pub(crate) trait Adapter: Registrar + fmt::Debug {
-    fn name(&self) -> &str;
-
-    fn networks(&self) -> Vec<&'static str>;
-
-    fn reserve(&self, channels: usize, slot_size: usize) -> Result<()>;
-
-    fn counters(&self) -> RdmaCounters;
-
-    /// A link whose queue pairs are set up over `control`, which also tells when the peer has gone.
-    /// With retry on, `keeper` looks after its channels.
-    fn link(
-        self: Arc<Self>,
-        control: Arc<tcp::Link>,
-        keeper: Option<(Arc<Desk>, Policy)>,
-    ) -> Arc<dyn Link>;
-}
-
-/// Hardware with which memory is registered.
-pub(crate) trait Registrar: Send + Sync {
-    /// # Safety
-    /// `span` isn't empty, and stays mapped and writable until the pin is dropped. Meanwhile no
-    /// reference covers bytes that `rights` let peers change.
-    unsafe fn pin(&self, span: Span, rights: Rights) -> Result<Box<dyn Pin>>;
-}
-
-/// A hardware registration, which ends when this is dropped.
-pub(crate) trait Pin: Send + Sync {
-    fn keys(&self) -> Keys;
-}
-
-/// How requests name a registration. Both are zero where there is no hardware.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(crate) struct Keys {
-    pub(crate) local: u32,
-    pub(crate) remote: u32,
 }

@@ -3,7 +3,7 @@
 use rankwise_executor::{Buffers, Call};
 use rankwise_reduce::Reduction;
 
-use crate::{CallError, Collective, Communicator, DataType, Op, Pod, Result};
+use crate::{CallError, Collective, Communicator, DataType, Op, Operator, Pod, Result, WireType};
 
 /// All of a collective call but its buffers, which are then bytes at any address.
 ///
@@ -23,8 +23,9 @@ use crate::{CallError, Collective, Communicator, DataType, Op, Pod, Result};
 pub struct Arguments {
     pub(crate) collective: Collective,
     pub(crate) reduction: Option<Reduction>,
+    wire_type: Option<WireType>,
     pub(crate) root: usize,
-    pub(crate) counts: Option<[Vec<usize>; 2]>,
+    pub(crate) counts: Option<Box<[Vec<usize>; 2]>>,
     /// Unless the buffers have a type.
     pub(crate) element_size: Option<usize>,
 }
@@ -34,19 +35,20 @@ pub struct Arguments {
 impl Arguments {
     #[inline(always)]
     pub(crate) fn of(collective: Collective) -> Self {
-        Self { collective, reduction: None, root: 0, counts: None, element_size: None }
+        Self {
+            collective,
+            reduction: None,
+            wire_type: None,
+            root: 0,
+            counts: None,
+            element_size: None,
+        }
     }
 
     /// A call that takes no operator, on elements of so many bytes.
     #[inline(always)]
     pub fn moving(collective: Collective, element_size: usize) -> Self {
-        Self {
-            collective,
-            reduction: None,
-            root: 0,
-            counts: None,
-            element_size: Some(element_size),
-        }
+        Self { element_size: Some(element_size), ..Self::of(collective) }
     }
 
     /// A call that takes an operator.
@@ -59,7 +61,19 @@ impl Arguments {
     #[inline(always)]
     pub fn reducing_by(collective: Collective, reduction: Reduction) -> Self {
         let element_size = Some(reduction.element_size());
-        Self { collective, reduction: Some(reduction), root: 0, counts: None, element_size }
+        Self { reduction: Some(reduction), element_size, ..Self::of(collective) }
+    }
+
+    #[inline(always)]
+    pub(crate) fn with_op<T: Pod>(mut self, op: impl Operator<T>) -> Self {
+        self.wire_type = op.wire_type();
+        self.reduction = Some(op.reduction());
+        self
+    }
+
+    /// As [`Op::on_wire`].
+    pub fn with_wire_type(self, wire_type: WireType) -> Self {
+        Self { wire_type: Some(wire_type), ..self }
     }
 
     /// Sets the root, which is otherwise rank 0.
@@ -76,7 +90,7 @@ impl Arguments {
 
     /// Gives the elements that an all-to-all sends to each rank, and receives from each.
     pub fn with_pair_counts(self, send_counts: Vec<usize>, receive_counts: Vec<usize>) -> Self {
-        Self { counts: Some([send_counts, receive_counts]), ..self }
+        Self { counts: Some([send_counts, receive_counts].into()), ..self }
     }
 
     #[inline(always)]
@@ -84,11 +98,20 @@ impl Arguments {
         &'a self,
         buffers: Buffers<'a, T>,
     ) -> std::result::Result<Call<'a>, CallError> {
-        let mut call = Call::moving(self.collective, buffers).with_root(self.root);
+        self.complete(Call::moving(self.collective, buffers))
+    }
+
+    /// Gives a call that has only its collective and its buffers the rest.
+    #[inline(always)]
+    pub(crate) fn complete<'a>(
+        &'a self,
+        call: Call<'a>,
+    ) -> std::result::Result<Call<'a>, CallError> {
+        let mut call = call.with_root(self.root).with_wire_type(self.wire_type);
         if let Some(reduction) = &self.reduction {
             call = call.with_reduction(reduction.clone());
         }
-        if let Some([sent, received]) = &self.counts {
+        if let Some([sent, received]) = self.counts.as_deref() {
             call = call.with_pair_counts(sent, received);
         }
         match self.element_size {

@@ -1,20 +1,24 @@
 //! Making a communicator, and the one way by which all its calls go.
 
 use std::fmt;
+use std::hash::Hash;
 use std::sync::Arc;
 use std::time::Duration;
 
 use parking_lot::Mutex;
 use rankwise_cluster::{Member, Subject, Watch};
-use rankwise_executor::{Call, Executor, Mailroom, Queue};
+use rankwise_executor::{Call, Executor, Queue, check_outside_operator};
+use rankwise_messages::MessageEngine;
 use rankwise_transport::{Abort, Endpoint, OneSided};
 
+use crate::connector::{MemberConnector, whole_group};
+use crate::error::of_message;
+use crate::family::{Family, Outlet};
 use crate::health::Health;
-use crate::start::Dialler;
 use crate::trace::Trace;
 use crate::{
-    CallError, Config, Error, Fault, Loss, Nic, Pod, Result, Selector, SharedBuffer, Signature,
-    Topology, Transport, TransportError, network,
+    CallError, Collective, Config, Error, Fault, Loss, Nic, Pod, Result, Selector, SharedBuffer,
+    Signature, Topology, Transport, TransportError, WireType,
 };
 
 const COLLECTIVE_LANE: u32 = 0;
@@ -29,28 +33,25 @@ const MESSAGE_LANE: u32 = 4;
 /// wrong argument is an error before anything is sent, and does no harm. After any other error
 /// the output is unspecified, all ranks are told of the [`Fault`], and each later call gives it.
 ///
-/// Drop it, its subgroups and its windows before the process exits: that waits for requests and for
-/// messages to leave, and tells the others that this rank is not lost. A forked child may drop it, and can't use it.
+/// [`close`](Self::close) it to learn whether all that it has sent has arrived. Dropping it does the
+/// same without a word, and so does the process's exit. A forked child may drop it, and can't use it.
 pub struct Communicator {
     rank: usize,
-    queue: Arc<Queue>,
-    mailroom: Arc<Mailroom>,
+    queue: Queue,
     health: Arc<Health>,
     /// For the topology, and for subgroups.
-    selector: Selector,
-    /// Whether ranks of a host are linked by shared memory.
-    shares_memory: bool,
+    selector: Arc<Selector>,
     /// Started by the first window.
     one_sided: Mutex<Option<Arc<OneSided>>>,
-    /// After all that makes calls, since its drop tells the peers which was the last.
-    watch: Arc<Watch>,
-    endpoint: Endpoint,
+    outlet: Arc<Outlet>,
+    pub(crate) family: Arc<Family>,
     pub(crate) trace: Option<Arc<Trace>>,
 }
 
 impl Communicator {
     pub(crate) fn assemble(config: &Config, member: Member, nic: Option<Nic>) -> Result<Self> {
-        let (rank, layout) = (member.rank(), member.layout());
+        let rank = member.rank();
+        let layout = member.layout();
         let hosts = layout.topology.hosts();
         if let (Transport::Shm, [first, second, ..]) = (config.transport, hosts) {
             let problem =
@@ -59,15 +60,14 @@ impl Communicator {
         }
         let options = config.options_for(layout, nic);
         let selector = config.selector_for(layout, options.slot_size)?;
-        let endpoint = Endpoint::new(Dialler(member.clone()), options);
+        let endpoint = Endpoint::new(MemberConnector(member.clone()), options);
+        let endpoint = endpoint.and_then(|links| whole_group(&links, member.ranks()));
         let endpoint = endpoint.map_err(|cause| Error::Resource { rank, cause })?;
-        let (shares_memory, enter) = (!config.transport.is_network(), |it| member.watch(it));
-        let comm =
-            Self::over(rank, endpoint, selector, shares_memory, enter).map_err(|why| match why {
-                CallError::Transport(cause) => Error::Resource { rank, cause },
-                other => Error::setting("RANK", other),
-            });
-        comm?.traced(config, layout)
+        let enter = |subject| member.watch(subject);
+        let comm = Self::over(rank, endpoint, selector.into(), Family::of(config), enter);
+        let comm = comm.map_err(|why| Error::setting("RANK", why))?;
+        let trace = Trace::begin(config, layout, rank, comm.endpoint(), comm.health.abort())?;
+        Ok(comm.traced_by(trace))
     }
 
     /// The communicator of `ranks`, in which this one is `rank`, over their `endpoint`.
@@ -78,39 +78,57 @@ impl Communicator {
         endpoint: Endpoint,
         enter: impl FnOnce(Arc<dyn Subject>) -> Watch,
     ) -> std::result::Result<Self, CallError> {
-        Self::over(rank, endpoint, self.selector.among(ranks)?, self.shares_memory, enter)
+        Self::over(rank, endpoint, self.selector.shared_among(ranks)?, self.family.clone(), enter)
     }
 
     fn over(
         rank: usize,
         endpoint: Endpoint,
-        selector: Selector,
-        shares_memory: bool,
+        selector: Arc<Selector>,
+        family: Arc<Family>,
         enter: impl FnOnce(Arc<dyn Subject>) -> Watch,
     ) -> std::result::Result<Self, CallError> {
-        let (abort, size) = (Abort::new()?, selector.model().topology.size());
-        let lane = |id| endpoint.lane(id, abort.clone());
-        let executor = Executor::new(rank, lane(COLLECTIVE_LANE)?, selector.clone())?;
+        let abort = Abort::default();
+        let size = selector.model().topology.size();
+        let lane = endpoint.lane(COLLECTIVE_LANE, abort.clone())?;
+        let mut executor =
+            Executor::with_pool(rank, lane, selector.clone(), family.scratch.clone())?;
+        executor.set_wire_type(family.wire_type);
+        let lane = endpoint.lane(MESSAGE_LANE, abort.clone())?;
+        let recorder = executor.recorder().clone();
+        let known = family.known_faults.clone();
+        let (health, watch) = Health::start(rank, recorder, abort, &endpoint, known, enter);
         #[cfg(feature = "cuda")]
-        let executor = executor.allowing_devices(DEVICE_LANE, shares_memory);
-        let mailroom = Mailroom::new(rank, size, lane(MESSAGE_LANE)?)?;
-        let (health, watch) = Health::start(rank, executor.board().clone(), abort, enter);
-        let witness = health.clone();
-        let mailroom =
-            Arc::new(mailroom.reporting_losses(move |it| _ = witness.message_failed(it)));
-        let (queue, one_sided) = (Arc::new(Queue::new(executor)), Mutex::default());
-        Ok(Self {
-            rank,
-            queue,
-            mailroom,
-            health,
-            selector,
-            shares_memory,
-            one_sided,
-            watch,
-            endpoint,
-            trace: None,
-        })
+        let executor = {
+            let executor = executor.allowing_devices(DEVICE_LANE, family.peer_access);
+            family.watchdog.clone().oversee(executor, health.clone(), watch.ranks()[rank])
+        };
+        let reporter = health.clone();
+        let executor = executor.on_failure(move |cause| reporter.report_call(&cause));
+        let reporter = health.clone();
+        let messages = MessageEngine::new(rank, size, lane)
+            .map_err(of_message)?
+            .warning_after(family.warn_after)
+            .on_failure(move |cause| reporter.report_message(&of_message(cause)));
+        let outlet = Arc::new(Outlet { messages, watch, endpoint });
+        family.add(&outlet);
+        let queue = Queue::new(executor);
+        let one_sided = Mutex::default();
+        Ok(Self { rank, queue, health, selector, one_sided, outlet, family, trace: None })
+    }
+
+    /// Puts this new communicator in the timeline of `parent`, as its [subgroup](Trace::subgroup).
+    pub(crate) fn traced_like(self, parent: &Self, ranks: &[usize], mark: impl Hash) -> Self {
+        let trace = parent.trace.as_ref().map(|it| it.subgroup(ranks, self.job_ranks(), mark));
+        self.traced_by(trace)
+    }
+
+    fn traced_by(mut self, trace: Option<Trace>) -> Self {
+        let Some(trace) = trace.map(Arc::new) else { return self };
+        self.queue.turn().observe(trace.clone().observer());
+        self.health.trace.get_or_init(|| Arc::downgrade(&trace));
+        self.trace = Some(trace);
+        self
     }
 
     /// This rank, from 0.
@@ -127,7 +145,7 @@ impl Communicator {
 
     /// For each rank, its number in the whole job as that started. Faults name ranks by these.
     pub fn job_ranks(&self) -> &[usize] {
-        self.watch.ranks()
+        self.watch().ranks()
     }
 
     /// Which ranks share a host.
@@ -137,51 +155,94 @@ impl Communicator {
 
     /// The call that this rank is in or made last. Another thread may ask while a call waits.
     pub fn latest_call(&self) -> Option<Signature> {
-        self.health.board().latest()
+        self.health.recorder().latest()
     }
 
-    /// Gives this rank's later collectives a time limit of their own, in place of
-    /// [`Config::timeout`]. It waits for those under way. Calls on a GPU keep the limit of their
-    /// first, and messages and subgroups that of the settings.
+    /// Gives this rank's later collectives and messages a time limit of their own, in place of
+    /// [`Config::timeout`]. It waits for the collectives under way. Calls on a GPU keep the limit of
+    /// their first, and subgroups that of the settings.
     pub fn set_timeout(&self, timeout: Duration) -> Result<()> {
-        self.health.check_process().map(|()| self.queue.turn().set_timeout(timeout))
+        self.health.check_usable()?;
+        check_outside_operator().map_err(|cause| Error::setting("TIMEOUT", cause))?;
+        self.queue.turn().set_timeout(timeout);
+        self.messages().set_timeout(timeout);
+        Ok(())
     }
 
-    /// Whether no collective is running or queued at this moment, so that a call would begin at once.
-    #[doc(hidden)]
-    pub fn is_idle(&self) -> bool {
-        self.health.check_process().is_err() || self.queue.is_idle()
+    /// Gives its later collectives a [`WireType`], in place of [`Config::wire_type`]. All its ranks
+    /// must do so between the same calls. It waits for the collectives under way. Subgroups keep that
+    /// of the settings.
+    pub fn set_wire_type(&self, wire_type: WireType) -> Result<()> {
+        self.health.check_usable()?;
+        check_outside_operator().map_err(|cause| Error::setting("WIRE_TYPE", cause))?;
+        self.queue.turn().set_wire_type(wire_type);
+        Ok(())
+    }
+
+    /// Ends this rank's part in the communicator, and says whether that went well.
+    ///
+    /// It waits for its collectives and sends, fails the receives that nothing has matched, and waits
+    /// until all that it has sent would arrive even if the process ended. It fails if something that
+    /// returned `Ok` may have been lost, as after a [fault](Self::fault).
+    ///
+    /// The other ranks take no part in it. Later calls give [`Error::Closed`], but for this one.
+    pub fn close(&self) -> Result<()> {
+        match self.health.check_usable() {
+            Err(Error::Closed { .. }) => return Ok(()),
+            usable => usable?,
+        }
+        check_outside_operator().map_err(|cause| self.health.message_failed(cause))?;
+        let enqueued = self.queue.turn().close();
+        if let Err(cause) = enqueued {
+            // This finds out the fault, which is given below.
+            self.health.call_broke(Collective::Barrier, cause);
+        }
+        let sent = self.messages().close().map_err(of_message);
+        let delivered = sent.and_then(|()| Ok(self.endpoint().flush()?));
+        let outcome = delivered.map_err(|cause| self.health.message_failed(cause));
+        let outcome = outcome.and_then(|()| self.health.check_fault());
+        self.health.close();
+        self.watch().leave();
+        outcome
     }
 
     /// Ends the calls that wait, and makes all later ones fail, with `reason` and on all ranks. Any
     /// thread may call it, and it waits for no one. In a forked child it does nothing.
     pub fn abort(&self, reason: &str) {
-        if self.health.check_process().is_ok() {
-            self.watch
-                .fail(Fault::Aborted { rank: self.job_ranks()[self.rank], reason: reason.into() });
+        if self.health.check_usable().is_ok() {
+            let fault = Fault::Aborted { rank: self.job_ranks()[self.rank], reason: reason.into() };
+            self.watch().fail(fault);
+            // The program gives up on it, whichever fault came first.
+            self.watch().fault().inspect(|fault| self.family.known_faults.add(fault));
         }
+    }
+
+    /// What has broken the communicator, if anything has. Any thread may ask, even between calls.
+    pub fn fault(&self) -> Option<Fault> {
+        self.health.check_usable().ok().and_then(|()| self.watch().fault())
     }
 
     /// The port over which this rank reaches its peers by RDMA, if the job does.
     pub fn nic(&self) -> Option<&Nic> {
-        self.endpoint.options().nic.as_ref()
+        self.endpoint().options().nic.as_ref()
     }
 
     /// Allocates `len` zeroed elements that peers can read in place, on this host or by RDMA. That
     /// saves a copy in calls that are given them or a part of them, wherever a loan is the quicker.
     /// The other ranks take no part in it, and may use ordinary buffers in the same calls.
     pub fn alloc<T: Pod>(&self, len: usize) -> Result<SharedBuffer<T>> {
-        self.health.check_process()?;
-        self.endpoint.alloc(len).map_err(|cause| Error::Resource { rank: self.rank, cause })
+        self.health.check_usable()?;
+        self.endpoint().alloc(len).map_err(|cause| Error::Resource { rank: self.rank, cause })
     }
 
-    pub(crate) fn queue(&self) -> &Arc<Queue> {
+    #[inline]
+    pub(crate) fn queue(&self) -> &Queue {
         &self.queue
     }
 
     #[inline]
-    pub(crate) fn mailroom(&self) -> &Arc<Mailroom> {
-        &self.mailroom
+    pub(crate) fn messages(&self) -> &MessageEngine {
+        &self.outlet.messages
     }
 
     #[inline]
@@ -190,18 +251,11 @@ impl Communicator {
     }
 
     pub(crate) fn watch(&self) -> &Watch {
-        &self.watch
+        &self.outlet.watch
     }
 
     pub(crate) fn endpoint(&self) -> &Endpoint {
-        &self.endpoint
-    }
-
-    /// Fails now if the channels of further lanes would fail for want of locked memory.
-    fn reserve_lanes(&self, lanes: usize) -> std::result::Result<(), TransportError> {
-        let channels = lanes * network::channels(self.topology(), self.rank, self.shares_memory);
-        let slot_size = self.endpoint.options().slot_size;
-        self.nic().map_or(Ok(()), |nic| nic.reserve(channels, slot_size))
+        &self.outlet.endpoint
     }
 
     pub(crate) fn one_sided(&self) -> std::result::Result<Arc<OneSided>, TransportError> {
@@ -209,32 +263,33 @@ impl Communicator {
         if let Some(running) = &*one_sided {
             return Ok(running.clone());
         }
-        self.reserve_lanes(WINDOW_LANES.len())?;
         let abort = self.health.abort().clone();
-        let started = OneSided::new(&self.endpoint, self.rank, self.size(), WINDOW_LANES, abort)?;
+        let started = OneSided::new(self.endpoint(), self.rank, self.size(), WINDOW_LANES, abort)?;
         Ok(one_sided.insert(Arc::new(started)).clone())
     }
 
     #[inline(always)]
     pub(crate) fn call(&self, mut call: Call) -> Result<()> {
-        self.health.check_process()?;
-        let outcome = self.queue.turn().run(&mut call);
+        self.health.check_usable()?;
+        let outcome = check_outside_operator().and_then(|()| self.queue.run(&mut call));
         outcome.map_err(|cause| self.health.call_failed(call.collective(), cause))
     }
 }
 
-/// Not left to the fields, which a thread that waits for a request keeps alive.
+/// The fields then tell the peers.
 impl Drop for Communicator {
     fn drop(&mut self) {
-        if self.health.check_process().is_err() {
-            return;
-        }
-        if std::thread::panicking() {
+        if self.health.check_usable().is_ok() && std::thread::panicking() {
             // The peers may never join a collective that is under way.
-            self.watch.fail(Fault::Lost { rank: self.job_ranks()[self.rank], how: Loss::Panicked });
+            let rank = self.job_ranks()[self.rank];
+            self.watch().fail(Fault::Lost { rank, how: Loss::Panicked });
         }
-        self.queue.drain();
-        self.mailroom.close();
+        if !self.health.is_inherited() {
+            // Until its sends have left, an exit on another thread must still find it.
+            self.queue.drain();
+            _ = self.messages().close();
+            self.family.remove(&self.outlet);
+        }
     }
 }
 

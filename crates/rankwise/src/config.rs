@@ -1,5 +1,5 @@
 use std::net::IpAddr;
-use std::ops::RangeInclusive;
+use std::ops::{ControlFlow, RangeInclusive};
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
@@ -8,7 +8,7 @@ use rankwise_cluster::Launcher;
 use rankwise_schedule::Template;
 use rankwise_transport::RdmaOptions;
 
-use crate::{Address, Secret};
+use crate::{Address, Secret, WireType};
 
 /// How ranks exchange bytes.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -45,13 +45,16 @@ pub struct Config {
     pub size: usize,
     /// Where rank 0 listens. Without it, ranks meet by their launcher's means or by `rank_table`.
     pub root: Option<Address>,
-    /// What each connection must prove that it knows.
+    /// What each connection must prove that it knows. If it is empty, a job on a network takes its
+    /// launcher's, or else the one in `~/.rankwise-secret`.
     pub secret: Secret,
+    /// Whether TCP between hosts is encrypted. All ranks must agree.
+    pub encryption: bool,
     /// Ranks with different names here are treated as on different hosts.
     pub host: String,
     /// Hosts with the same name here form a pod.
     pub pod: String,
-    /// The network interface for TCP, or several with commas. Otherwise each peer finds one that works.
+    /// The network interface for TCP, or several with commas. Otherwise all that work are used.
     pub ifname: Option<String>,
     /// The one address at which peers are told to call this rank.
     pub address: Option<IpAddr>,
@@ -66,6 +69,8 @@ pub struct Config {
     pub rdma_device: Vec<String>,
     /// The entry of the port's GID table to send from, instead of a routable one or the LID.
     pub rdma_gid_index: Option<u8>,
+    /// The entry of the port's table of partition keys, instead of the first with full membership.
+    pub rdma_pkey: Option<u16>,
     /// An RDMA packet is sent again after 4.096 µs times 2 to this power, which is from 1 to 31.
     pub rdma_timeout: u8,
     /// How often an RDMA packet is sent again before the link fails, from 0 to 7.
@@ -74,22 +79,29 @@ pub struct Config {
     pub rdma_traffic_class: u8,
     /// The priority of RDMA packets on the link, from 0 to 15.
     pub rdma_service_level: u8,
+    /// Whether peers on this host read this rank's device memory directly.
+    pub gpu_peer_access: bool,
+    /// Whether a fault in a call on a GPU's stream ends the process. `None` leaves that to the front
+    /// end: PyTorch's has it on, and in Rust it is off.
+    pub gpu_watchdog: Option<bool>,
     /// How often a broken network link is tried anew before its calls fail. 0 switches retry off.
     pub retries: u32,
-    /// How long a link may be silent before it counts as broken, and how long each try has.
+    /// How long a connection may be silent before it counts as broken, and how long each try has.
     pub retry_wait: Duration,
     /// Forces templates, instead of the cheapest for each call.
     pub template: Option<String>,
     /// Whether each reduction goes in the order of a serial loop over the ranks, so that its bits
     /// depend on nothing but the inputs.
     pub reproducible: bool,
+    /// The type as which sums and averages of `f32` cross hosts. A narrow one is lossy.
+    pub wire_type: WireType,
     /// A file of link costs, from `rankwise tune`.
     pub tuning: Option<PathBuf>,
     /// A rank table, which gives this rank's `host`, `pod` and network address.
     pub rank_table: Option<PathBuf>,
     /// How long start-up or a call may go without progress.
     pub timeout: Duration,
-    /// How long a call may wait for other ranks to enter it before a warning names them.
+    /// How long start-up or a call may wait for other ranks before a warning names them.
     pub warn_after: Duration,
     /// How long a rank may answer no heartbeat before it is lost.
     pub heartbeat_timeout: Duration,
@@ -99,12 +111,14 @@ pub struct Config {
     pub trace: Option<PathBuf>,
     templates: Vec<Arc<dyn Template>>,
     pub(crate) launcher: Option<Launcher>,
-    pub(crate) while_waiting: Option<fn()>,
+    /// `root` as it was read. Another is the program's own, for a group of its own.
+    pub(crate) root_from_env: Option<Address>,
+    pub(crate) while_waiting: Option<fn() -> ControlFlow<()>>,
 }
 
 impl Config {
-    /// The launcher from which [`from_env`](Self::from_env) took the rank and the size: `torchrun`,
-    /// `Open MPI`, `PMI` or `Slurm`.
+    /// The launcher from which [`from_env`](Self::from_env) took the rank and the size, such as
+    /// `torchrun`, `Open MPI`, `PMIx`, `PMI` or `Slurm`.
     pub fn launcher(&self) -> Option<&'static str> {
         self.launcher.as_ref().map(Launcher::name)
     }
@@ -122,7 +136,11 @@ impl Config {
     /// Has each thread that sleeps for a peer run `attend` at least ten times a second, as an
     /// interpreter must to handle signals. It may [`abort`](crate::Communicator::abort), and must not
     /// use the communicator otherwise.
-    pub fn call_while_waiting(&mut self, attend: fn()) {
+    ///
+    /// `Break` ends the waits that an abort doesn't, with an error: those of start-up, of
+    /// [`shrink`](crate::Communicator::shrink), and for delivery when closing. The last also runs at
+    /// the process's exit, when thread-local storage may have gone.
+    pub fn call_while_waiting(&mut self, attend: fn() -> ControlFlow<()>) {
         self.while_waiting = Some(attend);
     }
 
@@ -140,6 +158,7 @@ impl Default for Config {
             size: 1,
             root: None,
             secret: Secret::default(),
+            encryption: true,
             host: String::new(),
             pod: String::new(),
             ifname: None,
@@ -149,14 +168,18 @@ impl Default for Config {
             single_copy: None,
             rdma_device: rdma.devices,
             rdma_gid_index: rdma.gid_index,
+            rdma_pkey: None,
             rdma_timeout: rdma.timeout,
             rdma_retries: rdma.retries,
             rdma_traffic_class: rdma.traffic_class,
             rdma_service_level: rdma.service_level,
+            gpu_peer_access: true,
+            gpu_watchdog: None,
             retries: 0,
             retry_wait: Duration::from_secs(2),
             template: None,
             reproducible: false,
+            wire_type: WireType::F32,
             tuning: None,
             rank_table: None,
             timeout: Duration::from_secs(1800),
@@ -166,6 +189,7 @@ impl Default for Config {
             trace: None,
             templates: rankwise_templates::built_in(),
             launcher: None,
+            root_from_env: None,
             while_waiting: None,
         }
     }

@@ -1,14 +1,13 @@
 //! The collectives on device memory.
 
+mod collectives;
+
 use std::sync::Arc;
 
-use rankwise_executor::{Buffers, Call, DeviceBuffers};
-use rankwise_gpu::cudarc::driver::{CudaStream, DevicePtr, DevicePtrMut};
+use rankwise_executor::{Call, DeviceBuffers};
+use rankwise_gpu::cudarc::driver::CudaStream;
 
-use crate::Collective::{self, *};
-use crate::health::Health;
-use crate::table::each_collective;
-use crate::{Arguments, Communicator, Element, Op, Pod, Result};
+use crate::{Communicator, Result, raw};
 
 /// A communicator's collectives on device memory, in the order of one stream.
 ///
@@ -16,10 +15,11 @@ use crate::{Arguments, Communicator, Element, Op, Pod, Result};
 /// buffers, and returns once its work is enqueued. All ranks must make such a call on devices.
 ///
 /// The first one waits for all ranks, and ties the communicator to the stream's context. Where ranks
-/// share a context, as threads on one GPU do, each waits until its peers have made the call too.
+/// are threads of one process, each waits until its peers have made the call too.
 ///
 /// A failure lets the stream go on, with the output unspecified. It shows on the [`Pending`] and
-/// on each later call of the communicator.
+/// on each later call of the communicator. With [`gpu_watchdog`](crate::Config::gpu_watchdog) it ends
+/// the process instead.
 ///
 /// ```no_run
 /// use rankwise::{Communicator, Op, gpu::Gpu};
@@ -40,11 +40,7 @@ pub struct OnStream<'a> {
 
 /// A call that has been given to a stream. Dropping this doesn't affect the call.
 #[derive(Clone, Debug)]
-pub struct Pending {
-    health: Arc<Health>,
-    collective: Collective,
-    call: rankwise_executor::Pending,
-}
+pub struct Pending(Arc<raw::Request>);
 
 impl Communicator {
     /// The collectives on device memory, in the order of `stream`.
@@ -53,95 +49,29 @@ impl Communicator {
     }
 }
 
+impl OnStream<'_> {
+    fn enqueue<T>(&self, call: Call, buffers: DeviceBuffers<T>) -> Result<Pending> {
+        let request =
+            raw::device::submit(self.comm, call.collective(), |it| it.enqueue(&call, buffers));
+        Ok(Pending(Arc::new(request?)))
+    }
+}
+
 impl Pending {
-    /// Whether the call has succeeded by now.
+    /// Does what can be done now, and returns whether the call has succeeded.
     pub fn test(&self) -> Result<bool> {
-        self.health.check_process()?;
-        self.call.test().map_err(|cause| self.health.call_broke(self.collective, cause))
+        if self.0.test() { self.0.outcome().map(|_| true) } else { Ok(false) }
     }
 
     /// Waits until the call has succeeded or failed.
     pub fn wait(&self) -> Result<()> {
-        self.health.check_process()?;
-        self.call.wait().map_err(|cause| self.health.call_broke(self.collective, cause))
-    }
-}
-
-macro_rules! method {
-    ($name:ident, reducing $buffers:tt $counts:tt $($rest:ident)+) => {
-        method!(@ $name Element reducing $buffers $counts [op] $($rest)+);
-    };
-    ($name:ident, moving $buffers:tt $counts:tt $($rest:ident)+) => {
-        method!(@ $name Pod moving $buffers $counts [] $($rest)+);
-    };
-    (@first) => { &mut impl DevicePtrMut<T> };
-    (@first $output:ident) => { &impl DevicePtr<T> };
-    (@borrow) => { DeviceBuffers::in_place };
-    (@borrow $output:ident) => { DeviceBuffers::apart };
-    (
-        @ $name:ident $bound:ident $kind:ident [$first:ident $($output:ident)?] [$($counts:ident)?]
-        [$($op:ident)?] $collective:ident $($root:ident)?
-    ) => {
-        #[doc = concat!("[`Communicator::", stringify!($name), "`] in the stream's order.")]
-        pub fn $name<T: $bound>(
-            &self,
-            $first: method!(@first $($output)?),
-            $($output: &mut impl DevicePtrMut<T>,)?
-            $($counts: &[usize],)?
-            $($op: Op,)?
-            $($root: usize,)?
-        ) -> Result<Pending> {
-            let mut borrowed = method!(@borrow $($output)?)(self.stream, $first, $($output)?);
-            let call = Call::$kind($collective, $($op,)? borrowed.lend());
-            self.enqueue(call$(.with_counts($counts))?$(.with_root($root))?)
-        }
-    };
-}
-
-impl OnStream<'_> {
-    each_collective!(method);
-
-    /// [`Communicator::all_to_all_v`] in the stream's order.
-    pub fn all_to_all_v<T: Pod>(
-        &self,
-        input: &impl DevicePtr<T>,
-        send_counts: &[usize],
-        output: &mut impl DevicePtrMut<T>,
-        receive_counts: &[usize],
-    ) -> Result<Pending> {
-        let mut borrowed = DeviceBuffers::apart(self.stream, input, output);
-        let call = Call::moving(AllToAll, borrowed.lend());
-        self.enqueue(call.with_pair_counts(send_counts, receive_counts))
+        self.0.wait();
+        self.0.outcome().map(drop)
     }
 
-    /// Holds the stream until all ranks' streams have reached their barriers.
-    pub fn barrier(&self) -> Result<Pending> {
-        self.enqueue(Call::moving::<u8>(Barrier, Buffers::InPlace(&mut [])))
-    }
-
-    /// [`Communicator::run`] in the stream's order.
-    pub fn run(
-        &self,
-        arguments: &Arguments,
-        input: Option<&impl DevicePtr<u8>>,
-        output: &mut impl DevicePtrMut<u8>,
-    ) -> Result<Pending> {
-        let mut borrowed = match input {
-            Some(input) => DeviceBuffers::apart(self.stream, input, output),
-            None => DeviceBuffers::in_place(self.stream, output),
-        };
-        let call = arguments.call(borrowed.lend());
-        self.enqueue(call.map_err(|it| self.comm.health().call_failed(arguments.collective, it))?)
-    }
-
-    fn enqueue(&self, mut call: Call) -> Result<Pending> {
-        let (health, collective) = (self.comm.health(), call.collective());
-        health.check_process()?;
-        let mut executor = self.comm.queue().turn();
-        match executor.enqueue(&mut call, self.stream) {
-            Ok(call) => Ok(Pending { health: health.clone(), collective, call }),
-            Err(cause) if executor.has_failed() => Err(health.call_broke(collective, cause)),
-            Err(cause) => Err(health.call_failed(collective, cause)),
-        }
+    /// For [callbacks](raw::device::enqueue), and for [waiting](raw::wait_until) together with other
+    /// requests.
+    pub fn as_raw(&self) -> &raw::Request {
+        &self.0
     }
 }

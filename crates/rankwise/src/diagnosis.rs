@@ -54,7 +54,8 @@ fn cross_process_reads() -> Result<String, String> {
     let fallback = |why: String| format!("{why}, so large messages are copied twice");
     Process::try_reading_self().map_err(|why| fallback(format!("process_vm_readv: {why}")))?;
     let read = |path| fs::read_to_string(path).unwrap_or_default();
-    let (scope, status) = (read("/proc/sys/kernel/yama/ptrace_scope"), read("/proc/self/status"));
+    let scope = read("/proc/sys/kernel/yama/ptrace_scope");
+    let status = read("/proc/self/status");
     let capabilities = status.lines().find_map(|line| line.strip_prefix("CapEff:"));
     let capabilities = capabilities.and_then(|hex| u64::from_str_radix(hex.trim(), 16).ok());
     match (scope.trim(), capabilities.unwrap_or(0) & MAY_TRACE != 0) {
@@ -89,6 +90,11 @@ fn devices() -> Vec<String> {
                 "  port {}: {state}, {:?}, LID {}, MTU {}, messages of up to {} bytes",
                 port.number, port.link_layer, port.lid, port.mtu, port.message_limit
             ));
+            lines.push(format!("    speed: {} Gbit/s", f64::from(port.speed) / 1000.0));
+            lines.extend(port.pkeys.iter().map(|key| {
+                let membership = if key.is_full_member() { "full" } else { "limited" };
+                format!("    partition key {}: {:#x}, {membership} member", key.index, key.value)
+            }));
             lines.extend(port.gids.iter().map(|gid| {
                 let interface =
                     gid.interface.as_ref().map_or(String::new(), |it| format!(", {it}"));

@@ -44,8 +44,9 @@ pub enum Error {
     /// The communicator has met a fault, and gives the same one from here on. The survivors may
     /// [`shrink`](crate::Communicator::shrink) it.
     #[error(
-        "{} failed on rank {rank}: {fault}{}",
+        "{} failed on rank {rank}: {fault}{}{}",
         collective.map_or("a transfer", Collective::name),
+        advice.as_ref().map_or(String::new(), |it| format!("\n  {it}")),
         history(last_calls)
     )]
     #[non_exhaustive]
@@ -56,6 +57,8 @@ pub enum Error {
         collective: Option<Collective>,
         /// The first cause.
         fault: Box<Fault>,
+        /// If the network may be the cause: where the ranks in question listen, and what to check.
+        advice: Option<Box<str>>,
         /// The calls that this rank has started last, up to 31, oldest first.
         last_calls: Vec<Signature>,
     },
@@ -68,6 +71,15 @@ pub enum Error {
         /// Why not.
         cause: ClusterError,
     },
+    /// A network interface could not be drained or restored.
+    #[error("rank {rank} {cause}")]
+    #[non_exhaustive]
+    Interface {
+        /// This rank.
+        rank: usize,
+        /// Why not.
+        cause: ClusterError,
+    },
     /// This process is a forked child of the rank, and has done the rank no harm.
     #[error(
         "a forked child of rank {rank} used its communicator; only the process that made one may"
@@ -75,6 +87,13 @@ pub enum Error {
     #[non_exhaustive]
     Forked {
         /// The rank.
+        rank: usize,
+    },
+    /// The communicator has been [closed](crate::Communicator::close).
+    #[error("rank {rank} used a communicator that it has closed")]
+    #[non_exhaustive]
+    Closed {
+        /// This rank.
         rank: usize,
     },
     /// A collective call was refused before anything was sent. The communicator is still of use.
@@ -136,5 +155,17 @@ impl Error {
 
     pub(crate) fn setting(name: &'static str, problem: impl ToString) -> Self {
         Self::Setting { name, problem: problem.to_string() }
+    }
+}
+
+/// A message's failure, in the terms that all calls share.
+pub(crate) fn of_message(error: rankwise_messages::Error) -> CallError {
+    use rankwise_messages::{Error::*, Overflow};
+    match error {
+        Argument { name, problem } => CallError::Argument { name, problem },
+        TooLong(Overflow { peer, tag, len, room }) => CallError::TooLong { peer, tag, len, room },
+        Rejected(Overflow { peer, tag, len, room }) => CallError::Rejected { peer, tag, len, room },
+        Cancelled => CallError::Cancelled,
+        Transport(cause) => CallError::Transport(cause),
     }
 }

@@ -1,35 +1,71 @@
 //! Joins a communicator to its rank's monitor, so that each error names the first cause.
 
+use std::collections::VecDeque;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, OnceLock, Weak};
+use std::time::Duration;
 
+use parking_lot::Mutex;
 use rankwise_cluster::{CallWords, Clue, Subject, Watch};
-use rankwise_executor::Board;
-use rankwise_platform::Birthplace;
-use rankwise_transport::Abort;
+use rankwise_executor::FlightRecorder;
+use rankwise_platform::ForkGuard;
+use rankwise_transport::progress::Caller;
+use rankwise_transport::{Abort, Endpoint};
 
 use crate::trace::Trace;
-use crate::{CallError, Collective, Error, Fault, Result, Signature, TransportError};
+use crate::{CallError, Collective, Error, Fault, Loss, Result, Signature, TransportError};
 
 /// What the monitor sees of a communicator, and what its calls and requests keep to explain errors.
 #[derive(Debug)]
 pub(crate) struct Health {
     rank: usize,
-    board: Arc<Board>,
+    recorder: Arc<FlightRecorder>,
     abort: Abort,
     fault: OnceLock<Fault>,
     /// The communicator owns it, so that the peers hear at once when that is dropped.
     watch: OnceLock<Weak<Watch>>,
-    birthplace: Birthplace,
+    fork_guard: ForkGuard,
+    is_closed: AtomicBool,
+    /// Ends the endpoint's waits for its messages to arrive.
+    flush_abort: Abort,
+    worker: Caller,
+    /// Taken by whoever has it run.
+    on_fault: Mutex<Option<fn(&Fault)>>,
+    known: Arc<KnownFaults>,
     pub(crate) trace: OnceLock<Weak<Trace>>,
+}
+
+/// The latest faults that the program has caused or been given, on any communicator of its job.
+#[derive(Debug, Default)]
+pub(crate) struct KnownFaults(Mutex<VecDeque<Fault>>);
+
+impl KnownFaults {
+    const KEPT: usize = 64;
+
+    pub(crate) fn add(&self, fault: &Fault) {
+        let mut faults = self.0.lock();
+        faults.retain(|known| known != fault);
+        faults.push_front(fault.clone());
+        faults.truncate(Self::KEPT);
+    }
+
+    pub(crate) fn contains(&self, fault: &Fault) -> bool {
+        self.0.lock().contains(fault)
+    }
 }
 
 impl Subject for Health {
     fn calls(&self) -> Vec<CallWords> {
-        self.board.recent().into_iter().map(Signature::to_words).collect()
+        self.recorder.recent().into_iter().map(Signature::to_words).collect()
+    }
+
+    fn started(&self) -> u64 {
+        self.recorder.started()
     }
 
     fn completed(&self) -> u64 {
-        self.board.completed()
+        self.recorder.completed()
     }
 
     fn describe(&self, call: CallWords) -> String {
@@ -41,7 +77,16 @@ impl Subject for Health {
     }
 
     fn stop(&self, fault: &Fault) {
-        self.abort.raise(&self.fault.get_or_init(|| fault.clone()).to_string());
+        let reason = self.fault.get_or_init(|| fault.clone()).to_string();
+        self.abort.raise(&reason);
+        if matches!(fault, Fault::Lost { how, .. } if !matches!(how, Loss::Left(_))) {
+            self.flush_abort.raise(&reason);
+        }
+        self.announce_fault();
+    }
+
+    fn warn(&self, text: String) {
+        self.worker.call(move || tracing::warn!("{text}"));
     }
 }
 
@@ -49,12 +94,26 @@ impl Health {
     /// `enter` has the monitor watch it.
     pub(crate) fn start(
         rank: usize,
-        board: Arc<Board>,
+        recorder: Arc<FlightRecorder>,
         abort: Abort,
+        endpoint: &Endpoint,
+        known: Arc<KnownFaults>,
         enter: impl FnOnce(Arc<dyn Subject>) -> Watch,
     ) -> (Arc<Self>, Arc<Watch>) {
-        let ((fault, watch, trace), birthplace) = (Default::default(), Birthplace::here());
-        let health = Arc::new(Self { rank, board, abort, fault, watch, birthplace, trace });
+        let health = Arc::new(Self {
+            rank,
+            recorder,
+            abort,
+            fault: OnceLock::new(),
+            watch: OnceLock::new(),
+            fork_guard: ForkGuard::default(),
+            is_closed: AtomicBool::new(false),
+            flush_abort: endpoint.flush_abort().clone(),
+            worker: endpoint.worker().caller(),
+            on_fault: Mutex::default(),
+            known,
+            trace: OnceLock::new(),
+        });
         let watch = Arc::new(enter(health.clone()));
         health.watch.get_or_init(|| Arc::downgrade(&watch));
         (health, watch)
@@ -64,8 +123,8 @@ impl Health {
         self.rank
     }
 
-    pub(crate) fn board(&self) -> &Board {
-        &self.board
+    pub(crate) fn recorder(&self) -> &FlightRecorder {
+        &self.recorder
     }
 
     pub(crate) fn abort(&self) -> &Abort {
@@ -74,8 +133,41 @@ impl Health {
 
     /// It comes before any lock is taken, since a thread of the parent's may have held that.
     #[inline]
-    pub(crate) fn check_process(&self) -> Result<()> {
-        if self.birthplace.is_inherited() { Err(Error::Forked { rank: self.rank }) } else { Ok(()) }
+    pub(crate) fn check_usable(&self) -> Result<()> {
+        if self.is_inherited() {
+            Err(Error::Forked { rank: self.rank })
+        } else if self.is_closed.load(Relaxed) {
+            Err(Error::Closed { rank: self.rank })
+        } else {
+            Ok(())
+        }
+    }
+
+    #[inline]
+    pub(crate) fn is_inherited(&self) -> bool {
+        self.fork_guard.is_inherited()
+    }
+
+    pub(crate) fn close(&self) {
+        self.is_closed.store(true, Relaxed);
+    }
+
+    pub(crate) fn on_fault(&self, handler: fn(&Fault)) {
+        *self.on_fault.lock() = Some(handler);
+        self.announce_fault();
+    }
+
+    fn announce_fault(&self) {
+        if let Some(fault) = self.fault.get().cloned()
+            && let Some(handler) = self.on_fault.lock().take()
+        {
+            self.worker.call(move || handler(&fault));
+        }
+    }
+
+    pub(crate) fn check_fault(&self) -> Result<()> {
+        let fault = self.watch().and_then(|watch| watch.fault());
+        fault.map_or(Ok(()), |fault| Err(self.broken(None, fault)))
     }
 
     /// The error of a collective call. Unless it was refused before it began, all ranks are told.
@@ -91,23 +183,49 @@ impl Health {
 
     /// The same for a call that is known to have begun.
     pub(crate) fn call_broke(&self, collective: Collective, cause: CallError) -> Error {
-        let fault = self.watch().map(|watch| self.blame(&watch, &cause));
+        let fault = self.watch().map(|watch| watch.fail(self.blame(&watch, &cause)));
         match fault.or_else(|| self.fault.get().cloned()) {
             Some(fault) => self.broken(Some(collective), fault),
             None => Error::Call { rank: self.rank, collective, cause },
         }
     }
 
+    /// Has the peers told why a collective has failed, without waiting for anything. Whoever takes
+    /// the call's result will get the same fault.
+    pub(crate) fn report_call(&self, cause: &CallError) {
+        let Some(watch) = self.watch() else { return };
+        match self.suspect(&watch, cause) {
+            Suspect::Certain(fault) => _ = watch.fail(fault),
+            Suspect::Stall(peers, after) => watch.time_out_later(peers, after),
+            Suspect::Peer(peer, clue, otherwise) => {
+                watch
+                    .inquire_later(peer, clue, move |found| Some(verdict(clue, found, &otherwise)));
+            }
+        }
+    }
+
+    /// The same for messages. A peer that has left needn't concern the others.
+    pub(crate) fn report_message(&self, cause: &CallError) {
+        let (Some(watch), CallError::Transport(cause)) = (self.watch(), cause) else { return };
+        let rank = watch.ranks()[self.rank];
+        if let TransportError::Timeout { peers, after } = cause {
+            watch.fail(Fault::Stalled { rank, peers: peers.clone(), after: *after });
+        } else if let Some(cause) = cause.shortage() {
+            // The peer may be waiting for a link that will never open.
+            watch.fail(Fault::Failed { rank, cause });
+        } else if let Some((peer, clue @ Clue::BrokenLink)) = broken_link(cause) {
+            let fault = link_fault([rank, peer], cause);
+            watch.inquire_later(peer, clue, move |found| found.is_none().then(|| fault.clone()));
+        }
+    }
+
     /// The error of a message. A peer that has left needn't concern the others.
     #[cold]
     pub(crate) fn message_failed(&self, cause: CallError) -> Error {
+        if let CallError::Transport(TransportError::Timeout { .. }) = cause {
+            self.report_message(&cause);
+        }
         let fault = match &cause {
-            CallError::Transport(TransportError::Timeout { peers, after }) => {
-                self.watch().map(|watch| {
-                    let (rank, peers) = (watch.ranks()[self.rank], peers.clone());
-                    watch.fail(Fault::Stalled { rank, peers, after: *after })
-                })
-            }
             CallError::Transport(cause) => self.fault_behind(cause),
             _ => None,
         };
@@ -131,46 +249,63 @@ impl Health {
                 }
             }
             (None, TransportError::Aborted(_) | TransportError::Timeout { .. }) => {}
-            (None, _) => return None,
+            // The peer may be waiting for a link that will never open.
+            (None, _) => {
+                let cause = cause.shortage()?;
+                let watch = self.watch()?;
+                watch.fail(Fault::Failed { rank: watch.ranks()[self.rank], cause });
+            }
         }
         self.watch().and_then(|watch| watch.fault()).or_else(|| self.fault.get().cloned())
     }
 
     /// What a rank sees is often the wake of another's failure, so it asks before it accuses.
     fn blame(&self, watch: &Watch, cause: &CallError) -> Fault {
+        match self.suspect(watch, cause) {
+            Suspect::Certain(fault) => fault,
+            Suspect::Stall(peers, after) => watch.time_out(peers, after),
+            Suspect::Peer(peer, clue, otherwise) => {
+                verdict(clue, watch.inquire(peer, clue), &otherwise)
+            }
+        }
+    }
+
+    fn suspect(&self, watch: &Watch, cause: &CallError) -> Suspect {
         let rank = watch.ranks()[self.rank];
-        let fault =
-            match cause {
-                CallError::Mismatch { peer, ours, theirs, .. } => {
-                    let (peer, number) = (watch.ranks()[*peer], theirs.number());
-                    // The message may be left from an earlier call, in which this rank expected none.
-                    let earlier = self.board.recent().into_iter().find(|it| it.number() == number);
-                    let ours = earlier
-                        .filter(|it| number < ours.number() && *it != **theirs)
-                        .unwrap_or(**ours);
-                    let asked = (ours.number() != number)
-                        .then(|| watch.inquire(peer, Clue::StrayMessage))
-                        .flatten();
-                    let mut pair = [(rank, ours), (peer, **theirs)];
-                    pair.sort_by_key(|it| it.0);
-                    let (ranks, calls) = (pair.map(|it| it.0), pair.map(|it| it.1.to_string()));
-                    let call = ours.number().min(number);
-                    asked
-                        .filter(|it| matches!(it, Fault::Mismatch { .. }))
-                        .unwrap_or(Fault::Mismatch { call, ranks, calls })
-                }
-                CallError::Transport(TransportError::Timeout { peers, after }) => {
-                    watch.time_out(peers.clone(), *after)
-                }
-                CallError::Transport(error) if let Some((peer, clue)) = broken_link(error) => {
-                    watch.inquire(peer, clue).unwrap_or_else(|| link_fault([rank, peer], error))
-                }
-                CallError::Transport(TransportError::Aborted(why)) => {
-                    Fault::Failed { rank, cause: why.to_string() }
-                }
-                other => Fault::Failed { rank, cause: other.to_string() },
-            };
-        watch.fail(fault)
+        let failed = |cause| Suspect::Certain(Fault::Failed { rank, cause });
+        match cause {
+            CallError::Mismatch { peer, ours, theirs, .. } => {
+                self.mismatch([rank, watch.ranks()[*peer]], **ours, **theirs)
+            }
+            CallError::Transport(TransportError::Timeout { peers, after }) => {
+                Suspect::Stall(peers.clone(), *after)
+            }
+            CallError::Transport(error) if let Some((peer, clue)) = broken_link(error) => {
+                Suspect::Peer(peer, clue, link_fault([rank, peer], error))
+            }
+            CallError::Transport(TransportError::Aborted(why)) => failed(why.to_string()),
+            CallError::Transport(error) if let Some(cause) = error.shortage() => failed(cause),
+            other => failed(other.to_string()),
+        }
+    }
+
+    fn mismatch(&self, [rank, peer]: [usize; 2], ours: Signature, theirs: Signature) -> Suspect {
+        let number = theirs.number();
+        // The message may be left from an earlier call, in which this rank expected none.
+        let earlier = self.recorder.recent().into_iter().find(|it| it.number() == number);
+        let ours = earlier.filter(|&it| number < ours.number() && it != theirs).unwrap_or(ours);
+        let mut pair = [(rank, ours), (peer, theirs)];
+        pair.sort_by_key(|it| it.0);
+        let fault = Fault::Mismatch {
+            call: ours.number().min(number),
+            ranks: pair.map(|it| it.0),
+            calls: pair.map(|it| it.1.to_string()),
+        };
+        if ours.number() == number {
+            Suspect::Certain(fault)
+        } else {
+            Suspect::Peer(peer, Clue::StrayMessage, fault)
+        }
     }
 
     fn watch(&self) -> Option<Arc<Watch>> {
@@ -179,9 +314,28 @@ impl Health {
 
     fn broken(&self, collective: Option<Collective>, fault: Fault) -> Error {
         self.trace.get().and_then(Weak::upgrade).inspect(|trace| trace.note_fault(&fault));
-        let (rank, fault, last_calls) = (self.rank, Box::new(fault), self.board.recent());
-        Error::Broken { rank, collective, fault, last_calls }
+        self.known.add(&fault);
+        let advice = self.watch().and_then(|watch| watch.advice(&fault)).map(Into::into);
+        let rank = self.rank;
+        let fault = Box::new(fault);
+        let last_calls = self.recorder.recent();
+        Error::Broken { rank, collective, fault, advice, last_calls }
     }
+}
+
+/// What a failure says before anyone has been asked.
+enum Suspect {
+    Certain(Fault),
+    /// This peer is to be asked, and it is this fault if that knows no better.
+    Peer(usize, Clue, Fault),
+    /// A call has waited so long for these ranks.
+    Stall(Vec<usize>, Duration),
+}
+
+/// A stray message can be explained only by another mismatch.
+fn verdict(clue: Clue, found: Option<Fault>, otherwise: &Fault) -> Fault {
+    let explains = |it: &Fault| clue != Clue::StrayMessage || matches!(it, Fault::Mismatch { .. });
+    found.filter(explains).unwrap_or_else(|| otherwise.clone())
 }
 
 /// The peer whose link an error is about, and whether the link itself has failed.

@@ -12,33 +12,39 @@
 //! ```
 //!
 //! [`spawn`] runs ranks as threads instead. [`Config`] lists the settings. RDMA needs the cargo
-//! feature `rdma`, and GPU buffers the feature `cuda`.
-#![forbid(unsafe_code)]
+//! feature `rdma`, and GPU buffers the feature `cuda`. Bindings for other languages stand on [`raw`].
+#![deny(unsafe_code)]
 
 mod arguments;
 mod collectives;
 mod communicator;
 mod config;
+mod connector;
 mod counters;
 #[cfg(feature = "cuda")]
 mod device;
 mod diagnosis;
 mod error;
+mod family;
 mod health;
+mod interfaces;
 mod messages;
 mod network;
 mod operation;
-mod parking;
+#[allow(unsafe_code)]
+pub mod raw;
+#[allow(unsafe_code)]
 mod request;
 mod settings;
 mod setup;
 mod start;
 mod subgroups;
 mod survivors;
-mod table;
 mod threads;
 mod trace;
 mod uneven;
+#[cfg(feature = "cuda")]
+mod watchdog;
 mod window;
 
 pub use arguments::Arguments;
@@ -52,18 +58,18 @@ pub use diagnosis::Finding;
 pub use error::{Error, Result};
 pub use messages::{Matched, Message};
 pub use operation::Operation;
-#[doc(hidden)]
-pub use parking::park_until;
 pub use rankwise_cluster::{
     Address, AddressError, Error as ClusterError, Fault, GroupStatus, JobId, JobIdError, Loss,
     RankStatus, Secret, Store,
 };
-pub use rankwise_executor::{Candidate, Error as CallError, Query, Selector, Signature, Status};
+pub use rankwise_executor::{Candidate, Error as CallError, Query, Selector, Signature};
 #[cfg(feature = "cuda")]
 pub use rankwise_gpu as gpu;
+pub use rankwise_messages::Status;
+pub use rankwise_platform as platform;
 pub use rankwise_reduce::{
-    Combiner, DataType, Element, F8E4M3, F8E5M2, Op, Operator, Reduction, Unsupported, UserOp,
-    bf16, f16,
+    Combiner, DataType, Element, F8E4M3, F8E5M2, OnWire, Op, Operator, Reduction, Unsupported,
+    UserOp, WireType, bf16, f16,
 };
 pub use rankwise_schedule::{self as schedule, Collective};
 pub use rankwise_templates as templates;
@@ -73,7 +79,6 @@ pub use rankwise_transport::{
     Transfer,
 };
 pub use request::{Failed, Request};
-#[doc(hidden)]
 pub use settings::Setting;
 pub use survivors::Shrunk;
 pub use threads::{spawn, spawn_with};

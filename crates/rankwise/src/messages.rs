@@ -1,18 +1,26 @@
 //! Messages between two ranks.
 
-use bytemuck::{cast_slice, cast_slice_mut};
-use rankwise_executor::{self as executor, Filter, Letter, Mailroom};
+use std::marker::PhantomData;
+use std::sync::Arc;
 
-use crate::{CallError, Communicator, Pod, Result, Status};
+use bytemuck::{cast_slice, cast_slice_mut};
+use rankwise_executor::check_outside_operator;
+use rankwise_messages::{self as messages, Excess, Filter, MessageEngine};
+use rankwise_platform::ForkGuard;
+
+use crate::error::of_message;
+use crate::health::Health;
+use crate::trace::{Trace, timed};
+use crate::{Communicator, Pod, Result, Status};
 
 /// A send or a receive, for a [batch](Communicator::batch) or to [post](Communicator::post).
 #[derive(Debug)]
-pub struct Message<'a>(Letter<'a>);
+pub struct Message<'a>(pub(crate) messages::Message<'a>);
 
 impl<'a> Message<'a> {
     /// As [`Communicator::send`].
     pub fn send<T: Pod>(buffer: &'a [T], destination: usize, tag: u32) -> Self {
-        Self(Letter::send(cast_slice(buffer), destination, tag.into()))
+        Self(messages::Message::send(cast_slice(buffer), destination, tag.into()))
     }
 
     /// As [`Communicator::receive`].
@@ -21,7 +29,7 @@ impl<'a> Message<'a> {
         source: impl Into<Option<usize>>,
         tag: impl Into<Option<u32>>,
     ) -> Self {
-        Self(Letter::receive(cast_slice_mut(buffer), filter(source, tag)))
+        Self(messages::Message::receive(cast_slice_mut(buffer), filter(source, tag)))
     }
 
     /// Has a send wait until a receive has matched it, however small it is.
@@ -31,33 +39,52 @@ impl<'a> Message<'a> {
         self
     }
 
-    /// Has a receive drop a message that is too long for it. That is still an error.
+    /// Has a receive drop a message that is too long for it. That is still an error, but not for
+    /// the sender.
     #[inline]
     pub fn dropping_excess(mut self) -> Self {
-        self.0.drop_excess();
+        self.0.instead_of_leaving(Excess::Drop);
         self
     }
 }
 
 /// A message that a [matched probe](Communicator::matched_probe) has set aside, so that no other
 /// thread can receive it. Dropping this puts it back.
-#[derive(Debug)]
 pub struct Matched<'a> {
-    comm: &'a Communicator,
-    claimed: executor::Matched<'a>,
+    /// Taken by whatever receives it.
+    pub(crate) message: ForkGuard<Option<messages::Matched>>,
+    pub(crate) health: Arc<Health>,
+    pub(crate) trace: Option<Arc<Trace>>,
+    status: Status,
+    communicator: PhantomData<&'a Communicator>,
 }
 
 impl Matched<'_> {
     /// Whose it is, and how long.
     pub fn status(&self) -> Status {
-        self.claimed.status()
+        self.status
     }
 
     /// Receives it into the start of `buffer`. If it is too long, it is put back.
-    pub fn receive<T: Pod>(self, buffer: &mut [T]) -> Result<Status> {
-        let (comm, filter) = (self.comm, filter(self.status().source(), None));
-        let receive = || self.claimed.receive(cast_slice_mut(buffer));
-        comm.by_mail(|_| comm.timed(Some("receive"), filter, receive, |&status| Some(status)))
+    pub fn receive<T: Pod>(mut self, buffer: &mut [T]) -> Result<Status> {
+        let filter = filter(self.status.source(), None);
+        let receive = messages::Message::receive(cast_slice_mut(buffer), filter);
+        self.health.by_messages(|| {
+            let message = self.message.take().expect("it has not been received");
+            timed(&self.trace, Some("receive"), filter, || message.receive(receive), |&it| Some(it))
+        })
+    }
+
+    /// The same without the borrow. It can't be received once its communicator is gone.
+    pub fn into_owned(self) -> Matched<'static> {
+        let Self { message, health, trace, status, .. } = self;
+        Matched { message, health, trace, status, communicator: PhantomData }
+    }
+}
+
+impl std::fmt::Debug for Matched<'_> {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_tuple("Matched").field(&self.status).finish()
     }
 }
 
@@ -66,7 +93,7 @@ impl Communicator {
     /// received in the order sent.
     ///
     /// A small message is copied, and the call returns at once. A large one waits for its receive,
-    /// and so does any once the receiver holds its fill of unexpected ones.
+    /// and so does any once this rank's unexpected ones have used up their budget.
     pub fn send<T: Pod>(&self, buffer: &[T], destination: usize, tag: u32) -> Result<()> {
         self.post(Message::send(buffer, destination, tag)).map(drop)
     }
@@ -87,7 +114,7 @@ impl Communicator {
     /// [`receive`](Self::receive) do.
     #[inline]
     pub fn post(&self, message: Message) -> Result<Status> {
-        self.post_letter(message.0)
+        self.transfer(message.0)
     }
 
     /// Sends and receives at once, with one tag, so that neither can block the other. It is a
@@ -108,16 +135,18 @@ impl Communicator {
     /// order and size. Gives the status of each, or the first error.
     ///
     /// A message that is too long for its receive is an error, and is dropped so that its send ends.
+    /// That fails too, unless it was small and has returned.
+    ///
     /// To do the same without blocking, [`start`](Self::start) each message and
     /// [wait for all](crate::Request::wait_all).
     pub fn batch<'a>(
         &self,
         messages: impl IntoIterator<Item = Message<'a>>,
     ) -> Result<Vec<Status>> {
-        let mut letters: Vec<_> = messages.into_iter().map(|message| message.0).collect();
-        self.by_mail(|mailroom| match &self.trace {
-            None => mailroom.batch(&mut letters)?.into_iter().collect(),
-            Some(trace) => trace.batch(mailroom, &mut letters)?.into_iter().collect(),
+        let mut messages: Vec<_> = messages.into_iter().map(|message| message.0).collect();
+        self.by_messages(|engine| match &self.trace {
+            None => engine.batch(&mut messages)?.into_iter().collect(),
+            Some(trace) => trace.batch(engine, &mut messages)?.into_iter().collect(),
         })
     }
 
@@ -159,33 +188,43 @@ impl Communicator {
 
     fn look(&self, filter: Filter, wait: bool) -> Result<Option<Status>> {
         let name = wait.then_some("probe");
-        self.by_mail(|mailroom| self.timed(name, filter, || mailroom.probe(filter, wait), |&it| it))
+        self.by_messages(|it| timed(&self.trace, name, filter, || it.probe(filter, wait), |&it| it))
     }
 
     fn claim(&self, filter: Filter, wait: bool) -> Result<Option<Matched<'_>>> {
-        let status =
-            |claimed: &Option<executor::Matched>| claimed.as_ref().map(executor::Matched::status);
-        let claimed = self.by_mail(|mailroom| {
-            self.timed(wait.then_some("probe"), filter, || mailroom.claim(filter, wait), status)
+        let name = wait.then_some("probe");
+        let status = |found: &Option<_>| found.as_ref().map(messages::Matched::status);
+        let found = self.by_messages(|engine| {
+            timed(&self.trace, name, filter, || engine.matched_probe(filter, wait), status)
         })?;
-        Ok(claimed.map(|claimed| Matched { comm: self, claimed }))
+        Ok(found.map(|message| Matched {
+            status: message.status(),
+            message: ForkGuard::new(Some(message)),
+            health: self.health().clone(),
+            trace: self.trace.clone(),
+            communicator: PhantomData,
+        }))
     }
 
-    #[inline]
-    pub(crate) fn post_letter(&self, letter: Letter) -> Result<Status> {
-        self.by_mail(|mailroom| match &self.trace {
-            None => mailroom.transfer(letter),
-            Some(trace) => trace.transfer(mailroom, letter),
+    pub(crate) fn transfer(&self, message: messages::Message) -> Result<Status> {
+        self.by_messages(|engine| match &self.trace {
+            None => engine.transfer(message),
+            Some(trace) => trace.transfer(engine, message),
         })
     }
 
     #[inline]
-    fn by_mail<'a, T>(
-        &'a self,
-        act: impl FnOnce(&'a Mailroom) -> std::result::Result<T, CallError>,
-    ) -> Result<T> {
-        self.health().check_process()?;
-        act(self.mailroom()).map_err(|cause| self.health().message_failed(cause))
+    fn by_messages<T>(&self, act: impl FnOnce(&MessageEngine) -> messages::Result<T>) -> Result<T> {
+        self.health().by_messages(|| act(self.messages()))
+    }
+}
+
+impl Health {
+    #[inline]
+    fn by_messages<T>(&self, act: impl FnOnce() -> messages::Result<T>) -> Result<T> {
+        self.check_usable()?;
+        let outcome = check_outside_operator().and_then(|()| act().map_err(of_message));
+        outcome.map_err(|cause| self.message_failed(cause))
     }
 }
 

@@ -1,18 +1,26 @@
-//! Whether a job's network links are RDMA or TCP. Each rank tries its port, and all decide together.
+//! Whether a job's network links are RDMA or TCP. Each rank opens a port, and all probe them together.
 
-use rankwise_cluster::Layout;
+mod fabric;
+mod probe;
+mod star;
+
+use rankwise_cluster::{Layout, Member};
 use rankwise_transport::RdmaOptions;
 
-use crate::{Communicator, Config, Error, Nic, Result, Topology, Transport};
+use self::probe::{Outcome, Prober};
+use self::star::Star;
+use crate::{
+    ClusterError, Communicator, Config, Error, Nic, Result, Topology, Transport, TransportError,
+};
 
-/// A rank of a larger job seldom talks to more peers than this. Further channels are tried when
+/// A rank of a larger job seldom talks to more peers than this. Further links are tried when
 /// they are needed.
-const MOST_CHANNELS: usize = 64;
+const MOST_LINKS: usize = 64;
 
 /// A rank's port, or why it has none.
 pub(crate) type Attempt = std::result::Result<Nic, String>;
-/// The networks that a rank's port is on, or why it has none.
-pub(crate) type Report = std::result::Result<Vec<String>, String>;
+/// Why a rank can't use RDMA, if it can't.
+pub(crate) type Report = Option<String>;
 /// Why the job can't use RDMA, if it can't.
 pub(crate) type Obstacle = Option<String>;
 
@@ -27,8 +35,11 @@ impl Communicator {
 impl Config {
     pub(crate) fn rdma_options(&self) -> RdmaOptions {
         let mut options = RdmaOptions::default();
-        (options.devices, options.gid_index) = (self.rdma_device.clone(), self.rdma_gid_index);
-        (options.timeout, options.retries) = (self.rdma_timeout, self.rdma_retries);
+        options.devices = self.rdma_device.clone();
+        options.gid_index = self.rdma_gid_index;
+        options.timeout = self.rdma_timeout;
+        options.retries = self.rdma_retries;
+        options.pkey_index = self.rdma_pkey;
         options.traffic_class = self.rdma_traffic_class;
         options.service_level = self.rdma_service_level;
         options
@@ -47,79 +58,109 @@ impl Config {
         if !self.wants_rdma(layout) {
             return Err(String::new());
         }
-        let nic =
-            Nic::open(&self.rdma_options(), layout.turns[rank]).map_err(|it| it.to_string())?;
+        self.make_room(
+            Nic::open(&self.rdma_options(), layout.turns[rank]),
+            layout,
+            rank,
+            ranks_here,
+        )
+    }
+
+    /// Sets the locked memory for a new port's links aside.
+    fn make_room(
+        &self,
+        opened: rankwise_transport::Result<Nic>,
+        layout: &Layout,
+        rank: usize,
+        ranks_here: usize,
+    ) -> Attempt {
+        let nic = opened.map_err(|why| why.to_string())?;
         let slot_size = self.options_for(layout, Some(nic.clone())).slot_size;
-        let channels = channels(&layout.topology, rank, !self.transport.is_network());
-        let room = nic.reserve(ranks_here * channels, slot_size);
+        let links = links(&layout.topology, rank, !self.transport.is_network());
+        let room = nic.reserve(ranks_here * links, slot_size);
         room.map(|()| nic).map_err(|why| why.to_string())
     }
 
-    /// The port that `rank` is to use, now that the job has decided.
-    pub(crate) fn conclude(
+    /// The port that `member` is to use. All ranks call this, once they know whether all have one.
+    pub(crate) fn settle_on_a_port(
         &self,
-        layout: &Layout,
-        rank: usize,
+        member: &Member,
+        ranks_here: usize,
         attempt: Attempt,
-        obstacle: &Obstacle,
+        obstacle: Obstacle,
     ) -> Result<Option<Nic>> {
-        match obstacle.as_ref().filter(|_| self.wants_rdma(layout)) {
-            None => return Ok(attempt.ok()),
-            Some(why) if self.transport == Transport::Rdma => {
-                return Err(Error::setting("TRANSPORT", format!("it is rdma, but {why}")));
-            }
-            // Whoever left the feature out expects TCP.
-            Some(why) if rank == 0 && cfg!(feature = "rdma") => {
-                tracing::warn!("all ranks use TCP between hosts, since {why}");
-            }
-            Some(_) => {}
+        let rank = member.rank();
+        if !self.wants_rdma(member.layout()) {
+            return Ok(None);
+        }
+        let why = match (obstacle, attempt) {
+            (Some(why), _) | (None, Err(why)) => why,
+            (None, Ok(nic)) => match self.probe(member, ranks_here, &nic) {
+                Ok(Outcome::Kept) => return Ok(Some(nic)),
+                Ok(Outcome::Moved(nic, why)) => {
+                    if rank == 0 {
+                        tracing::warn!(
+                            "all ranks chose their RDMA ports anew, among those that reach one \
+                             another, since {why}; RANKWISE_RDMA_DEVICE can spare this search"
+                        );
+                    }
+                    return Ok(Some(nic));
+                }
+                Ok(Outcome::Unfit(why)) => why,
+                Err(cause) => return Err(start_failure(rank, cause)),
+            },
+        };
+        if self.transport == Transport::Rdma {
+            return Err(Error::setting("TRANSPORT", format!("it is rdma, but {why}")));
+        }
+        // Whoever left the feature out expects TCP.
+        if rank == 0 && cfg!(feature = "rdma") {
+            tracing::warn!("all ranks use TCP between hosts, since {why}");
         }
         Ok(None)
     }
+
+    fn probe(
+        &self,
+        member: &Member,
+        ranks_here: usize,
+        nic: &Nic,
+    ) -> rankwise_transport::Result<Outcome> {
+        let rank = member.rank();
+        let layout = member.layout();
+        let hosts = if self.transport.is_network() {
+            member.ranks().iter().map(|&rank| vec![rank]).collect()
+        } else {
+            layout.topology.hosts().to_vec()
+        };
+        let reopen = |usable: &[usize]| {
+            self.make_room(nic.reopen_among(usable, layout.turns[rank]), layout, rank, ranks_here)
+        };
+        Prober { star: Star::new(self, member)?, hosts }.run(nic, reopen)
+    }
 }
 
-/// How many channels over the network to allow for on one of `rank`'s lanes.
-pub(crate) fn channels(topology: &Topology, rank: usize, shares_memory: bool) -> usize {
+/// The error of a rank that could not probe together with the others.
+fn start_failure(rank: usize, cause: TransportError) -> Error {
+    let cause = match cause {
+        TransportError::System { .. } => return Error::Resource { rank, cause },
+        TransportError::Aborted(why) => ClusterError::Refused(why.to_string()),
+        other => ClusterError::Conflict(other.to_string()),
+    };
+    Error::Start { rank, cause }
+}
+
+/// How many of `rank`'s links over the network to allow for.
+fn links(topology: &Topology, rank: usize, shares_memory: bool) -> usize {
     let near = if shares_memory { topology.hosts()[topology.host_of(rank)].len() } else { 1 };
-    (topology.size() - near).min(MOST_CHANNELS)
+    (topology.size() - near).min(MOST_LINKS)
 }
 
-pub(crate) fn report(attempt: &Attempt) -> Report {
-    let nic = attempt.as_ref().map_err(String::clone)?;
-    Ok(nic.networks().into_iter().map(String::from).collect())
+pub(crate) fn report<T>(attempt: &std::result::Result<T, String>) -> Report {
+    attempt.as_ref().err().cloned()
 }
 
 pub(crate) fn decide(reports: Vec<Report>) -> Obstacle {
-    let mut common = reports[0].clone().unwrap_or_default();
-    for (rank, report) in reports.iter().enumerate() {
-        match report {
-            Err(why) => return Some(format!("on rank {rank}, {why}")),
-            Ok(own) if !common.iter().any(|network| own.contains(network)) => {
-                let [own, common] = [own, &common].map(|networks| networks.join(" and "));
-                return Some(format!(
-                    "rank {rank} is on {own}, and the ranks before it on {common}"
-                ));
-            }
-            Ok(own) => common.retain(|network| own.contains(network)),
-        }
-    }
-    None
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    fn on(networks: &[&str]) -> Report {
-        Ok(networks.iter().map(|&network| network.into()).collect())
-    }
-
-    #[test]
-    fn all_ranks_need_a_port_and_one_network() {
-        assert_eq!(decide(vec![on(&["v4", "v6"]), on(&["v6"]), on(&["v4", "v6"])]), None);
-        let apart = decide(vec![on(&["v4", "v6"]), on(&["v6"]), on(&["v4"])]);
-        assert_eq!(apart.unwrap(), "rank 2 is on v4, and the ranks before it on v6");
-        let down = decide(vec![on(&["v4"]), Err("the port is down".into())]);
-        assert_eq!(down.unwrap(), "on rank 1, the port is down");
-    }
+    let mut reports = reports.into_iter().enumerate();
+    reports.find_map(|(rank, why)| Some(format!("on rank {rank}, {}", why?)))
 }

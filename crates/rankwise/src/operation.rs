@@ -1,15 +1,16 @@
 //! Calls that own their buffers, so that they can go on in the background.
 
+mod collectives;
+
 use std::fmt;
 use std::ops::{Deref, DerefMut};
 
 use bytemuck::{cast_slice, cast_slice_mut};
-use rankwise_executor::{Buffers, Call, Letter};
+use rankwise_executor::Call;
+use rankwise_messages::{Excess, Filter, Message};
 
-use crate::arguments::buffers;
 use crate::messages::filter;
-use crate::table::each_collective;
-use crate::{Arguments, CallError, Collective, Operator, Pod, Status};
+use crate::{Arguments, CallError, Collective, Pod, Status};
 
 /// A collective or a message together with its buffers, to be [started](crate::Communicator::start).
 ///
@@ -37,34 +38,37 @@ use crate::{Arguments, CallError, Collective, Operator, Pod, Status};
 /// ```
 pub struct Operation<B> {
     buffers: B,
-    pub(crate) kind: Kind<B>,
+    kind: Kind<B>,
     pub(crate) status: Option<Status>,
 }
 
-pub(crate) enum Kind<B> {
-    Collectives(Arguments, Bind<B>),
-    Message(Address, for<'a> fn(&'a mut B, Address) -> Letter<'a>),
+enum Kind<B> {
+    Collective(Arguments, Bind<B>),
+    /// With its first collective, which is what its errors call it.
+    Group(Collective, BindAll<B>),
+    Message(Address, for<'a> fn(&'a mut B, Filter) -> Message<'a>),
 }
 
+type Bind<B> = for<'a> fn(&'a mut B, &'a Arguments) -> Result<Call<'a>, CallError>;
 /// Adds the calls to a list.
-type Bind<B> = for<'a> fn(&'a mut B, &'a Arguments, &mut Vec<Call<'a>>) -> Bound;
-type Bound = Result<(), CallError>;
+type BindAll<B> = for<'a> fn(&'a mut B, &mut Vec<Call<'a>>) -> Result<(), CallError>;
 
-#[derive(Clone, Copy, Default)]
-pub(crate) struct Address {
-    peer: Option<usize>,
-    tag: Option<u32>,
+struct Address {
+    filter: Filter,
     is_synchronous: bool,
     drops_excess: bool,
 }
 
-impl Arguments {
-    fn add<'a, T: Pod>(&'a self, buffers: Buffers<'a, T>, calls: &mut Vec<Call<'a>>) -> Bound {
-        self.call(buffers).map(|call| calls.push(call))
-    }
+/// An operation that borrows its buffers.
+pub(crate) enum Bound<'a, 'call> {
+    /// It stays where it was made, since moving it would stall a small call.
+    Collective(&'call mut Call<'a>),
+    Group(Vec<Call<'a>>),
+    Message(Message<'a>),
 }
 
 impl<B> Operation<B> {
+    #[inline]
     fn new(buffers: B, kind: Kind<B>) -> Self {
         Self { buffers, kind, status: None }
     }
@@ -107,23 +111,53 @@ impl<B> Operation<B> {
 
     /// A [`group`](Operation::group) of two, whose buffers may have different types.
     pub fn and<C>(self, next: Operation<C>) -> Operation<(Self, Operation<C>)> {
-        let bind: Bind<(Self, Operation<C>)> =
-            |(a, b), _, calls| a.bind(calls).and_then(|()| b.bind(calls));
-        let arguments = Arguments::of(self.first_collective());
-        Operation::new((self, next), Kind::Collectives(arguments, bind))
+        let bind: BindAll<(Self, Operation<C>)> =
+            |(first, second), calls| first.add_to(calls).and_then(|()| second.add_to(calls));
+        let first = self.first_collective().unwrap_or(Collective::Barrier);
+        Operation::new((self, next), Kind::Group(first, bind))
     }
 
-    /// What its errors call it.
-    pub(crate) fn first_collective(&self) -> Collective {
+    /// What its errors call it, unless it is a message.
+    #[inline]
+    pub(crate) fn first_collective(&self) -> Option<Collective> {
         match &self.kind {
-            Kind::Collectives(arguments, _) => arguments.collective,
-            Kind::Message(..) => Collective::Barrier,
+            Kind::Collective(arguments, _) => Some(arguments.collective),
+            Kind::Group(first, _) => Some(*first),
+            Kind::Message(..) => None,
         }
     }
 
-    pub(crate) fn bind<'a>(&'a mut self, calls: &mut Vec<Call<'a>>) -> Bound {
+    /// Binds it for `start`. That runs the buffers' own code, which may panic.
+    #[inline(always)]
+    pub(crate) fn bind<T>(&mut self, start: impl FnOnce(Bound) -> T) -> Result<T, CallError> {
         match &self.kind {
-            Kind::Collectives(arguments, bind) => bind(&mut self.buffers, arguments, calls),
+            Kind::Collective(arguments, bind) => match bind(&mut self.buffers, arguments) {
+                Ok(ref mut call) => Ok(start(Bound::Collective(call))),
+                Err(cause) => Err(cause),
+            },
+            Kind::Group(_, bind) => {
+                let mut calls = Vec::new();
+                bind(&mut self.buffers, &mut calls).map(|()| start(Bound::Group(calls)))
+            }
+            Kind::Message(address, bind) => {
+                let mut message = bind(&mut self.buffers, address.filter);
+                if address.is_synchronous {
+                    message.make_synchronous();
+                }
+                if address.drops_excess {
+                    message.instead_of_leaving(Excess::Drop);
+                }
+                Ok(start(Bound::Message(message)))
+            }
+        }
+    }
+
+    fn add_to<'a>(&'a mut self, calls: &mut Vec<Call<'a>>) -> Result<(), CallError> {
+        match &self.kind {
+            Kind::Collective(arguments, bind) => {
+                bind(&mut self.buffers, arguments).map(|it| calls.push(it))
+            }
+            Kind::Group(_, bind) => bind(&mut self.buffers, calls),
             Kind::Message(..) => {
                 let problem = "has a message, but only collectives can be grouped".into();
                 Err(CallError::Argument { name: "group", problem })
@@ -131,16 +165,13 @@ impl<B> Operation<B> {
         }
     }
 
-    pub(crate) fn letter(&mut self) -> Option<Letter<'_>> {
-        let Kind::Message(address, letter) = self.kind else { return None };
-        let mut letter = letter(&mut self.buffers, address);
-        if address.is_synchronous {
-            letter.make_synchronous();
-        }
-        if address.drops_excess {
-            letter.drop_excess();
-        }
-        Some(letter)
+    fn message(
+        buffer: B,
+        filter: Filter,
+        bind: for<'a> fn(&'a mut B, Filter) -> Message<'a>,
+    ) -> Self {
+        let address = Address { filter, is_synchronous: false, drops_excess: false };
+        Self::new(buffer, Kind::Message(address, bind))
     }
 }
 
@@ -150,84 +181,23 @@ impl<B> Operation<Vec<Operation<B>>> {
     /// Neighbouring all-reduces of up to 32 KiB with one type and operator travel as a single
     /// call, and so do such broadcasts from one root. If any argument is wrong, none is run.
     pub fn group(collectives: Vec<Operation<B>>) -> Self {
-        let bind: Bind<Vec<Operation<B>>> =
-            |all, _, calls| all.iter_mut().try_for_each(|it| it.bind(calls));
-        let first = collectives.first().map_or(Collective::Barrier, Operation::first_collective);
-        Self::new(collectives, Kind::Collectives(Arguments::of(first), bind))
-    }
-}
-
-impl<I: Deref<Target = [u8]>, O: DerefMut<Target = [u8]>> Operation<(Option<I>, O)> {
-    /// [`Communicator::run`](crate::Communicator::run) as an operation.
-    pub fn collective(arguments: Arguments, input: Option<I>, output: O) -> Self {
-        let bind: Bind<(Option<I>, O)> =
-            |(input, output), it, calls| it.add(buffers(input.as_deref(), output), calls);
-        Self::new((input, output), Kind::Collectives(arguments, bind))
-    }
-}
-
-impl Operation<()> {
-    /// [`Communicator::barrier`](crate::Communicator::barrier) as an operation.
-    pub fn barrier() -> Self {
-        let bind: Bind<()> = |(), it, calls| it.add::<u8>(Buffers::InPlace(&mut []), calls);
-        Self::new((), Kind::Collectives(Arguments::of(Collective::Barrier), bind))
+        let bind: BindAll<Vec<Operation<B>>> = |all, calls| {
+            calls.reserve(all.len());
+            all.iter_mut().try_for_each(|operation| operation.add_to(calls))
+        };
+        let first = collectives.first().and_then(Operation::first_collective);
+        Self::new(collectives, Kind::Group(first.unwrap_or(Collective::Barrier), bind))
     }
 }
 
 impl<T: Pod, B: Deref<Target = [T]>> Operation<B> {
     /// [`Communicator::send`](crate::Communicator::send) as an operation.
     pub fn send(buffer: B, destination: usize, tag: u32) -> Self {
-        let letter: for<'a> fn(&'a mut B, Address) -> Letter<'a> =
-            |buffer, Address { peer, tag, .. }| {
-                Letter::send(
-                    cast_slice(buffer),
-                    peer.unwrap_or_default(),
-                    tag.unwrap_or_default().into(),
-                )
-            };
-        Self::new(
-            buffer,
-            Kind::Message(
-                Address { peer: Some(destination), tag: Some(tag), ..Address::default() },
-                letter,
-            ),
-        )
+        Self::message(buffer, filter(destination, tag), |buffer, Filter { source, tag }| {
+            Message::send(cast_slice(buffer), source.unwrap_or_default(), tag.unwrap_or_default())
+        })
     }
 }
-
-macro_rules! constructor {
-    ($name:ident, reducing [$($buffer:ident)+] [$($counts:ident)?] $collective:ident $($root:ident)?) => {
-        constructor!(@ $name [$($buffer)+] [$($counts)?] [op] $collective $($root)?);
-    };
-    ($name:ident, moving [$($buffer:ident)+] [$($counts:ident)?] $collective:ident $($root:ident)?) => {
-        constructor!(@ $name [$($buffer)+] [$($counts)?] [] $collective $($root)?);
-    };
-    (@ $name:ident [$both:ident] $($rest:tt)*) => {
-        impl<T: Pod, B: DerefMut<Target = [T]>> Operation<B> {
-            constructor!(@@ $name [$both: B] in_place [$both] $($rest)*);
-        }
-    };
-    (@ $name:ident [$input:ident $output:ident] $($rest:tt)*) => {
-        impl<T: Pod, I: Deref<Target = [T]>, O: DerefMut<Target = [T]>> Operation<(I, O)> {
-            constructor!(@@ $name [$input: I, $output: O] apart [($input, $output)] $($rest)*);
-        }
-    };
-    (@@ $name:ident [$($parameters:tt)+] $make:ident [$buffers:expr] [$($counts:ident)?] [$($op:ident)?] $collective:ident $($root:ident)?) => {
-        #[doc = concat!("[`Communicator::", stringify!($name), "`](crate::Communicator::", stringify!($name), ") as an operation.")]
-        pub fn $name($($parameters)+, $($counts: &[usize],)? $($op: impl Operator<T>,)? $($root: usize)?) -> Self {
-            #[allow(clippy::needless_update)]
-            let arguments = Arguments {
-                $(counts: Some([$counts.to_vec(), $counts.to_vec()]),)?
-                $(reduction: Some($op.reduction()),)?
-                $(root: $root,)?
-                ..Arguments::of(Collective::$collective)
-            };
-            Self::$make($buffers, arguments)
-        }
-    };
-}
-
-each_collective!(constructor);
 
 impl<T: Pod, B: DerefMut<Target = [T]>> Operation<B> {
     /// [`Communicator::receive`](crate::Communicator::receive) as an operation.
@@ -236,41 +206,9 @@ impl<T: Pod, B: DerefMut<Target = [T]>> Operation<B> {
         source: impl Into<Option<usize>>,
         tag: impl Into<Option<u32>>,
     ) -> Self {
-        let letter: for<'a> fn(&'a mut B, Address) -> Letter<'a> =
-            |buffer, Address { peer, tag, .. }| {
-                Letter::receive(cast_slice_mut(buffer), filter(peer, tag))
-            };
-        Self::new(
-            buffer,
-            Kind::Message(
-                Address { peer: source.into(), tag: tag.into(), ..Address::default() },
-                letter,
-            ),
-        )
-    }
-
-    fn in_place(buffer: B, arguments: Arguments) -> Self {
-        let bind: Bind<B> = |buffer, it, calls| it.add(Buffers::InPlace(buffer), calls);
-        Self::new(buffer, Kind::Collectives(arguments, bind))
-    }
-}
-
-impl<T: Pod, I: Deref<Target = [T]>, O: DerefMut<Target = [T]>> Operation<(I, O)> {
-    /// [`Communicator::all_to_all_v`](crate::Communicator::all_to_all_v) as an operation.
-    pub fn all_to_all_v(
-        input: I,
-        send_counts: &[usize],
-        output: O,
-        receive_counts: &[usize],
-    ) -> Self {
-        let counts = Some([send_counts.to_vec(), receive_counts.to_vec()]);
-        Self::apart((input, output), Arguments { counts, ..Arguments::of(Collective::AllToAll) })
-    }
-
-    fn apart(buffers: (I, O), arguments: Arguments) -> Self {
-        let bind: Bind<(I, O)> =
-            |(input, output), it, calls| it.add(Buffers::Apart(input, output), calls);
-        Self::new(buffers, Kind::Collectives(arguments, bind))
+        Self::message(buffer, filter(source, tag), |buffer, filter| {
+            Message::receive(cast_slice_mut(buffer), filter)
+        })
     }
 }
 

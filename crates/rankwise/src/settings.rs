@@ -1,16 +1,17 @@
 //! The one table of settings, which reads the environment and feeds the manual.
 
-use std::ffi::OsString;
+mod environment;
+mod spelling;
+
 use std::fmt::Display;
 use std::net::IpAddr;
 use std::ops::RangeInclusive;
 use std::str::FromStr;
 use std::time::Duration;
 
-use rankwise_cluster::Launcher;
 use rankwise_topology::MAX_RANKS;
 
-use crate::{Config, Error, Result, Secret, Transport};
+use crate::{Config, Secret, Transport};
 
 const PREFIX: &str = "RANKWISE_";
 
@@ -51,14 +52,19 @@ impl Setting {
         },
         Self {
             name: "SECRET",
-            default: "none",
-            meaning: "What each connection must prove that it knows. Without it or a secret from \
-                      the launcher, a job is open to its network while it starts. Traffic is not \
-                      encrypted.",
+            default: "the launcher's, or that in `~/.rankwise-secret`",
+            meaning: "What each connection must prove that it knows.",
             apply: |config, text| {
                 config.secret = Secret::new(text);
                 Ok(())
             },
+        },
+        Self {
+            name: "ENCRYPTION",
+            default: "`on`",
+            meaning: "Whether TCP between hosts is [encrypted](security.md). `off` is for trusted \
+                      fabrics, and all ranks must agree.",
+            apply: |config, text| switch(text).map(|it| config.encryption = it),
         },
         Self {
             name: "HOST",
@@ -74,9 +80,9 @@ impl Setting {
         },
         Self {
             name: "IFNAME",
-            default: "one that works",
-            meaning: "The network interface for TCP, over which RDMA is set up too. In a list, with \
-                      commas, those after the first are backups.",
+            default: "all that work",
+            meaning: "The network interface for TCP, over which RDMA is set up too. A list, with \
+                      commas, is [used side by side](networks.md).",
             apply: |config, text| parse(text).map(|it| config.ifname = Some(it)),
         },
         Self {
@@ -129,6 +135,12 @@ impl Setting {
             apply: |config, text| number(text, 0, 255).map(|it| config.rdma_gid_index = Some(it)),
         },
         Self {
+            name: "RDMA_PKEY",
+            default: "the first with full membership",
+            meaning: "The entry of the port's table of partition keys to send with, 0 to 65535.",
+            apply: |config, text| number(text, 0, u16::MAX).map(|it| config.rdma_pkey = Some(it)),
+        },
+        Self {
             name: "RDMA_TIMEOUT",
             default: "18",
             meaning: "A packet is sent again after 4.096 µs times 2 to this power, 1 to 31.",
@@ -153,6 +165,20 @@ impl Setting {
             apply: |config, text| number(text, 0, 15).map(|it| config.rdma_service_level = it),
         },
         Self {
+            name: "GPU_PEER_ACCESS",
+            default: "`on`",
+            meaning: "Whether peers on the host read this rank's device memory directly. With \
+                      `off`, device data goes through host memory.",
+            apply: |config, text| switch(text).map(|it| config.gpu_peer_access = it),
+        },
+        Self {
+            name: "GPU_WATCHDOG",
+            default: "`on` under PyTorch, and else `off`",
+            meaning: "Whether a fault in a call on a GPU's stream ends the process, before the \
+                      stream can go on with a wrong result.",
+            apply: |config, text| switch(text).map(|it| config.gpu_watchdog = Some(it)),
+        },
+        Self {
             name: "RETRIES",
             default: "0, which is off",
             meaning: "How often a broken network link is tried anew, over a backup address or \
@@ -162,8 +188,8 @@ impl Setting {
         Self {
             name: "RETRY_WAIT",
             default: "2",
-            meaning: "With `RETRIES`, the seconds that a link may be silent before it counts as \
-                      broken, and that each try has.",
+            meaning: "The seconds that a connection may be silent before it counts as broken, and \
+                      that each try has.",
             apply: |config, text| seconds(text).map(|it| config.retry_wait = it),
         },
         Self {
@@ -182,6 +208,13 @@ impl Setting {
             meaning: "Reduces as a serial loop over the ranks would, so that the bits of a result \
                       depend only on the inputs, not on size, position, transport or placement.",
             apply: |config, text| switch(text).map(|it| config.reproducible = it),
+        },
+        Self {
+            name: "WIRE_TYPE",
+            default: "`f32`",
+            meaning: "With `bf16` or `f16`, sums and averages of f32 \
+                      [cross hosts as that type](networks.md#a-narrower-type), which is lossy.",
+            apply: |config, text| parse(text).map(|it| config.wire_type = it),
         },
         Self {
             name: "TUNING",
@@ -205,8 +238,8 @@ impl Setting {
         Self {
             name: "WARN_AFTER",
             default: "60",
-            meaning: "The seconds that a call may wait for other ranks to enter it before a \
-                      warning names them.",
+            meaning: "The seconds that start-up or a call may wait for other ranks to enter it \
+                      before a warning names them.",
             apply: |config, text| seconds(text).map(|it| config.warn_after = it),
         },
         Self {
@@ -230,51 +263,6 @@ impl Setting {
             apply: |config, text| parse(text).map(|it| config.trace = Some(it)),
         },
     ];
-}
-
-impl Config {
-    /// The defaults, changed by the `RANKWISE_*` variables that are set. Unless those give the
-    /// rank or the size, both come from the [launcher](Self::launcher), if there is one.
-    pub fn from_env() -> Result<Self> {
-        Self::from_variables(|name| std::env::var_os(format!("{PREFIX}{name}")), Launcher::detect)
-    }
-
-    fn from_variables(
-        variable: impl Fn(&str) -> Option<OsString>,
-        launcher: impl FnOnce() -> rankwise_cluster::Result<Option<Launcher>>,
-    ) -> Result<Self> {
-        let mut config = Self::default();
-        let mut given = Vec::new();
-        for &Setting { name, apply, .. } in Setting::ALL {
-            let value = variable(name).unwrap_or_default();
-            let text = value.to_str().ok_or_else(|| Error::setting(name, "it is not UTF-8"))?;
-            // Files of variables often bring their quotes and line ends along.
-            let text = text.trim().trim_matches(['"', '\'']);
-            if !text.is_empty() {
-                let malformed = |why| Error::setting(name, format!("{text:?} won't do; {why}"));
-                apply(&mut config, text).map_err(malformed)?;
-                given.push(name);
-            }
-        }
-        match ["RANK", "SIZE"].map(|name| given.contains(&name)) {
-            [false, false] => {
-                config.launcher = launcher().map_err(|cause| Error::Launcher { cause })?
-            }
-            // Or each rank would quietly be a job of its own, or all would be rank 0.
-            [true, false] => {
-                let unset = || Error::setting("SIZE", "it is not set, though RANKWISE_RANK is");
-                config.size = config.read_rank_table()?.ok_or_else(unset)?.ranks().len();
-            }
-            [false, true] if config.size > 1 => {
-                return Err(Error::setting("RANK", "it is not set, though RANKWISE_SIZE is"));
-            }
-            _ => {}
-        }
-        if let Some(launcher) = &config.launcher {
-            (config.rank, config.size) = (launcher.rank(), launcher.size());
-        }
-        Ok(config)
-    }
 }
 
 fn parse<T: FromStr<Err: ToString>>(text: &str) -> Parsed<T> {
@@ -326,6 +314,7 @@ fn one_of<T: Copy>(text: &str, choices: &[(&str, T)]) -> Parsed<T> {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::{Error, Result};
 
     fn read(variables: &[(&str, &str)]) -> Result<Config> {
         let variable = |name: &str| variables.iter().find(|it| it.0 == name).map(|it| it.1.into());
@@ -381,6 +370,7 @@ mod tests {
             ("RDMA_RETRIES", "8"),
             ("RDMA_TRAFFIC_CLASS", "-1"),
             ("RDMA_SERVICE_LEVEL", "16"),
+            ("ENCRYPTION", "tls"),
             ("RETRIES", "-1"),
             ("RETRY_WAIT", "0"),
         ];

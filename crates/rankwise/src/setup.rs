@@ -22,6 +22,7 @@ impl Config {
     pub fn selector(&self, topology: Topology) -> Result<Selector> {
         let mut layout = Layout::on_one_machine(topology, 1.0);
         layout.one_machine = false;
+        layout.one_loopback = false;
         self.selector_without_rdma(&layout)
     }
 
@@ -39,7 +40,7 @@ impl Config {
     pub(crate) fn selector_for(&self, layout: &Layout, slot_size: usize) -> Result<Selector> {
         let mut model = Model::new(layout.topology.clone(), slot_size);
         model.crowding = layout.crowding;
-        let untuned = if layout.one_machine { Costs::one_machine() } else { Costs::default() };
+        let untuned = if layout.one_loopback { Costs::one_machine() } else { Costs::default() };
         model.costs = self.tuned_costs()?.unwrap_or(untuned);
         if self.transport.is_network() {
             model.costs = model.costs.without_shared_memory();
@@ -64,6 +65,7 @@ impl Config {
         };
         options.nic = nic;
         options.crowded = layout.crowding > 1.0;
+        options.throttled = layout.throttled;
         options.single_copy = self.single_copy.unwrap_or(options.crowded);
         (options.timeout, options.while_waiting) = (self.timeout, self.while_waiting);
         options.linger = self.limits().silence;
@@ -75,21 +77,34 @@ impl Config {
 
     /// `None` for a group of one, which meets no one. `root` overrides the settings.
     pub(crate) fn ticket(&self, root: Option<Root>) -> Result<Option<Ticket>> {
+        if let Some(launcher) = self.launcher.as_ref().filter(|_| self.size == 1 && root.is_none())
+        {
+            launcher.check_size().map_err(|cause| Error::Launcher { cause })?;
+        }
         let table = self.fitting_rank_table()?;
         // An id has listeners, which the meeting closes.
         if self.size == 1 && !matches!(root, Some(Root::Id(_))) {
             return Ok(None);
         }
+        // A group that the program has put together may have ranks of several launches.
+        let is_launchers_job = root.is_none() && self.root == self.root_from_env;
         let missing = || Error::setting("ROOT", "it is not set, and several ranks need it to meet");
         let root = root.or_else(|| self.root_by(table.as_ref())).ok_or_else(missing)?;
         let mut ticket = Ticket::new(self.rank, self.size, root);
         ticket.secret = self.secret.clone();
+        if let Some(launcher) = &self.launcher {
+            ticket.next_attempt = launcher.next_attempt();
+            if is_launchers_job && launcher.size() == self.size {
+                ticket.attempt = launcher.attempt().into();
+            }
+        }
         (ticket.host, ticket.pod) = (self.host.clone(), self.pod.clone());
         let entry = table.as_ref().map(|table| &table.ranks()[self.rank]);
         if let Some(entry) = entry {
             (ticket.host, ticket.pod) = (entry.host.clone(), entry.pod.clone().unwrap_or_default());
         }
         ticket.network_only = self.transport.is_network();
+        ticket.encryption = self.encryption;
         ticket.network = self.network(entry);
         ticket.limits = self.limits();
 
@@ -104,6 +119,7 @@ impl Config {
             ("RANKWISE_TEMPLATE", self.template.clone().unwrap_or_default()),
             ("RANKWISE_TRACE", if self.trace.is_some() { "a file" } else { "" }.into()),
             ("RANKWISE_REPRODUCIBLE", if self.reproducible { "on" } else { "off" }.into()),
+            ("RANKWISE_WIRE_TYPE", self.wire_type.data_type().to_string()),
             (
                 "RANKWISE_TUNING",
                 self.tuned_costs()?.map(|it| format!("{it:?}")).unwrap_or_default(),
@@ -115,9 +131,11 @@ impl Config {
 
     pub(crate) fn limits(&self) -> Limits {
         let mut limits = Limits::default();
-        (limits.timeout, limits.silence) =
-            (self.timeout, self.heartbeat_timeout.max(LEAST_SILENCE));
-        (limits.warning, limits.outage) = (self.warn_after, self.outage());
+        limits.timeout = self.timeout;
+        limits.silence = self.heartbeat_timeout.max(LEAST_SILENCE);
+        limits.warning = self.warn_after;
+        limits.outage = self.outage();
+        limits.while_waiting = self.while_waiting;
         limits
     }
 
@@ -172,7 +190,9 @@ impl Config {
     fn fitting_rank_table(&self) -> Result<Option<RankTable>> {
         match (self.read_rank_table()?, &self.rank_table) {
             (Some(table), Some(path)) if table.ranks().len() != self.size => {
-                let (path, listed, size) = (path.display(), table.ranks().len(), self.size);
+                let path = path.display();
+                let listed = table.ranks().len();
+                let size = self.size;
                 let problem = format!("{path} lists {listed} ranks, but the size is {size}");
                 Err(Error::setting("RANK_TABLE", problem))
             }

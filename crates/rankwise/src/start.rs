@@ -1,22 +1,10 @@
 //! Joining a job.
 
-use std::io;
 use std::sync::Arc;
-use std::task::{Poll, Waker};
 
 use rankwise_cluster::{Layout, Member, Root};
-use rankwise_transport::{Connector, Socket};
 
 use crate::{Communicator, Config, Error, JobId, Result, Store, Topology, network};
-
-/// Lets the transport reach peers through the control plane.
-pub(crate) struct Dialler(pub(crate) Member);
-
-impl Connector for Dialler {
-    fn poll_connect(&self, peer: usize, waker: &Waker) -> Poll<io::Result<Socket>> {
-        self.0.poll_connect(peer, waker)
-    }
-}
 
 impl Config {
     /// Starts listening as rank 0 of a job to come, and gives the id by which all its ranks
@@ -91,7 +79,7 @@ impl Communicator {
         };
         let joined = Member::join_and_agree(&ticket, report, network::decide);
         let (member, obstacle) = joined.map_err(|cause| Error::Start { rank, cause })?;
-        let nic = config.conclude(member.layout(), rank, attempt, &obstacle)?;
+        let nic = config.settle_on_a_port(&member, 1, attempt, obstacle)?;
         Self::assemble(config, member, nic)
     }
 }

@@ -1,12 +1,29 @@
 //! Communicators for some of a communicator's ranks.
 
 use std::hash::BuildHasher;
+use std::sync::Arc;
 
 use bytemuck::{cast_slice, cast_slice_mut};
-use rankwise_executor::{Filter, Letter};
+use rankwise_cluster::ExpectedSubgroup;
+use rankwise_messages::{Filter, Message};
 use rankwise_transport::Context;
 
 use crate::{CallError, Communicator, Error, Result};
+
+/// What each rank tells the others in a split: whether it has a colour, that, its key and its context.
+pub(crate) type Choice = [i64; 4];
+
+/// This rank's share in a subgroup to come. Its peers may use that as soon as they know of this.
+pub(crate) struct Reservation {
+    context: Context,
+    expected: ExpectedSubgroup,
+}
+
+impl Reservation {
+    pub(crate) fn choice(&self, colour: Option<usize>, key: i64) -> Choice {
+        [colour.is_some().into(), colour.unwrap_or(0) as i64, key, self.context.number().into()]
+    }
+}
 
 impl Communicator {
     /// Parts the ranks by `colour`, and orders each part by `key` and then by rank. All ranks call
@@ -26,18 +43,33 @@ impl Communicator {
     /// # Ok::<(), rankwise::Error>(())
     /// ```
     pub fn split(&self, colour: impl Into<Option<usize>>, key: i64) -> Result<Option<Self>> {
-        self.health().check_process()?;
-        let (colour, context) = (colour.into(), self.endpoint().new_context());
-        let own =
-            [colour.is_some().into(), colour.unwrap_or(0) as i64, key, context.number().into()];
-        let mut all = vec![own; self.size()];
-        self.all_gather_in_place(&mut all)?;
-        let mut ranks: Vec<_> = (0..self.size()).filter(|&it| all[it][..2] == own[..2]).collect();
-        ranks.sort_by_key(|&rank| all[rank][2]);
-        let members: Vec<_> = ranks.into_iter().map(|rank| (rank, all[rank][3] as u32)).collect();
-        let subgroup = colour.map(|_| self.child(context, &members)).transpose();
-        // A peer must not send in the subgroup before we know of it.
-        self.barrier().and(subgroup)
+        let reservation = self.reserve_subgroup()?;
+        let mut choices = vec![reservation.choice(colour.into(), key); self.size()];
+        self.all_gather_in_place(&mut choices)?;
+        self.part(reservation, &choices)
+    }
+
+    pub(crate) fn reserve_subgroup(&self) -> Result<Reservation> {
+        self.health().check_usable()?;
+        let context = self.endpoint().new_context();
+        Ok(Reservation { expected: self.watch().expect_subgroup(context.number()), context })
+    }
+
+    /// This rank's part of a split, if it has a colour.
+    pub(crate) fn part(
+        &self,
+        reservation: Reservation,
+        choices: &[Choice],
+    ) -> Result<Option<Self>> {
+        let own = choices[self.rank()];
+        if own[0] == 0 {
+            return Ok(None);
+        }
+        let mut ranks = Vec::with_capacity(self.size());
+        ranks.extend((0..self.size()).filter(|&rank| choices[rank][..2] == own[..2]));
+        ranks.sort_by_key(|&rank| choices[rank][2]);
+        let contexts = ranks.iter().map(|&rank| choices[rank][3] as u32).collect();
+        self.child(reservation, &ranks, contexts).map(Some)
     }
 
     /// The same ranks, with calls and messages of their own. All ranks call it.
@@ -52,37 +84,39 @@ impl Communicator {
 
     /// The communicator of `ranks`, in that order. Only they call it, each with the same list.
     ///
-    /// Threads may make subgroups of different lists at once.
+    /// Ranks that wait for one another with different lists get a mismatch after 3 s. Threads that
+    /// make subgroups at once, and may be that far apart, need [tags](Self::tagged_subgroup).
     pub fn subgroup(&self, ranks: &[usize]) -> Result<Self> {
         self.tagged_subgroup(ranks, 0)
     }
 
-    /// As [`subgroup`](Self::subgroup), but threads with different tags may have the same list.
+    /// As [`subgroup`](Self::subgroup), but calls with different tags have nothing to do with one another.
     pub fn tagged_subgroup(&self, ranks: &[usize], tag: u64) -> Result<Self> {
-        self.health().check_process()?;
         self.check_members(ranks)?;
-        let (leader, context) = (ranks[0], self.endpoint().new_context());
+        let reservation = self.reserve_subgroup()?;
+        let mut contexts = vec![reservation.context.number(); ranks.len()];
         // The same in all processes, and beyond the tags of users.
-        let tag = rustc_hash::FxBuildHasher.hash_one((tag, ranks)) | 1 << 63;
-        let send = |to, words: &[u32]| self.post_letter(Letter::send(cast_slice(words), to, tag));
+        let private = rustc_hash::FxBuildHasher.hash_one((tag, ranks)) | 1 << 63;
+        let meet = || self.meet_at_leader(ranks, private, &mut contexts);
+        self.watch().forming(&self.in_job(ranks), tag, meet)?;
+        self.child(reservation, ranks, contexts.into())
+    }
+
+    /// Gives each of `ranks` all their `numbers`. They have no communicator yet, so it takes messages.
+    fn meet_at_leader(&self, ranks: &[usize], tag: u64, numbers: &mut [u32]) -> Result<()> {
+        let send = |to, words: &[u32]| self.transfer(Message::send(cast_slice(words), to, tag));
         let receive = |source, words: &mut [u32]| {
             let filter = Filter { source: Some(source), tag: Some(tag) };
-            self.post_letter(Letter::receive(cast_slice_mut(words), filter))
+            self.transfer(Message::receive(cast_slice_mut(words), filter))
         };
-        let all_gather = |own: u32| -> Result<Vec<u32>> {
-            let mut all = vec![own; ranks.len()];
-            if self.rank() != leader {
-                return send(leader, &[own]).and_then(|_| receive(leader, &mut all)).map(|_| all);
-            }
-            for (&member, word) in ranks.iter().zip(all.chunks_mut(1)).skip(1) {
-                receive(member, word)?;
-            }
-            ranks[1..].iter().try_for_each(|&member| send(member, &all).map(drop)).map(|()| all)
-        };
-        let members: Vec<_> = ranks.iter().copied().zip(all_gather(context.number())?).collect();
-        let subgroup = self.child(context, &members);
-        // As a barrier.
-        all_gather(0).and(subgroup)
+        if self.rank() != ranks[0] {
+            send(ranks[0], &numbers[..1])?;
+            return receive(ranks[0], numbers).map(drop);
+        }
+        for (&member, number) in ranks.iter().zip(numbers.chunks_mut(1)).skip(1) {
+            receive(member, number)?;
+        }
+        ranks[1..].iter().try_for_each(|&member| send(member, numbers).map(drop))
     }
 
     fn check_members(&self, ranks: &[usize]) -> Result<()> {
@@ -102,15 +136,27 @@ impl Communicator {
         })
     }
 
-    /// `members` are ranks of this communicator, each with the number of its context.
-    fn child(&self, context: Context, members: &[(usize, u32)]) -> Result<Self> {
-        let rank = members.iter().position(|it| it.0 == self.rank()).expect("it is a member");
-        let ranks: Vec<_> = members.iter().map(|it| it.0).collect();
-        let endpoint = self.endpoint().subgroup(context, rank, members).map_err(CallError::from);
-        let job_ranks = ranks.iter().map(|&it| self.job_ranks()[it]).collect();
-        let enter = |subject| self.watch().subgroup(job_ranks, members[0].1.into(), subject);
-        let child = endpoint.and_then(|endpoint| self.among(&ranks, rank, endpoint, enter));
-        let child = child.map(|child| child.traced_like(self, &ranks, members));
-        child.map_err(|cause| Error::Subgroup { rank: self.rank(), cause })
+    fn in_job(&self, ranks: &[usize]) -> Arc<[usize]> {
+        if ranks.iter().copied().eq(0..self.size()) {
+            return self.watch().ranks().clone();
+        }
+        ranks.iter().map(|&rank| self.job_ranks()[rank]).collect()
+    }
+
+    /// The subgroup of this communicator's `ranks`, which have chosen these `contexts`.
+    fn child(
+        &self,
+        reservation: Reservation,
+        ranks: &[usize],
+        contexts: Arc<[u32]>,
+    ) -> Result<Self> {
+        let Reservation { context, expected: _expected } = reservation;
+        let rank = ranks.iter().position(|&it| it == self.rank()).expect("it is a member");
+        let members = ranks.iter().copied().zip(contexts.iter().copied());
+        let endpoint = self.endpoint().subgroup(context, members).map_err(CallError::from);
+        let enter = |subject| self.watch().subgroup(self.in_job(ranks), contexts.clone(), subject);
+        let child = endpoint.and_then(|endpoint| self.among(ranks, rank, endpoint, enter));
+        let child = child.map_err(|cause| Error::Subgroup { rank: self.rank(), cause })?;
+        Ok(child.traced_like(self, ranks, contexts))
     }
 }

@@ -1,8 +1,6 @@
 //! Going on after a fault.
 
-use rankwise_transport::Endpoint;
-
-use crate::start::Dialler;
+use crate::connector::{MemberConnector, whole_group};
 use crate::{CallError, Communicator, Error, Fault, Result};
 
 /// What is left of a communicator after [`shrink`](Communicator::shrink). All survivors get the same.
@@ -44,9 +42,11 @@ impl Communicator {
     /// # Ok::<(), rankwise::Error>(())
     /// ```
     pub fn shrink(&self) -> Result<Shrunk> {
-        let (rank, old) = (self.rank(), self.job_ranks());
-        self.health().check_process()?;
-        self.watch().fail(Fault::Aborted { rank: old[rank], reason: "it called `shrink`".into() });
+        let rank = self.rank();
+        let old = self.job_ranks();
+        self.health().check_usable()?;
+        let own_fault = Fault::Aborted { rank: old[rank], reason: "it called `shrink`".into() };
+        let fault = self.watch().fail(own_fault);
         self.queue().drain();
         let (member, completed) =
             self.watch().shrink().map_err(|cause| Error::Excluded { rank, cause })?;
@@ -57,14 +57,17 @@ impl Communicator {
             (0..old.len()).partition(|&it| rest.next_if_eq(&&old[it]).is_some());
         let own = kept.partition_point(|&it| it < rank);
         let communicator = || -> std::result::Result<_, CallError> {
-            let links = Endpoint::new(Dialler(member.clone()), self.endpoint().options().clone())?;
-            // Each survivor has the first context of a new endpoint.
-            let context = links.new_context();
-            let seats: Vec<_> = member.ranks().iter().map(|&it| (it, context.number())).collect();
-            let endpoint = links.subgroup(context, own, &seats)?;
+            let links = self.endpoint().sibling(MemberConnector(member.clone()))?;
+            let endpoint = whole_group(&links, member.ranks())?;
             self.among(&kept, own, endpoint, |subject| member.watch(subject))
         };
-        let communicator = communicator().map_err(|cause| Error::Subgroup { rank, cause })?;
+        let communicator = communicator().map_err(|cause| {
+            let shortage = if let CallError::Transport(it) = &cause { it.shortage() } else { None };
+            member.give_up(shortage.unwrap_or_else(|| cause.to_string()));
+            Error::Subgroup { rank, cause }
+        })?;
+        // The program has dealt with it, even if no call has given it.
+        self.family.known_faults.add(&fault);
         Ok(Shrunk { communicator: communicator.traced_like(self, &kept, ()), lost, completed })
     }
 }

@@ -1,11 +1,11 @@
 //! Ranks as threads.
 
-use std::num::NonZero;
 use std::panic::resume_unwind;
 use std::sync::OnceLock;
 use std::thread;
 
 use rankwise_cluster::{Layout, Member};
+use rankwise_platform::thread::Stack;
 use rankwise_topology::MAX_RANKS;
 
 use crate::{Communicator, Config, Error, Result, Topology, TransportError, network};
@@ -44,37 +44,37 @@ pub fn spawn_with<T: Send>(
     check_size(topology.size())?;
     // If it stays low, the link that meets it says so.
     let _ = rankwise_platform::host::raise_descriptor_limit();
-    let cores = thread::available_parallelism().map_or(1, NonZero::get);
-    let crowding = topology.size() as f64 / cores as f64;
-    let layout = Layout::on_one_machine(topology.clone(), crowding);
+    let layout = Layout::of_threads(topology.clone());
     let members = Member::in_process(&layout, config.transport.is_network(), config.limits());
     let members = members.map_err(|cause| Error::Start { rank: 0, cause })?;
 
     let size = topology.size();
     let attempts: Vec<_> = (0..size).map(|rank| config.try_rdma(&layout, rank, size)).collect();
     let obstacle = network::decide(attempts.iter().map(network::report).collect());
-    let conclude = |(rank, attempt)| config.conclude(&layout, rank, attempt, &obstacle);
-    let nics: Vec<_> = attempts.into_iter().enumerate().map(conclude).collect::<Result<_>>()?;
 
     let first_error = OnceLock::new();
     let fail = |error| _ = first_error.set(error);
-    let run = |rank: usize, member| {
-        let nic = nics[rank].clone();
+    let run = |member: Member, attempt| {
+        let nic = config.settle_on_a_port(&member, size, attempt, obstacle.clone());
+        let nic = nic.map_err(fail).ok()?;
         // The error is noted while the communicator lives, since dropping that fails the peers.
         let comm = Communicator::assemble(config, member, nic).map_err(fail).ok()?;
         work(&comm).map_err(fail).ok()
     };
     let results: Vec<Option<T>> = thread::scope(|scope| {
-        let start = |(rank, member)| {
-            let builder = thread::Builder::new().name(format!("rank {rank}"));
-            let started = builder.spawn_scoped(scope, move || run(rank, member));
+        let start = |(rank, (member, attempt))| {
+            let builder = thread::Builder::new()
+                .name(format!("rank {rank}"))
+                .stack_size(Stack::Program.size());
+            let started = builder.spawn_scoped(scope, move || run(member, attempt));
             let refused = |cause: std::io::Error| TransportError::System {
                 action: "start its thread",
                 cause: cause.into(),
             };
             started.map_err(|cause| fail(Error::Resource { rank, cause: refused(cause) })).ok()
         };
-        let threads: Vec<_> = members.into_iter().enumerate().filter_map(start).collect();
+        let ranks = members.into_iter().zip(attempts);
+        let threads: Vec<_> = ranks.enumerate().filter_map(start).collect();
         threads
             .into_iter()
             .map(|it| it.join().unwrap_or_else(|panic| resume_unwind(panic)))

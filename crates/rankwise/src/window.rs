@@ -13,7 +13,8 @@ use crate::{Communicator, Error, Pod, Result, Rights, Transfer, TransportError};
 /// Peers may write at any moment, so a window gives copies and never slices. Offsets count elements.
 /// A rank's accesses to one part take effect in order, and where those of different ranks race, each
 /// byte comes from one of them. An access that is out of bounds or not allowed is an error and
-/// changes nothing.
+/// changes nothing. Once the communicator has a fault, only [`read`](Self::read) and
+/// [`write`](Self::write) reach a part.
 ///
 /// Dropping it is local. A rank's part stays within its peers' reach until they have dropped theirs,
 /// or until it has dropped its communicator too.
@@ -44,27 +45,40 @@ impl Communicator {
     /// Makes a window in which this rank has `len` zeroed elements, with `rights` for its peers.
     /// All ranks call it, and may pass different lengths and rights.
     pub fn window<T: Pod>(&self, len: usize, rights: Rights) -> Result<Window<T>> {
-        self.health().check_process()?;
-        let exposed = self
-            .one_sided()
-            .and_then(|one_sided| Ok((one_sided, self.endpoint().alloc_region::<T>(len, rights)?)));
+        self.health().check_usable()?;
+        let one_sided = self.one_sided().map_err(|cause| self.health().window_failed(cause));
+        let exposed = one_sided.and_then(|one_sided| {
+            let own = self.endpoint().alloc_region::<T>(len, rights);
+            Ok((one_sided, own.map_err(|cause| Error::Window { rank: self.rank(), cause })?))
+        });
         let (one_sided, own) = self.all_or_none(exposed)?;
         let mut descriptors = vec![Descriptor::default(); self.size()];
         self.all_gather(&[own.export()], &mut descriptors)?;
-        let import = |(owner, descriptor)| one_sided.import(owner, descriptor);
+        let import = |(owner, descriptor)| {
+            one_sided.import(owner, descriptor).map_err(|cause| self.health().window_failed(cause))
+        };
         // This also keeps each region alive until all have imported it.
         let parts = self.all_or_none(descriptors.into_iter().enumerate().map(import).collect())?;
         Ok(Window { health: self.health().clone(), parts, own, one_sided })
     }
 
-    /// Fails on all ranks if `outcome` is a failure on any.
-    fn all_or_none<T>(&self, outcome: std::result::Result<T, TransportError>) -> Result<T> {
-        let mut failed = vec![0; self.size()];
-        let told = self.all_gather(&[u8::from(outcome.is_err())], &mut failed);
-        let value = outcome.map_err(|cause| Error::Window { rank: self.rank(), cause })?;
-        told?;
-        let Some(peer) = failed.iter().position(|&failed| failed != 0) else { return Ok(value) };
-        let why = format!("rank {peer} could not make its part; see its error");
+    /// Fails on all ranks, with the first one's reason, if `outcome` is a failure on any.
+    fn all_or_none<T>(&self, outcome: Result<T>) -> Result<T> {
+        let reason = match &outcome {
+            Ok(_) => String::new(),
+            Err(Error::Window { cause, .. }) => cause.to_string(),
+            // A fault reaches the others by itself.
+            Err(_) => return outcome,
+        };
+        let mut lens = vec![0; self.size()];
+        self.all_gather(&[reason.len() as u64], &mut lens)?;
+        let Some(peer) = lens.iter().position(|&len| len > 0) else { return outcome };
+        let mut text = reason.into_bytes();
+        text.resize(lens[peer] as usize, 0);
+        self.broadcast(&mut text, peer)?;
+        outcome?;
+        let why =
+            format!("rank {peer} could not make its part: {}", String::from_utf8_lossy(&text));
         Err(Error::Window { rank: self.rank(), cause: TransportError::Aborted(why.into()) })
     }
 }
@@ -72,7 +86,7 @@ impl Communicator {
 impl<T: Pod> Window<T> {
     /// The number of elements that `rank` has.
     pub fn len_at(&self, rank: usize) -> Result<usize> {
-        self.at(rank, |part| Ok(part.len()))
+        self.locally(|_| Ok(self.part(rank)?.len()))
     }
 
     /// Copies from this rank's part, whatever its rights.
@@ -122,15 +136,19 @@ impl<T: Pod> Window<T> {
         rank: usize,
         access: impl FnOnce(&Remote<T>) -> std::result::Result<R, TransportError>,
     ) -> Result<R> {
-        let missing = TransportError::NoSuchRank { rank, size: self.parts.len() };
-        self.locally(|_| self.parts.get(rank).ok_or(missing).and_then(access))
+        // Memory that is mapped would go on working after a fault.
+        self.locally(|_| self.health.abort().check().and_then(|()| access(self.part(rank)?)))
+    }
+
+    fn part(&self, rank: usize) -> std::result::Result<&Remote<T>, TransportError> {
+        self.parts.get(rank).ok_or(TransportError::NoSuchRank { rank, size: self.parts.len() })
     }
 
     fn locally<R>(
         &self,
         access: impl FnOnce(&Region<'static, T>) -> std::result::Result<R, TransportError>,
     ) -> Result<R> {
-        self.health.check_process()?;
+        self.health.check_usable()?;
         access(&self.own).map_err(|cause| self.health.window_failed(cause))
     }
 }

@@ -4,6 +4,7 @@ use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
 
 use rankwise::{Communicator, Config, Result, Transport};
 use rankwise_tests::{Job, as_rank};
@@ -77,11 +78,16 @@ pub(crate) fn make_warm_calls(config: Config) -> Result<()> {
     // Counts share a plan while they have the same order of magnitude, as these do less 0 to 7.
     const BLOCKS: [usize; 4] = [30, 400, 6 << 10, 300 << 10];
     let comm = Communicator::new(&config)?;
+    // A thread's first wait for any lock allocates, and the worker may hold one at any time.
+    parking_lot::Condvar::new()
+        .wait_for(&mut parking_lot::Mutex::new(()).lock(), Duration::from_millis(1));
     assert_ne!(allocations_in(|| comm.barrier())?, 0, "a cold call shows on the counter");
     let len = BLOCKS[3] * comm.size();
     let mut private = [vec![0.0; len], vec![0.0; len]];
     let mut shared = [comm.alloc(len)?, comm.alloc(len)?];
-    for block in BLOCKS {
+    // Between hosts, how many tiles overlap depends on timing, and so does the memory that they take.
+    let is_one_host = comm.topology().hosts().len() == 1;
+    for &block in &BLOCKS[..if is_one_host { 4 } else { 3 }] {
         let [input, output] = &mut private;
         check_warm_calls(&comm, input, output, block)?;
         let [input, output] = &mut shared;

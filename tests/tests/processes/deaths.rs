@@ -13,7 +13,7 @@ pub(crate) fn survivor_names_the_dead(jobs: &[Job], len: usize, victim_takes_par
         comm.all_reduce(&mut buffer, Op::Sum)?;
         report("running");
         if comm.rank() == 1 && !victim_takes_part {
-            thread::sleep(Job::PATIENCE);
+            thread::sleep(Job::TIME_LIMIT);
         }
         let error = loop {
             if let Err(error) = comm.all_reduce(&mut buffer, Op::Sum) {

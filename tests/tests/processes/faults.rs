@@ -1,7 +1,11 @@
 //! Ranks that die, freeze or disagree as processes, and the survivors that go on.
 
+mod shortages;
+mod suspension;
+mod warnings;
+
 use std::time::{Duration, Instant};
-use std::{io, process, thread};
+use std::{process, thread};
 
 use nix::sys::signal::Signal::{SIGCONT, SIGSTOP};
 use nix::unistd::{ForkResult, fork};
@@ -93,7 +97,7 @@ fn an_exit_a_panic_and_a_death_that_a_child_outlives_are_heard() {
         // Until the monitors have met, only a rank that needs this one would notice.
         thread::sleep(Duration::from_millis(500));
         match comm.size() {
-            3 => process::exit(0),
+            3 => process::exit(3),
             4 => panic!("this is meant to fail"),
             // SAFETY: the child only sleeps and reads.
             _ => match unsafe { fork() }.unwrap() {
@@ -118,7 +122,7 @@ fn an_exit_a_panic_and_a_death_that_a_child_outlives_are_heard() {
 fn a_rank_that_dies_while_others_are_awaited_at_start_up_is_named() {
     as_rank(|config| {
         if config.rank == 3 {
-            thread::sleep(Job::PATIENCE);
+            thread::sleep(Job::TIME_LIMIT);
         }
         report("joining");
         conclude(Communicator::new(&config).unwrap_err())
@@ -169,7 +173,7 @@ fn a_death_during_a_shrink_is_survived_too() {
         report(comm.barrier().map_or("failed", |()| "running"));
         report(await_fault(&comm));
         if comm.rank() == 4 {
-            thread::sleep(Job::PATIENCE);
+            thread::sleep(Job::TIME_LIMIT);
         }
         shrink(&comm)
     });
@@ -197,40 +201,5 @@ fn a_mismatch_across_hosts_reaches_all() {
             &all_but(10, &[]),
             "but rank 9 made call 1, reduce(3 f32, sum, root 1)",
         );
-    }
-}
-
-#[test]
-fn a_warning_names_a_late_rank_and_the_call_goes_on() {
-    as_rank(|mut config| {
-        tracing_subscriber::fmt()
-            .with_writer(|| Reports)
-            .with_max_level(tracing::Level::WARN)
-            .init();
-        config.warn_after = Duration::from_millis(300);
-        let comm = Communicator::new(&config)?;
-        comm.all_reduce(&mut [0u8], Op::Min)?;
-        if comm.rank() == 0 {
-            thread::sleep(Duration::from_secs(4));
-        }
-        comm.barrier()
-    });
-    let mut ranks = Job::on(2).launch();
-    let warning = "rank 1 waits: after 300ms, not all ranks have entered call 2, barrier: \
-                   rank 0 last made call 1, all_reduce(1 u8, min)";
-    expect(&mut ranks, &[1], warning);
-    ranks.succeed();
-}
-
-struct Reports;
-
-impl io::Write for Reports {
-    fn write(&mut self, line: &[u8]) -> io::Result<usize> {
-        report(String::from_utf8_lossy(line));
-        Ok(line.len())
-    }
-
-    fn flush(&mut self) -> io::Result<()> {
-        Ok(())
     }
 }

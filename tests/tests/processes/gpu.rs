@@ -1,5 +1,11 @@
 //! Collectives on device memory, with all ranks on one GPU.
 
+mod kernel_faults;
+mod memory;
+mod process_state;
+mod raw;
+mod watchdog;
+
 use std::thread;
 use std::time::Duration;
 
@@ -47,7 +53,9 @@ fn every_collective_is_right_between_processes() {
     let staged = Job::on(2).over(Transport::Tcp);
     let running = [Job::on(1), Job::on(2), Job::on(3), Job::on(4), Job::on("2,2"), staged]
         .map(|job| job.launch());
-    running.into_iter().for_each(|ranks| ranks.succeed());
+    for ranks in running {
+        ranks.succeed();
+    }
 }
 
 #[test]
@@ -96,7 +104,9 @@ fn both_ways() -> [Job; 2] {
 #[ignore = "needs a GPU: cargo xtask gpu"]
 fn calls_return_before_the_peer_has_made_them_and_keep_their_order_across_streams() {
     as_rank(|config| {
-        let (comm, aside, first) = (warm(&config)?, Communicator::new(&config)?, stream());
+        let comm = warm(&config)?;
+        let aside = Communicator::new(&config)?;
+        let first = stream();
         let streams = [first.context().new_stream().unwrap(), first];
         let mut buffers = [0, 1].map(|it| streams[it].clone_htod(&[it as i32 + 1; 1000]).unwrap());
         if comm.rank() == 1 {
@@ -114,16 +124,19 @@ fn calls_return_before_the_peer_has_made_them_and_keep_their_order_across_stream
         }
         pending.iter().try_for_each(|call| call.wait())
     });
-    both_ways().iter().for_each(|job| job.launch().succeed());
+    for job in both_ways() {
+        job.launch().succeed();
+    }
 }
 
 /// Rank 0's stream waits for a call that rank 1 never makes. Gives how that ends.
 fn wait_in_vain(config: Config, meanwhile: fn(&Communicator)) -> Result<()> {
-    let (comm, stream) = (warm(&config)?, stream());
+    let comm = warm(&config)?;
+    let stream = stream();
     let mut buffer = stream.alloc_zeros::<i32>(1000).unwrap();
     if comm.rank() == 1 {
         report("running");
-        thread::sleep(Job::PATIENCE);
+        thread::sleep(Job::TIME_LIMIT);
     }
     let pending = comm.on(&stream).all_reduce(&mut buffer, Op::Sum)?;
     thread::sleep(Duration::from_millis(100));
@@ -170,7 +183,8 @@ fn an_abort_releases_the_stream() {
 #[ignore = "needs a GPU: cargo xtask gpu"]
 fn calls_that_differ_fail_on_both_ranks() {
     as_rank(|config| {
-        let (comm, stream) = (warm(&config)?, stream());
+        let comm = warm(&config)?;
+        let stream = stream();
         let mut buffer = stream.alloc_zeros::<i32>(1000 + comm.rank()).unwrap();
         report(comm.on(&stream).all_reduce(&mut buffer, Op::Sum)?.wait().unwrap_err());
         stream.synchronize().unwrap();
@@ -188,7 +202,8 @@ fn calls_that_differ_fail_on_both_ranks() {
 #[ignore = "needs a GPU: cargo xtask gpu"]
 fn a_host_pointer_a_wrong_length_or_a_capture_is_refused_and_does_no_harm() {
     as_rank(|config| {
-        let (comm, stream) = (warm(&config)?, stream());
+        let comm = warm(&config)?;
+        let stream = stream();
         let (on, mut host) = (comm.on(&stream), [0i32; 10]);
         // SAFETY: it is only passed to a call that refuses it, and is leaked.
         let mut impostor =

@@ -8,10 +8,13 @@ mod footprint;
 mod forks;
 #[cfg(feature = "cuda")]
 mod gpu;
+mod guest;
+mod leaving;
 #[cfg(feature = "rdma")]
 mod rdma;
 #[cfg(feature = "rdma")]
 mod rdma_failover;
+mod resources;
 mod retry;
 mod seccomp;
 mod settings;

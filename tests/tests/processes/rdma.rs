@@ -1,9 +1,13 @@
 //! Whole jobs over verbs. The counters show that the bytes went that way.
 
+mod guest;
+mod probe;
+
 use rankwise::Collective::{AllReduce, Broadcast};
-use rankwise::{Communicator, RdmaCounters, Transport};
+use rankwise::{Communicator, RdmaCounters, Rights, Transfer, Transport};
 use rankwise_tests::{Case, Job, Memory, Style, as_rank, check, report};
 
+use crate::rdma_failover::run;
 use crate::{allocations, collectives, deaths, faults, forks, windows};
 
 fn over_rdma(size: usize) -> Job {
@@ -71,7 +75,8 @@ fn each_byte_crosses_once_and_the_librarys_buffers_are_not_copied() {
     as_rank(|config| {
         let comm = Communicator::new(&config)?;
         let cost = |collective, memory| {
-            let (before, style) = (counters(&comm), Style { memory, ..Style::APART });
+            let before = counters(&comm);
+            let style = Style { memory, ..Style::APART };
             check(&comm, &[Case::new(collective, BYTES as usize / 4).styled([style])]);
             let after = counters(&comm);
             let written = after.bytes_written - before.bytes_written;
@@ -167,9 +172,11 @@ fn threads_use_it_too() {
 fn messages_travel_in_a_subgroup() {
     as_rank(|config| {
         let comm = Communicator::new(&config)?.split(0, -(config.rank as i64))?.unwrap();
-        let (next, previous) = ((comm.rank() + 1) % 3, (comm.rank() + 2) % 3);
+        let next = (comm.rank() + 1) % 3;
+        let previous = (comm.rank() + 2) % 3;
         for len in [0, 5, 3000, 300_001] {
-            let (mut input, mut output) = (comm.alloc::<u32>(len)?, vec![0; len]);
+            let mut input = comm.alloc::<u32>(len)?;
+            let mut output = vec![0; len];
             input.iter_mut().zip(comm.rank() as u32..).for_each(|(it, value)| *it = value);
             let private = input.to_vec();
             for input in [&*input, &private] {
@@ -188,4 +195,32 @@ fn messages_travel_in_a_subgroup() {
 #[ignore = "needs an RDMA device: cargo xtask rxe"]
 fn survivors_of_a_killed_rank_go_on() {
     faults::kill_and_go_on([(over_rdma(4), 0)]);
+}
+
+#[test]
+#[ignore = "needs the virtual machine: cargo xtask rxe"]
+fn in_the_vm_a_device_that_passes_for_mana_gets_no_inline_data() {
+    as_rank(|mut config| {
+        config.rdma_device = vec!["mana_0".into()];
+        let comm = Communicator::new(&config)?;
+        let window = comm.window::<u8>(8, Rights::ReadWrite)?;
+        let peer = 1 - comm.rank();
+        let mut back = [0; 8];
+        window.batch(peer, &mut [Transfer::Put(0, &[7; 8]), Transfer::Get(0, &mut back)])?;
+        assert_eq!(back, [7; 8]);
+        comm.barrier()?;
+        let before = counters(&comm).bytes_copied;
+        window.put(peer, 0, &[9; 8])?;
+        assert_eq!(counters(&comm).bytes_copied - before, 8, "it wasn't sent from a registration");
+        comm.barrier()
+    });
+    struct Renamed;
+    impl Drop for Renamed {
+        fn drop(&mut self) {
+            run("rdma", "dev set mana_0 name rxe0");
+        }
+    }
+    run("rdma", "dev set rxe0 name mana_0");
+    let _renamed = Renamed;
+    over_rdma(2).launch().succeed();
 }

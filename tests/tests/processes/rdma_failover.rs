@@ -7,9 +7,16 @@ use std::{env, fs, thread};
 use rankwise::{Communicator, Op, Transport};
 use rankwise_tests::{Job, as_rank, report};
 
-fn ip(words: &str) {
+/// Runs a program of iproute2.
+pub(crate) fn run(program: &str, words: &str) {
     assert!(env::var_os("RANKWISE_TESTS_IN_VM").is_some(), "it would break a real link");
-    assert!(Command::new("/sbin/ip").args(words.split(' ')).status().unwrap().success());
+    let mut command = Command::new(program);
+    let status = command.env("PATH", "/sbin:/usr/bin:/bin").args(words.split(' ')).status();
+    assert!(status.unwrap().success(), "{program} {words}");
+}
+
+fn ip(words: &str) {
+    run("ip", words);
 }
 
 fn set_link(name: &str, state: &str) {
@@ -27,17 +34,30 @@ fn await_rail(name: &str) {
         has("state", "ACTIVE") && (0..4).any(|index| has(&format!("gids/{index}"), "ffff:0a0"))
     };
     while !(0..2).all(works) {
-        assert!(start.elapsed() < Job::PATIENCE, "{name} stays down");
+        assert!(start.elapsed() < Job::TIME_LIMIT, "{name} stays down");
         thread::sleep(Duration::from_millis(20));
     }
 }
 
-/// Leaves the machine as it was.
-struct Repair;
+/// Dropping it leaves the machine as it was.
+pub(crate) struct SpareRail;
 
-impl Drop for Repair {
+impl SpareRail {
+    pub(crate) fn up() -> Self {
+        let rail = Self;
+        for name in ["spare0", "spare1"] {
+            set_link(name, "up");
+        }
+        await_rail("rxe0_spare");
+        rail
+    }
+}
+
+impl Drop for SpareRail {
     fn drop(&mut self) {
-        ["spare0", "spare1"].into_iter().for_each(|name| set_link(name, "down"));
+        for name in ["spare0", "spare1"] {
+            set_link(name, "down");
+        }
         set_link("wire0", "up");
         await_rail("rxe");
     }
@@ -51,7 +71,7 @@ fn in_the_vm_calls_in_place_stay_right_when_a_rail_goes_down() {
         config.rdma_device = vec![format!("rxe{rank}"), format!("rxe0_spare{rank}")];
         config.retries = 5;
         let comm = Communicator::new(&config)?;
-        // With retry off, the peer would read this where it lies.
+        // The peer reads this where it lies.
         let mut values = comm.alloc::<u64>(100_003)?;
         for round in 0.. {
             values.iter_mut().zip(0..).for_each(|(it, at)| *it = (at + round) << rank);
@@ -66,12 +86,13 @@ fn in_the_vm_calls_in_place_stay_right_when_a_rail_goes_down() {
                 break;
             }
         }
-        assert_eq!(comm.nic().unwrap().counters().bytes_read, 0);
+        let before = comm.nic().unwrap().counters();
+        comm.broadcast(&mut values, 0)?;
+        let after = comm.nic().unwrap().counters();
+        assert!(rank == 0 || after.bytes_read > before.bytes_read, "nothing is lent on the backup");
         Ok(())
     });
-    let _repair = Repair;
-    ["spare0", "spare1"].into_iter().for_each(|name| set_link(name, "up"));
-    await_rail("rxe0_spare");
+    let _spare = SpareRail::up();
     let mut ranks = Job::on(2).over(Transport::Rdma).launch();
     assert_eq!([0, 1].map(|rank| ranks.next_report(rank)), ["rxe0:1", "rxe1:1"]);
     // Packets vanish first, which stops the ranks in a call. A post on a link that is going down

@@ -22,8 +22,10 @@ fn every_collective_is_right_with_nothing_lent() {
 fn a_sender_keeps_few_frames_however_many_it_sends() {
     as_rank(|mut config| {
         // So that no receipt is sent by the clock.
-        (config.retries, config.retry_wait) = (1, Duration::from_secs(3600));
-        let (comm, mut bytes) = (Communicator::new(&config)?, vec![0u8; 1 << 20]);
+        config.retries = 1;
+        config.retry_wait = Duration::from_secs(3600);
+        let comm = Communicator::new(&config)?;
+        let mut bytes = vec![0u8; 1 << 20];
         comm.barrier()?;
         let before = live_bytes();
         // Were they kept, either kind would take 80 MiB.

@@ -2,27 +2,27 @@
 
 use std::env::consts::ARCH;
 
-use rankwise::{Communicator, Op};
+use rankwise::{Communicator, Op, Operation};
 use rankwise_tests::{Job, as_rank};
 use seccompiler::{BpfProgram, SeccompAction, SeccompFilter};
 
 use crate::collectives::check_every_way;
 
-/// From now on `process_vm_readv` gives EPERM, in this thread and those that it starts.
-fn forbid_single_copy() {
+/// From now on `process_vm_readv` gives `errno`, in all threads.
+fn forbid_single_copy(errno: nix::Error) {
     let rules = [(libc::SYS_process_vm_readv, Vec::new())].into();
-    let refuse = SeccompAction::Errno(libc::EPERM as u32);
+    let refuse = SeccompAction::Errno(errno as u32);
     let filter = SeccompFilter::new(rules, SeccompAction::Allow, refuse, ARCH.try_into().unwrap());
-    seccompiler::apply_filter(&BpfProgram::try_from(filter.unwrap()).unwrap()).unwrap();
+    seccompiler::apply_filter_all_threads(&BpfProgram::try_from(filter.unwrap()).unwrap()).unwrap();
 
     let nothing = nix::sys::uio::process_vm_readv(nix::unistd::Pid::this(), &mut [], &[]);
-    assert_eq!(nothing, Err(nix::Error::EPERM), "the filter doesn't bite");
+    assert_eq!(nothing, Err(errno), "the filter doesn't bite");
 }
 
 fn falls_back(is_confined: fn(usize) -> bool) {
     as_rank(|config| {
         if is_confined(config.rank) {
-            forbid_single_copy();
+            forbid_single_copy(nix::Error::EPERM);
         }
         check_every_way(&Communicator::new(&config)?);
         Ok(())
@@ -46,11 +46,52 @@ fn with_single_copy_off_the_call_is_never_needed() {
         let comm = Communicator::new(&config)?;
         // The link opens while the call is allowed, so no probe can be what saves it.
         comm.all_reduce(&mut [0], Op::Sum)?;
-        forbid_single_copy();
+        forbid_single_copy(nix::Error::EPERM);
         check_every_way(&comm);
         Ok(())
     });
     let mut job = Job::on(2);
     job.config.single_copy = Some(false);
+    job.launch().succeed();
+}
+
+#[test]
+fn when_ranks_are_confined_after_their_links_have_opened() {
+    as_rank(|config| {
+        let comm = Communicator::new(&config)?;
+        comm.all_to_all_in_place(&mut [0u8; 3])?;
+        match comm.rank() {
+            0 => forbid_single_copy(nix::Error::EPERM),
+            1 => forbid_single_copy(nix::Error::ENOSYS),
+            _ => {}
+        }
+        check_every_way(&comm);
+        Ok(())
+    });
+    let mut job = Job::on(3);
+    job.config.single_copy = Some(true);
+    job.launch().succeed();
+}
+
+#[test]
+fn a_message_that_was_lent_before_arrives_while_its_sender_waits_for_something_else() {
+    as_rank(|config| {
+        let comm = Communicator::new(&config)?;
+        let words: Vec<u32> = (0..1_000_003).collect();
+        comm.send_recv(&[0u8], 1 - comm.rank(), &mut [0], None, 0)?;
+        if comm.rank() == 0 {
+            let sending = comm.start(Operation::send(words, 1, 1));
+            comm.barrier().and_then(|()| comm.barrier())?;
+            return Ok(sending.wait().map(drop)?);
+        }
+        comm.barrier()?;
+        forbid_single_copy(nix::Error::EPERM);
+        let mut received = vec![0; words.len()];
+        comm.receive(&mut received, 0, 1)?;
+        assert!(received == words);
+        comm.barrier()
+    });
+    let mut job = Job::on(2);
+    job.config.single_copy = Some(true);
     job.launch().succeed();
 }

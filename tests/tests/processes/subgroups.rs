@@ -1,6 +1,7 @@
 //! Subgroups come and go without a trace.
 
-use std::fs;
+use std::time::{Duration, Instant};
+use std::{fs, thread};
 
 use rankwise::{Communicator, Config, Op, Operation, Result, Transport};
 use rankwise_tests::{Job, as_rank};
@@ -29,14 +30,25 @@ fn cycle(comm: &Communicator, turn: usize) -> Result<()> {
 
 fn come_and_go(config: Config) -> Result<()> {
     let comm = Communicator::new(&config)?;
-    let after = |cycles| {
+    let run = |cycles| {
         (0..cycles).try_for_each(|turn| cycle(&comm, turn))?;
-        comm.barrier().map(|()| holdings())
+        comm.barrier()
     };
-    let (before, now) = (after(50)?, after(1000)?);
+    run(50)?;
+    let before = holdings();
+    run(1000)?;
     // Stacks and arenas that the allocator keeps, and frames that a peer has yet to send.
     let slack = [8, 2, 16, 16 << 10];
-    assert!((0..4).all(|it| now[it] <= before[it] + slack[it]), "from {before:?} to {now:?}");
+    // The monitor forgets dropped subgroups in its own time.
+    let end = Instant::now() + Job::TIME_LIMIT / 2;
+    loop {
+        let now = holdings();
+        if (0..4).all(|it| now[it] <= before[it] + slack[it]) {
+            break;
+        }
+        assert!(Instant::now() < end, "from {before:?} to {now:?}");
+        thread::sleep(Duration::from_millis(10));
+    }
     comm.barrier()
 }
 

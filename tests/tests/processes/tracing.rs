@@ -17,28 +17,32 @@ fn a_hang_is_explained_while_it_lasts_and_after_a_kill() {
         comm.all_reduce(&mut [1u32], Op::Sum)?;
         report("running");
         if comm.rank() == 0 {
-            thread::sleep(Job::PATIENCE);
+            thread::sleep(Job::TIME_LIMIT);
         }
         report(comm.all_reduce(&mut [1u32], Op::Sum).unwrap_err().fault().unwrap());
         // It never drops its communicator.
-        thread::sleep(Job::PATIENCE);
+        thread::sleep(Job::TIME_LIMIT);
         Ok(())
     });
     let (job, file) = Job::on("1,2").forcing("mesh").traced();
     let (mut ranks, start) = (job.launch(), Instant::now());
     assert_eq!([0, 1, 2].map(|rank| ranks.next_report(rank)), ["running"; 3]);
-    while file.read().verdict()["args"]["absent_from"] != 2 {
-        assert!(start.elapsed() < Job::PATIENCE / 2, "{}", file.read().verdict());
+    loop {
+        let timeline = file.read();
+        let verdict = timeline.verdict();
+        let words = "straggler: rank 0 was not seen in call 2 of the job";
+        let [call, wait] =
+            ["call", "wait"].map(|it| timeline.of(2, it).pop().filter(|it| it["ph"] == "B"));
+        if verdict["args"]["absent_from"] == 2
+            && verdict["name"].as_str().unwrap().starts_with(words)
+            && call.is_some()
+            && wait.is_some_and(|it| it["args"]["peer"] == 0)
+        {
+            break;
+        }
+        assert!(start.elapsed() < Job::TIME_LIMIT / 2, "{verdict} {call:?} {wait:?}");
         thread::sleep(Duration::from_millis(50));
     }
-    let timeline = file.read();
-    let verdict = timeline.verdict()["name"].as_str().unwrap();
-    assert!(
-        verdict.starts_with("straggler: rank 0 was not seen in call 2 of the job"),
-        "{verdict}"
-    );
-    let [call, wait] = ["call", "wait"].map(|it| timeline.of(2, it).pop().unwrap());
-    assert!(call["ph"] == "B" && wait["ph"] == "B" && wait["args"]["peer"] == 0, "{call} {wait}");
 
     ranks.kill(0);
     let errors = [1, 2].map(|rank| ranks.next_report(rank));
@@ -60,7 +64,7 @@ fn a_file_that_stays_locked_costs_slices_and_neither_memory_nor_progress() {
         let frozen = File::open(config.trace.unwrap()).unwrap();
         frozen.lock().unwrap();
         let after = |calls| (0..calls).try_for_each(|_| comm.barrier()).map(|()| live_bytes());
-        // By then the thread has taken the one batch that it keeps.
+        // By then the writer has taken the one batch that it keeps.
         after(1)?;
         thread::sleep(Duration::from_millis(300));
         let (before, now) = (after(2 * CALLS)?, after(CALLS)?);

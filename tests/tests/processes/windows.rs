@@ -1,7 +1,7 @@
 //! One-sided access between address spaces.
 
 use rankwise::Transfer::{Get, Put};
-use rankwise::{Communicator, Config, Result, Rights, Transport};
+use rankwise::{Communicator, Config, Fault, Result, Rights, Transport};
 use rankwise_tests::{Job, as_rank, report};
 
 /// More than a slot.
@@ -61,9 +61,8 @@ pub(crate) fn use_windows(comm: &Communicator) -> Result<()> {
 
     let refusal =
         comm.window::<u8>(if rank == 0 { usize::MAX } else { 1 }, Rights::Read).unwrap_err();
-    let cause =
-        if rank == 0 { "more than this host has" } else { "rank 0 could not make its part" };
-    assert!(refusal.to_string().contains(cause), "{refusal}");
+    assert!(refusal.to_string().contains("more than this host has"), "{refusal}");
+    assert_eq!(refusal.to_string().contains("rank 0 could not make its part"), rank != 0);
     comm.barrier()
 }
 
@@ -98,4 +97,55 @@ pub(crate) fn kill_the_owner(job: &Job) {
 fn a_killed_owner_is_named() {
     as_rank(get_until_the_owner_dies);
     Job::on_each_transport(2).iter().for_each(kill_the_owner);
+}
+
+#[test]
+fn gets_and_puts_alone_notice_a_killed_owner() {
+    as_rank(|config| {
+        let comm = Communicator::new(&config)?;
+        let window = comm.window::<u8>(1, Rights::ReadWrite)?;
+        let rank = comm.rank();
+        // Without its communicator, a window hears nothing of the monitor.
+        let _kept = (rank != 2).then_some(comm);
+        report("running");
+        let access = || {
+            std::thread::yield_now();
+            if rank == 0 { window.put(1, 0, &[1]) } else { window.get(1, 0, &mut [0]) }
+        };
+        report(std::iter::repeat_with(access).find_map(Result::err).unwrap());
+        std::thread::sleep(Job::TIME_LIMIT);
+        Ok(())
+    });
+    let mut ranks = Job::on(4).launch();
+    (0..4).for_each(|rank| assert_eq!(ranks.next_report(rank), "running"));
+    ranks.kill(1);
+    for rank in [0, 2, 3] {
+        let error = ranks.next_report(rank);
+        assert!(error.contains("rank 1 lost"), "{error}");
+    }
+}
+
+#[test]
+fn a_fault_ends_each_access_and_is_the_error_of_the_next_window() {
+    as_rank(|config| {
+        let comm = Communicator::new(&config)?;
+        let window = comm.window::<u8>(1, Rights::ReadWrite)?;
+        let peer = 1 - comm.rank();
+        if comm.rank() == 1 {
+            comm.receive(&mut [0u8], 0, 0)?;
+            comm.abort("enough");
+        } else {
+            comm.send(&[0u8], 1, 0)?;
+        }
+        // Even where this rank has an error of its own besides.
+        let error = comm.window::<u8>(usize::MAX, Rights::Read).unwrap_err();
+        assert!(matches!(error.fault(), Some(Fault::Aborted { rank: 1, .. })), "{error}");
+        for outcome in
+            [window.get(peer, 0, &mut [0]), window.put(peer, 0, &[1]), window.flush(peer)]
+        {
+            assert_eq!(outcome.unwrap_err().fault(), error.fault());
+        }
+        window.read(0, &mut [0])
+    });
+    Job::on_each_transport(2).iter().for_each(|job| job.launch().succeed());
 }

@@ -17,8 +17,12 @@ fn bytes_of(comm: &Communicator, work: impl FnOnce() -> Result<()>) -> Result<[u
 
 #[test]
 fn each_link_has_its_transport_and_both_ends_count_alike() {
+    // A link opens as soon as either end wants it.
+    let all_have_looked = Barrier::new(3);
     let all = Job::on("2,1").forcing("ring").run(|comm| {
-        assert_eq!(comm.counters(), []);
+        let at_first = comm.counters();
+        all_have_looked.wait();
+        assert_eq!(at_first, []);
         comm.all_reduce(&mut vec![1u32; 3 << 18], Op::Sum)?;
         Ok(comm.counters())
     });
@@ -54,20 +58,29 @@ fn a_small_call_is_one_message_each_way_also_when_repeated() {
 fn messages_loans_and_windows_count() {
     const LEN: usize = 1 << 20;
     for job in Job::on_each_transport(2) {
-        // The agent counts too, so a rank's reading must not overlap its peer's next access.
+        // A message counts when it arrives, and a window's owner counts too. So a rank's readings
+        // must not overlap its peer's next call.
         let apart = Barrier::new(2);
         job.run(|comm| {
             let (rank, mut buffer) = (comm.rank(), comm.alloc::<u8>(LEN)?);
             let one_way = |len: usize| if rank == 0 { [len as u64, 0] } else { [0, len as u64] };
-            assert_eq!(bytes_of(comm, || comm.broadcast(&mut buffer, 0))?, one_way(LEN));
+            let alone = |work: &mut dyn FnMut() -> Result<()>| {
+                let counted = bytes_of(comm, || {
+                    apart.wait();
+                    work()
+                });
+                apart.wait();
+                counted
+            };
+            assert_eq!(alone(&mut || comm.broadcast(&mut buffer, 0))?, one_way(LEN));
             // A first send may return before its channel is open.
             comm.send_recv(&[0u8], 1 - rank, &mut [0], 1 - rank, 0)?;
             for len in [8, LEN] {
-                let pass = || match rank {
+                let mut pass = || match rank {
                     0 => comm.send(&buffer[..len], 1, 0),
                     _ => comm.receive(&mut buffer, 0, 0).map(drop),
                 };
-                assert_eq!(bytes_of(comm, pass)?, one_way(len));
+                assert_eq!(alone(&mut pass)?, one_way(len));
             }
             let window = comm.window::<u8>(LEN, Rights::ReadWrite)?;
             let put = || window.put(1, 0, &[7; 5000]);
@@ -106,7 +119,7 @@ fn another_thread_reads_them_while_a_call_waits() {
         thread::scope(|scope| {
             let call = scope.spawn(|| comm.all_reduce(&mut [0u64], Op::Sum));
             let start = Instant::now();
-            while comm.counters()[0].sent.bytes == 0 && start.elapsed() < Job::PATIENCE {
+            while comm.counters()[0].sent.bytes == 0 && start.elapsed() < Job::TIME_LIMIT {
                 thread::sleep(Duration::from_millis(1));
             }
             let link = comm.counters()[0];

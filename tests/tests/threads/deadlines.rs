@@ -35,13 +35,13 @@ fn each_way_to_wait_ends_at_its_deadline_whatever_other_threads_do() {
             let start = Instant::now();
             thread::scope(|scope| {
                 let waiter = scope.spawn(|| (wait(comm).to_string(), start.elapsed()));
-                while !waiter.is_finished() && start.elapsed() < Job::PATIENCE {
+                while !waiter.is_finished() && start.elapsed() < Job::TIME_LIMIT {
                     _ = comm.try_probe(0, 1);
                     thread::sleep(Duration::from_millis(1));
                 }
                 let (error, waited) = waiter.join().unwrap();
                 assert!(error.contains("no progress in 200ms"), "{error}");
-                assert!((LIMIT..Job::PATIENCE).contains(&waited), "{waited:?}");
+                assert!((LIMIT..Job::TIME_LIMIT).contains(&waited), "{waited:?}");
             });
             Ok(())
         });

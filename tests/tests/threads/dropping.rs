@@ -32,7 +32,7 @@ fn a_collective_under_way_does_not_hold_up_a_panic() {
                 let _request = twin.start(Operation::barrier());
                 resume_unwind(Box::new(()))
             }));
-            assert!(unwound.is_err() && start.elapsed() < Job::PATIENCE / 2);
+            assert!(unwound.is_err() && start.elapsed() < Job::TIME_LIMIT / 2);
         }
         comm.barrier()
     });

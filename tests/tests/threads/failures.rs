@@ -207,8 +207,8 @@ fn ranks_that_never_call_are_named_with_their_last_calls() {
         assert!(errors.iter().all(|error| error.fault().unwrap().ranks() == [0, 3]), "{errors:?}");
         assert_eq!(
             errors[1].to_string(),
-            "barrier failed on rank 1: after 2s, not all ranks have entered call 2, barrier: \
-             ranks [0, 3] last made call 1, all_reduce(3 u8, max)\n  \
+            "barrier failed on rank 1: timed out: after 2s, not all ranks have entered call 2, \
+             barrier: ranks [0, 3] last made call 1, all_reduce(3 u8, max)\n  \
              its last calls: call 2, barrier; call 1, all_reduce(3 u8, max)"
         );
     }
@@ -229,7 +229,7 @@ fn an_abort_from_another_thread_ends_the_calls_of_all_ranks() {
                 lasting_fault(comm, outcome),
                 Fault::Aborted { rank: 7, reason: "enough".into() }
             );
-            assert!(start.elapsed() < Job::PATIENCE / 4);
+            assert!(start.elapsed() < Job::TIME_LIMIT / 4);
             Ok(())
         });
     }

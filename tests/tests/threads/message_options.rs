@@ -42,6 +42,17 @@ fn a_message_that_is_too_long_can_be_dropped() {
 }
 
 #[test]
+fn a_receive_that_asks_to_drop_a_message_lets_its_send_succeed() {
+    Job::on(2).run(|comm| {
+        let peer = 1 - comm.rank();
+        let send = comm.start(Operation::send(vec![0u8; 1 << 20], peer, 0));
+        comm.batch([Message::receive(&mut [0u8], peer, 0).dropping_excess()]).unwrap_err();
+        send.wait()?;
+        comm.barrier()
+    });
+}
+
+#[test]
 fn cancelling_a_receive_wakes_all_who_wait_and_leaves_its_message() {
     Job::on(2).run(|comm| {
         let peer = 1 - comm.rank();

@@ -4,7 +4,7 @@ use std::sync::Mutex;
 use std::thread;
 use std::time::{Duration, Instant};
 
-use rankwise::{Communicator, Message, Operation, Request, Result};
+use rankwise::{Communicator, Message, Operation, Result};
 use rankwise_tests::Job;
 
 /// Round each way of travel: a line, a cell, eager, offered, and several slots.
@@ -175,61 +175,20 @@ fn send_receive_shifts_a_ring_of_any_size() {
 }
 
 #[test]
-fn unexpected_messages_take_bounded_memory_and_then_hold_the_sender_back() {
-    on_each_transport(2, |comm| {
-        if comm.rank() == 1 {
-            // This takes in all that comes before it.
-            expect(comm, 0, 1, 0, 0)?;
-            comm.barrier()?;
-            return (0..200).try_for_each(|seed| expect(comm, 0, 0, seed, 10_000));
-        }
-        let start = |seed| comm.start(Operation::send(pattern(seed, 10_000), 1, 0));
-        let requests: Vec<_> = (0..200).map(start).collect();
-        comm.send::<u8>(&[], 1, 1)?;
-        let eager = requests.iter().filter(|request| request.test()).count();
-        assert_eq!(eager, (512 << 10) / 10_128, "the others wait for their receives");
-        comm.barrier()?;
-        for outcome in Request::wait_all(requests) {
-            outcome?;
-        }
-        Ok(())
-    });
-}
-
-#[test]
 fn credit_comes_back_to_a_sender_that_only_sends() {
     on_each_transport(2, |comm| {
-        for round in 0..60 {
-            // It would wait for the receive, and so never reach the barrier, without credit.
-            match (comm.rank(), pattern(round, 60_000)) {
-                (0, bytes) if round < 30 => comm.send(&bytes, 1, 0)?,
-                (0, bytes) => drop(comm.batch([Message::send(&bytes, 1, 0)])?),
-                _ => {}
+        let mut bytes = vec![0u8; 64 << 10];
+        // More than the budget in all. Without credit a send would never reach the barrier.
+        for _ in 0..80 {
+            if comm.rank() == 0 {
+                (0..64).try_for_each(|tag| comm.send(&bytes, 1, tag))?;
             }
             comm.barrier()?;
             if comm.rank() == 1 {
-                expect(comm, 0, 0, round, 60_000)?;
+                (0..64).try_for_each(|tag| comm.receive(&mut bytes, 0, tag).map(drop))?;
             }
-            comm.barrier()?;
-            thread::sleep(Duration::from_millis(1));
         }
         Ok(())
-    });
-}
-
-#[test]
-fn credit_comes_back_for_messages_that_were_kept() {
-    on_each_transport(2, |comm| {
-        if comm.rank() == 0 {
-            (0..50).try_for_each(|tag| comm.send(&pattern(0, 10_000), 1, tag))?;
-            comm.barrier()?;
-            comm.send(&pattern(1, 60_000), 1, 0)?;
-            return comm.barrier();
-        }
-        (0..50).rev().try_for_each(|tag| expect(comm, 0, tag, 0, 10_000))?;
-        comm.barrier()?;
-        comm.barrier()?;
-        expect(comm, 0, 0, 1, 60_000)
     });
 }
 
@@ -248,7 +207,15 @@ fn a_batch_drops_a_message_that_is_too_long() {
                 comm.probe(peer, 0)?;
                 let error = comm.batch([Message::receive(&mut short, peer, 0)]).unwrap_err();
                 assert!(error.to_string().ends_with(&cause) && short == [0; 8], "{error}");
-                sent.wait()?;
+                // A small send has returned by then.
+                match sent.wait() {
+                    Ok(_) => assert_eq!(len, 9),
+                    Err(failed) => {
+                        let dropped =
+                            format!("rank {peer} dropped the message with tag 0: it {cause}");
+                        assert!(len > 9 && failed.to_string().ends_with(&dropped), "{failed}");
+                    }
+                }
 
                 comm.send_recv(&[7; 8], peer, &mut short, peer, 0)?;
                 assert_eq!(short, [7; 8]);

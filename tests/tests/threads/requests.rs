@@ -6,16 +6,16 @@ use std::task::{Context, Wake, Waker};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use rankwise::{Communicator, Op, Operation, Request, Result, UserOp};
+use rankwise::{Communicator, Op, Operation, Request, Result, UserOp, raw};
 use rankwise_tests::Job;
 
 use crate::messages::{on_each_transport, pattern};
 
-/// Waits without lending a hand.
-fn idle_until(is_done: impl Fn() -> bool) {
+/// Waits without lending a hand, as `test` would.
+fn idle_until_over(requests: &[&raw::Request]) {
     let start = Instant::now();
-    while !is_done() {
-        assert!(start.elapsed() < Job::PATIENCE, "it never advanced");
+    while !requests.iter().all(|request| request.is_over()) {
+        assert!(start.elapsed() < Job::TIME_LIMIT, "it never advanced");
         thread::sleep(Duration::from_millis(1));
     }
 }
@@ -100,7 +100,7 @@ fn requests_start_at_once_and_advance_while_the_caller_does_something_else() {
             assert!(!(sum.test() || barrier.test() || sent.test() || received.test()));
             aside.barrier()?;
         }
-        idle_until(|| sum.test() && barrier.test() && sent.test() && received.test());
+        idle_until_over(&[sum.as_raw(), barrier.as_raw(), sent.as_raw(), received.as_raw()]);
         assert!(sum.wait()?.buffers().iter().all(|&sum| sum == 2));
         let received = received.wait()?;
         assert!(
@@ -269,7 +269,7 @@ fn an_operator_that_panics_in_the_background_fails_its_request() {
         let broken = UserOp::commutative(|_: u8, _| std::panic::resume_unwind(Box::new(())));
         let error =
             comm.start(Operation::all_reduce(vec![1], &broken)).wait().unwrap_err().to_string();
-        assert!(error.contains(" failed: a call panicked"), "{error}");
+        assert!(error.contains(" failed: its operator panicked"), "{error}");
         comm.barrier().unwrap_err();
         Ok(())
     });
@@ -304,7 +304,7 @@ fn a_waker_may_use_the_communicator() {
         // The wakers have the last handles, so one of them drops the communicator too.
         on_end(&mut barrier, move || done.send(twin.start(Operation::barrier())).unwrap());
         comm.barrier()?;
-        is_done.recv_timeout(Job::PATIENCE).unwrap().wait()?;
+        is_done.recv_timeout(Job::TIME_LIMIT).unwrap().wait()?;
         Ok(())
     });
 }
@@ -321,7 +321,53 @@ fn a_waker_that_panics_strands_no_other_request() {
             on_end(request, || std::panic::resume_unwind(Box::new(())));
         }
         comm.barrier()?;
-        idle_until(|| requests.iter().all(Request::test));
+        idle_until_over(&requests.each_ref().map(Request::as_raw));
         Ok(())
     });
+}
+
+#[test]
+fn a_chain_of_callbacks_on_calls_that_are_over_at_once_takes_no_stack() -> Result<()> {
+    fn go_on(comm: Arc<Communicator>, left: u32, tell: mpsc::Sender<()>) {
+        if left == 0 {
+            return tell.send(()).unwrap();
+        }
+        let request = comm.start(Operation::all_reduce(vec![1u32], Op::Sum));
+        request.as_raw().on_completion(move || go_on(comm, left - 1, tell));
+    }
+    rankwise::spawn(1, |comm| {
+        let (tell, told) = mpsc::channel();
+        go_on(Arc::new(comm.duplicate()?), 100_000, tell);
+        told.recv_timeout(Job::TIME_LIMIT).unwrap();
+        Ok(())
+    })
+    .map(drop)
+}
+
+#[test]
+fn repeated_small_requests_are_right_whether_or_not_they_are_over_at_once() -> Result<()> {
+    rankwise::spawn(2, |comm| {
+        let sum = |step: u32| comm.start(Operation::all_reduce(vec![step], Op::Sum));
+        let mut over_at_once = 0;
+        for step in 0..600 {
+            // The rank that comes second finds its peer's part waiting.
+            let is_first = comm.rank() == step as usize % 2;
+            if !is_first {
+                comm.receive::<u8>(&mut [], 1 - comm.rank(), 0)?;
+            }
+            let request = sum(step);
+            let is_over = request.as_raw().is_over();
+            assert!(!(is_first && is_over));
+            over_at_once += u32::from(is_over);
+            if is_first {
+                comm.send::<u8>(&[], 1 - comm.rank(), 0)?;
+            }
+            let behind = sum(step + 100);
+            assert_eq!(behind.wait()?.into_buffers(), [2 * step + 200]);
+            assert_eq!(request.wait()?.into_buffers(), [2 * step]);
+        }
+        assert!(over_at_once > 0);
+        Ok(())
+    })
+    .map(drop)
 }

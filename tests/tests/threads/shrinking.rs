@@ -3,7 +3,7 @@
 use std::sync::Barrier;
 use std::time::Duration;
 
-use rankwise::{Error, Fault, Op};
+use rankwise::{Error, Fault, Op, raw};
 use rankwise_tests::{Case, Job, check};
 
 use crate::failures::lasting_fault;
@@ -105,5 +105,16 @@ fn a_subgroup_shrinks_apart_from_its_parent() {
             shrunk.communicator.barrier()?;
         }
         comm.barrier()
+    });
+}
+
+#[test]
+fn a_shrink_makes_its_fault_known_though_no_call_has_failed() {
+    Job::on(3).run(|comm| {
+        assert!(!raw::has_known_fault(comm));
+        let shrunk = comm.shrink()?;
+        assert!(raw::has_known_fault(comm));
+        assert!(!raw::has_known_fault(&shrunk.communicator));
+        shrunk.communicator.barrier()
     });
 }

@@ -23,6 +23,24 @@ fn total(slices: &[&Value], name: &str) -> u64 {
     slices.iter().map(|slice| slice["args"][name].as_u64().unwrap()).sum()
 }
 
+/// An all-reduce. A rank with a `nap` takes that once all the others at `gate` have entered.
+fn sum_after(comm: &Communicator, gate: &Barrier, nap: Option<&dyn Fn()>) -> rankwise::Result<()> {
+    if let Some(nap) = nap {
+        gate.wait();
+        nap();
+        return comm.all_reduce(&mut [1u32], Op::Sum);
+    }
+    let before = comm.latest_call();
+    thread::scope(|scope| {
+        let call = scope.spawn(|| comm.all_reduce(&mut [1u32], Op::Sum));
+        while comm.latest_call() == before && !call.is_finished() {
+            thread::sleep(Duration::from_millis(1));
+        }
+        gate.wait();
+        call.join().unwrap()
+    })
+}
+
 #[test]
 fn calls_hold_their_steps_and_bytes() {
     let (job, file) = Job::on("2,1").forcing("ring").traced();
@@ -66,12 +84,10 @@ fn every_form_stays_right_and_its_bytes_are_those_of_the_counters() {
 #[test]
 fn a_rank_that_sleeps_is_named_and_waited_for() {
     let (job, file) = Job::on("2,1").forcing("mesh").traced();
+    let gate = Barrier::new(3);
     job.run(|comm| {
-        comm.all_reduce(&mut [1u32], Op::Sum)?;
-        (0..3).try_for_each(|_| {
-            thread::sleep(if comm.rank() == 1 { NAP } else { Duration::ZERO });
-            comm.all_reduce(&mut [1u32], Op::Sum)
-        })
+        let nap: &dyn Fn() = &|| thread::sleep(NAP);
+        (0..4).try_for_each(|_| sum_after(comm, &gate, (comm.rank() == 1).then_some(nap)))
     });
     let (timeline, nap) = (file.read(), NAP.as_micros() as f64);
     let (verdict, found) =
@@ -91,11 +107,14 @@ fn a_rank_that_sleeps_is_named_and_waited_for() {
 #[test]
 fn subgroups_name_ranks_as_the_job_does_and_reuse_their_rows() {
     let (job, file) = Job::on(4).traced();
+    let gate = Barrier::new(4);
+    let start = Instant::now();
     job.run(|comm| {
         (0..20).try_for_each(|_| comm.duplicate()?.barrier())?;
         let column = comm.split(comm.rank() % 2, 0)?.unwrap();
-        thread::sleep(if comm.rank() == 3 { 3 * NAP } else { Duration::ZERO });
-        column.all_reduce(&mut [1u8], Op::Sum)
+        // Longer than any other rank can have been late in all.
+        let nap: &dyn Fn() = &|| thread::sleep(start.elapsed() + NAP);
+        sum_after(&column, &gate, (comm.rank() == 3).then_some(nap))
     });
     let timeline = file.read();
     assert_eq!(timeline.verdict()["args"]["rank"], 3);
@@ -121,6 +140,13 @@ fn messages_and_requests_show() {
         comm.send_recv(&[0u8], 1 - comm.rank(), &mut [0], None, 9)?;
         Ok(comm.start(Operation::all_reduce(vec![1], Op::Sum)).wait().map(drop)?)
     });
+    // The progress thread may end a request, and is then the one to write the rank's last slices.
+    let start = Instant::now();
+    let is_end = |it: &&Value| it["cat"] == "request" && it["ph"] == "e";
+    while file.read().0.iter().filter(is_end).count() < 2 {
+        assert!(start.elapsed() < Job::TIME_LIMIT, "the requests never ended in the file");
+        thread::sleep(Duration::from_millis(10));
+    }
     let timeline = file.read();
     let [first, second] = [0, 1].map(|rank| timeline.of(rank, "message"));
     assert_eq!(names(&first), json!(["send", "send", "receive", "send"]));
@@ -175,7 +201,7 @@ fn dropping_waits_for_no_other_rank() {
         let start = Instant::now();
         let kept = (rank == 1).then_some(comm);
         has_dropped.wait();
-        assert!(start.elapsed() < Job::PATIENCE / 2);
+        assert!(start.elapsed() < Job::TIME_LIMIT / 2);
         assert_eq!(names(&file.read().of(0, "call")), json!(["barrier"]));
         drop(kept);
     };

@@ -1,10 +1,11 @@
 //! One random call, whose exact result each rank can work out by itself.
 
 use std::ops::{DerefMut, Range};
+use std::thread;
 
 use anyhow::ensure;
 use fastrand::Rng;
-use rankwise::{Communicator, Op, Operation, Result};
+use rankwise::{Communicator, Op, Operation, Request, Result};
 
 /// Fills a buffer once its call has returned.
 const CANARY: u32 = 0xdead_beef;
@@ -23,6 +24,7 @@ enum Kind {
     Reduce,
     Scan,
     SendReceive,
+    TaggedRequests,
     Barrier,
 }
 
@@ -33,10 +35,12 @@ pub(crate) struct Call {
     block: usize,
     root: usize,
     salt: u32,
+    /// Whether requests are tested until they are over, before they are waited for.
+    polls: bool,
 }
 
 /// The buffers of a call that has returned.
-pub(crate) struct Spent([Buffer; 2]);
+pub(crate) struct Spent(Vec<Buffer>);
 
 impl Spent {
     pub(crate) fn check_untouched(&self) -> anyhow::Result<()> {
@@ -54,6 +58,7 @@ impl Call {
             AllReduce,
             AllReduceInPlace,
             AllReduceRequest,
+            AllReduceRequest,
             AllGather,
             ReduceScatter,
             AllToAll,
@@ -61,20 +66,25 @@ impl Call {
             Reduce,
             Scan,
             SendReceive,
+            TaggedRequests,
+            TaggedRequests,
             Barrier,
         ];
-        let (kind, magnitude) = (kinds[rng.usize(..kinds.len())], rng.u32(..18));
+        let kind = kinds[rng.usize(..kinds.len())];
+        let magnitude = rng.u32(..18);
         Self {
             kind,
             block: rng.usize(..1 << magnitude),
             root: rng.usize(..size),
             salt: rng.u32(..),
+            polls: rng.bool(),
         }
     }
 
     /// The same with `extra` more elements, as a collective that has a count.
     pub(crate) fn with_more(self, extra: usize) -> Self {
-        let has_count = !matches!(self.kind, Kind::SendReceive | Kind::Barrier);
+        let has_count =
+            !matches!(self.kind, Kind::SendReceive | Kind::TaggedRequests | Kind::Barrier);
         Self {
             kind: if has_count { self.kind } else { Kind::Reduce },
             block: self.block + extra,
@@ -84,14 +94,19 @@ impl Call {
 
     /// Gives the call's outcome and its buffers, or fails if its result is wrong.
     pub(crate) fn make(&self, comm: &Communicator) -> anyhow::Result<(Result<()>, Spent)> {
-        let (rank, len) = (comm.rank(), self.block * comm.size());
+        let rank = comm.rank();
+        let len = self.block * comm.size();
         let buffer = |bit: usize| -> Result<Buffer> {
             let is_shared = self.salt >> ((2 * rank + bit) % 32) & 1 == 1;
             Ok(if is_shared { Box::new(comm.alloc::<u32>(len)?) } else { Box::new(vec![0; len]) })
         };
-        let (mut input, mut output) = (buffer(0)?, buffer(1)?);
-        input.iter_mut().enumerate().for_each(|(at, it)| *it = self.value(rank, at));
-        let outcome = self.run(comm, &input, &mut output);
+        let mut input = buffer(0)?;
+        let mut output = buffer(1)?;
+        for (at, element) in input.iter_mut().enumerate() {
+            *element = self.value(rank, at);
+        }
+        let mut spent = Vec::new();
+        let outcome = self.run(comm, &input, &mut output, &mut spent);
         if outcome.is_ok() {
             let is_wrong = |&at: &usize| {
                 self.expected(rank, comm.size(), at).is_some_and(|it| it != output[at])
@@ -100,13 +115,24 @@ impl Call {
             ensure!(wrong.is_none(), "{self:?} has a wrong element at {wrong:?}");
         }
         // A peer that still read the input would now get a wrong result.
-        input.fill(CANARY);
-        output.fill(CANARY);
-        Ok((outcome, Spent([input, output])))
+        spent.extend([input, output]);
+        for buffer in &mut spent {
+            buffer.fill(CANARY);
+        }
+        Ok((outcome, Spent(spent)))
     }
 
-    fn run(&self, comm: &Communicator, input: &[u32], output: &mut [u32]) -> Result<()> {
-        let (&Self { block, root, .. }, rank, size) = (self, comm.rank(), comm.size());
+    /// Requests have buffers of their own, which it adds to `spent`.
+    fn run(
+        &self,
+        comm: &Communicator,
+        input: &[u32],
+        output: &mut [u32],
+        spent: &mut Vec<Buffer>,
+    ) -> Result<()> {
+        let &Self { block, root, .. } = self;
+        let next = (comm.rank() + root) % comm.size();
+        let previous = (comm.rank() + comm.size() - root) % comm.size();
         match self.kind {
             Kind::AllReduce => comm.all_reduce_into(input, output, Op::Sum),
             Kind::AllReduceInPlace => {
@@ -114,8 +140,8 @@ impl Call {
                 comm.all_reduce(output, Op::Sum)
             }
             Kind::AllReduceRequest => {
-                let done = comm.start(Operation::all_reduce(input.to_vec(), Op::Sum)).wait()?;
-                output.copy_from_slice(done.buffers());
+                self.finish(comm.start(Operation::all_reduce(input.to_vec(), Op::Sum)), spent)?;
+                output.copy_from_slice(&spent[0]);
                 Ok(())
             }
             Kind::AllGather => comm.all_gather(&input[..block], output),
@@ -124,12 +150,35 @@ impl Call {
             Kind::Broadcast => comm.broadcast_into(input, output, root),
             Kind::Reduce => comm.reduce_into(input, output, Op::Sum, root),
             Kind::Scan => comm.scan_into(input, output, Op::Sum),
-            Kind::SendReceive => {
-                let (next, previous) = ((rank + root) % size, (rank + size - root) % size);
-                comm.send_recv(input, next, output, previous, 0).map(drop)
+            Kind::SendReceive => comm.send_recv(input, next, output, previous, 0).map(drop),
+            Kind::TaggedRequests => {
+                // The receives are posted in the other order than the sends.
+                let (head, tail) = input.split_at(block / 2);
+                let requests = [
+                    comm.start(Operation::receive(vec![0; head.len()], previous, 1)),
+                    comm.start(Operation::send(tail.to_vec(), next, 2)),
+                    comm.start(Operation::send(head.to_vec(), next, 1)),
+                    comm.start(Operation::receive(vec![0; tail.len()], previous, 2)),
+                ];
+                let outcomes = requests.map(|request| self.finish(request, spent));
+                output[..head.len()].copy_from_slice(&spent[0]);
+                output[head.len()..].copy_from_slice(&spent[3]);
+                outcomes.into_iter().collect()
             }
             Kind::Barrier => comm.barrier(),
         }
+    }
+
+    fn finish(&self, request: Request<Vec<u32>>, spent: &mut Vec<Buffer>) -> Result<()> {
+        while self.polls && !request.test() {
+            thread::yield_now();
+        }
+        let (outcome, operation) = match request.wait() {
+            Ok(operation) => (Ok(()), operation),
+            Err(failed) => (Err(failed.error), failed.operation.expect("it is over")),
+        };
+        spent.push(Box::new(operation.into_buffers()));
+        outcome
     }
 
     fn value(&self, rank: usize, at: usize) -> u32 {
@@ -151,7 +200,9 @@ impl Call {
             Kind::Broadcast => Some(self.value(root, at)),
             Kind::Reduce => (rank == root).then(|| sum(0..size, at)),
             Kind::Scan => Some(sum(0..rank + 1, at)),
-            Kind::SendReceive => Some(self.value((rank + size - root) % size, at)),
+            Kind::SendReceive | Kind::TaggedRequests => {
+                Some(self.value((rank + size - root) % size, at))
+            }
             Kind::Barrier => None,
         }
     }

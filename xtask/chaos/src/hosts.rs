@@ -1,4 +1,4 @@
-//! Hosts made of namespaces, each joined to each by veth. No packet leaves them.
+//! Hosts made of namespaces, each joined to each by two rails of veth. No packet leaves them.
 
 use std::fs;
 use std::io::{BufRead, BufReader};
@@ -7,6 +7,8 @@ use std::process::{Child, Command, Stdio};
 use anyhow::{Context, Result, ensure};
 
 pub(crate) const COUNT: usize = 3;
+/// An interface is one of these and the host that it leads to.
+pub(crate) const RAILS: [&str; 2] = ["to-a", "to-b"];
 
 /// Each host's first process, which ends when its input closes.
 pub(crate) struct Hosts(Vec<Child>);
@@ -21,14 +23,25 @@ impl Hosts {
         let pairs = || (0..COUNT).flat_map(|a| (0..COUNT).map(move |b| (a, b)));
         for (a, b) in pairs().filter(|(a, b)| a < b) {
             let other = hosts.0[b].id();
-            hosts.run(a, &format!("ip link add to{b} type veth peer name to{a} netns {other}"))?;
+            for (rail, name) in RAILS.iter().enumerate() {
+                hosts.run(
+                    a,
+                    &format!("ip link add {name}{b} type veth peer name {name}{a} netns {other}"),
+                )?;
+                for (host, peer) in [(a, b), (b, a)] {
+                    let address = format!("10.8{rail}.{}.{}/24", a * COUNT + b, host + 1);
+                    let device = format!("{name}{peer}");
+                    hosts.run(
+                        host,
+                        &format!("ip address add {address} dev {device}; ip link set {device} up"),
+                    )?;
+                }
+            }
         }
         for (a, b) in pairs().filter(|(a, b)| a != b) {
-            let (own, other) = (address(a), address(b));
-            hosts.run(
-                a,
-                &format!("ip link set to{b} up; ip route add {other} dev to{b} src {own}"),
-            )?;
+            let own = address(a);
+            let other = address(b);
+            hosts.run(a, &format!("ip route add {other} dev to-a{b} src {own}"))?;
         }
         Ok(hosts)
     }
@@ -43,11 +56,17 @@ impl Hosts {
 
     /// Has nftables give this verdict on the TCP packets between `host` and the others.
     pub(crate) fn filter(&self, host: usize, verdict: &str) -> Result<()> {
+        self.filter_on(host, "to", verdict)
+    }
+
+    /// The same on the interfaces whose names start with `prefix`.
+    pub(crate) fn filter_on(&self, host: usize, prefix: &str, verdict: &str) -> Result<()> {
         let chain = |hook: &str, way: &str| {
-            let rule = format!("{way}ifname \"to*\" meta l4proto tcp {verdict}");
+            let rule = format!("{way}ifname \"{prefix}*\" meta l4proto tcp {verdict}");
             format!("chain {hook} {{ type filter hook {hook} priority 0; {rule}; }}")
         };
-        let (input, output) = (chain("input", "i"), chain("output", "o"));
+        let input = chain("input", "i");
+        let output = chain("output", "o");
         self.run(host, &format!("nft 'table inet chaos {{ {input}; {output}; }}'"))
     }
 

@@ -1,8 +1,10 @@
-//! Runs random collectives on random layouts, harms the ranks at random moments, and checks that
-//! each call gives the exact result or a true error in time.
+//! Runs random calls on several threads and communicators, harms the ranks at random moments, and
+//! checks that each call gives the exact result or a true error in time.
 #![forbid(unsafe_code)]
 
+mod caller;
 mod calls;
+mod event;
 mod hosts;
 mod plan;
 mod rank;
@@ -52,13 +54,14 @@ fn main() -> Result<ExitCode> {
         return rank::run(&Plan::draw(seed.to_string_lossy().parse()?)).map(|()| ExitCode::SUCCESS);
     }
     if env::var_os(round::STATUS_VARIABLE).is_some() {
-        rankwise::RankStatus::of_this_host()?
-            .iter()
-            .for_each(|it| eprintln!("rank {}: {:?}", it.rank, it.groups));
+        for status in rankwise::RankStatus::of_this_host()? {
+            eprintln!("rank {}: {:?}", status.rank, status.groups);
+        }
         return Ok(ExitCode::SUCCESS);
     }
     let Options { seed, rounds, jobs, leeway } = Options::parse();
-    let (next, tallies) = (AtomicU64::new(0), Mutex::new(BTreeMap::<_, Tally>::new()));
+    let next = AtomicU64::new(0);
+    let tallies = Mutex::new(BTreeMap::<_, Tally>::new());
     let work = || -> Result<()> {
         let hosts = Hosts::new()?;
         while let round = next.fetch_add(1, Ordering::Relaxed)
@@ -111,7 +114,8 @@ fn print_table(tallies: &BTreeMap<&str, Tally>) {
                 .map_or(String::new(), |most| format!("{}, {most} ms", times[times.len() / 2]))
         };
         let calls: u64 = timings.iter().map(|it| it.calls).sum();
-        let (heard, shrunk) = (spread(|it| it.hearing), spread(|it| it.shrinking));
+        let heard = spread(|it| it.hearing);
+        let shrunk = spread(|it| it.shrinking);
         println!("| {harm} | {rounds} | {failures} | {calls} | {heard} | {shrunk} |");
     }
 }

@@ -12,9 +12,22 @@ pub(crate) struct Plan {
     /// Each rank's host.
     pub(crate) hosts: Vec<usize>,
     pub(crate) settings: Vec<(&'static str, &'static str)>,
+    /// Whether links have both rails, and not only the first.
+    pub(crate) is_striped: bool,
+    /// That of each thread but the first, which has the whole communicator.
+    pub(crate) subgroups: Vec<Subgroup>,
     pub(crate) harm: Harm,
     /// From when all ranks run until the harm.
     pub(crate) delay: Duration,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Subgroup {
+    Duplicate,
+    /// In reverse order.
+    Split {
+        colours: usize,
+    },
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -30,15 +43,32 @@ pub(crate) enum Harm {
         host: usize,
         retry: bool,
     },
+    /// All packets on one of a host's two rails are dropped.
+    CutRail {
+        host: usize,
+        rail: usize,
+    },
+    /// One in a hundred of a host's packets is lost.
+    Loss(usize),
+    /// For a moment, bytes are changed in some of a host's long packets.
+    Alter {
+        host: usize,
+        retry: bool,
+    },
     Abort(usize),
-    /// A rank passes another count at this step.
+    /// A rank passes another count at this step of a thread whose communicator has all ranks.
     Mismatch {
         rank: usize,
         step: u64,
+        thread: usize,
     },
 }
 
 impl Harm {
+    fn needs_retry(self) -> bool {
+        matches!(self, Self::Reset { retry: true, .. } | Self::Alter { retry: true, .. })
+    }
+
     pub(crate) fn name(self) -> &'static str {
         match self {
             Self::Kill(_) => "Kill a rank",
@@ -47,6 +77,10 @@ impl Harm {
             Self::Cut(_) => "Cut a host off",
             Self::Reset { retry: true, .. } => "Reset connections, with retry",
             Self::Reset { retry: false, .. } => "Reset connections, without",
+            Self::CutRail { .. } => "Cut one of two rails",
+            Self::Loss(_) => "Lose 1% of the packets",
+            Self::Alter { retry: true, .. } => "Alter bytes, with retry",
+            Self::Alter { retry: false, .. } => "Alter bytes, without",
             Self::Abort(_) => "Abort",
             Self::Mismatch { .. } => "Mismatch a call",
         }
@@ -56,7 +90,8 @@ impl Harm {
 impl Plan {
     pub(crate) fn draw(seed: u64) -> Self {
         let mut rng = Rng::with_seed(seed);
-        let (size, kind) = (rng.usize(2..=9), rng.u8(..16));
+        let size = rng.usize(2..=9);
+        let kind = rng.u8(..21);
         let needs_network = kind >= 10;
         let host_count = rng.usize(1 + usize::from(needs_network)..=hosts::COUNT).min(size);
         let mut hosts: Vec<_> = (0..size)
@@ -64,7 +99,14 @@ impl Plan {
             .collect();
         rng.shuffle(&mut hosts);
 
-        let (rank, host) = (rng.usize(..size), rng.usize(..host_count));
+        let mut subgroups = Vec::new();
+        for _ in 0..rng.usize(1..=2) {
+            let split = Subgroup::Split { colours: rng.usize(1..=3) };
+            subgroups.push(if rng.bool() { split } else { Subgroup::Duplicate });
+        }
+
+        let rank = rng.usize(..size);
+        let host = rng.usize(..host_count);
         let other = (rank + rng.usize(1..size)) % size;
         let harm = match kind {
             3..=5 if size > 2 => {
@@ -73,18 +115,38 @@ impl Plan {
             ..=5 => Harm::Kill(rank),
             6 | 7 => Harm::Freeze(rank),
             8 => Harm::Abort(rank),
-            9 => Harm::Mismatch { rank, step: rng.u64(..40) },
+            9 => {
+                let duplicate = subgroups.iter().position(|&it| it == Subgroup::Duplicate);
+                let thread = duplicate.filter(|_| rng.bool()).map_or(0, |it| it + 1);
+                Harm::Mismatch { rank, step: rng.u64(..20), thread }
+            }
             10 | 11 => Harm::Cut(host),
-            _ => Harm::Reset { host, retry: kind < 15 },
+            12..=15 => Harm::Reset { host, retry: kind < 15 },
+            16 | 17 => Harm::CutRail { host, rail: rng.usize(..2) },
+            18 => Harm::Loss(host),
+            _ => Harm::Alter { host, retry: kind == 19 },
+        };
+        let is_striped = match harm {
+            Harm::CutRail { .. } => true,
+            Harm::Cut(_) | Harm::Reset { .. } => false,
+            _ => rng.bool(),
         };
         let mut pick = |choices: &[&'static str]| choices[rng.usize(..choices.len())];
         let settings = vec![
             ("TRANSPORT", pick(&["auto", "auto", "tcp"])),
             ("SINGLE_COPY", pick(&["on", "off"])),
             ("TEMPLATE", pick(&["", "", "", "ring", "mesh", "tree", "nhr", "pipeline"])),
-            ("RETRIES", if matches!(harm, Harm::Reset { retry: true, .. }) { "20" } else { "0" }),
+            ("RETRIES", if harm.needs_retry() { "20" } else { "0" }),
         ];
-        Self { seed, hosts, settings, harm, delay: Duration::from_micros(rng.u64(..120_000)) }
+        Self {
+            seed,
+            hosts,
+            settings,
+            is_striped,
+            subgroups,
+            harm,
+            delay: Duration::from_micros(rng.u64(..120_000)),
+        }
     }
 
     pub(crate) fn size(&self) -> usize {

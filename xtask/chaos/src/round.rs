@@ -11,9 +11,10 @@ use anyhow::{Context, Result};
 use nix::sys::signal::{Signal, kill, killpg};
 use nix::unistd::Pid;
 
+use crate::event::{Event, now};
 use crate::hosts::{self, Hosts};
 use crate::plan::{Harm, Plan};
-use crate::rank::{self, Event, now};
+use crate::rank;
 
 /// Set in a process that is to show where the ranks of a hung round are.
 pub(crate) const STATUS_VARIABLE: &str = "CHAOS_STATUS";
@@ -47,7 +48,9 @@ pub(crate) fn play(plan: &Plan, hosts: &Hosts, leeway: u32) -> Result<Record> {
     round.wait_until(|round, rank| !round.events[rank].is_empty());
     thread::sleep(plan.delay);
     let harmed = round.harm(plan.harm, hosts)?;
-    round.ranks.iter_mut().for_each(|rank| drop(rank.stdin.take()));
+    for rank in &mut round.ranks {
+        rank.stdin = None;
+    }
     if let Harm::Freeze(victim) = plan.harm {
         // It wakes once the others have settled who goes on, and maybe while they still run.
         let is_settled = |it: &(_, Event)| matches!(it.1, Event::Shrunk(..) | Event::Excluded(_));
@@ -59,10 +62,11 @@ pub(crate) fn play(plan: &Plan, hosts: &Hosts, leeway: u32) -> Result<Record> {
         hosts.command(host, env::current_exe()?).env(STATUS_VARIABLE, "1").status()?;
         hosts.command(host, "ss").arg("-tanpo").stdout(io::stderr()).status()?;
     }
-    if let Harm::Cut(host) = plan.harm {
+    if let Harm::Cut(host) | Harm::CutRail { host, .. } | Harm::Loss(host) = plan.harm {
         hosts.heal(host)?;
     }
-    let (mut statuses, mut leftovers) = (Vec::new(), Vec::new());
+    let mut statuses = Vec::new();
+    let mut leftovers = Vec::new();
     for rank in 0..plan.size() {
         if !round.has_ended[rank] {
             round.ranks[rank].kill()?;
@@ -78,25 +82,31 @@ pub(crate) fn play(plan: &Plan, hosts: &Hosts, leeway: u32) -> Result<Record> {
 
 impl Round {
     fn start(plan: &Plan, hosts: &Hosts, leeway: u32) -> Result<Self> {
-        let ((send, lines), size) = (mpsc::channel(), plan.size());
-        let (events, has_ended) = (vec![Vec::new(); size], vec![false; size]);
+        let (send, lines) = mpsc::channel();
+        let size = plan.size();
+        let events = vec![Vec::new(); size];
+        let has_ended = vec![false; size];
         let deadline = Instant::now() + PATIENCE * leeway;
+        // Heartbeats that must change rails, or be sent again, take longer.
+        let is_lossy = matches!(plan.harm, Harm::CutRail { .. } | Harm::Loss(_));
+        let silence = SILENCE * if is_lossy { 10 } else { leeway };
         let mut round = Self { ranks: Vec::new(), lines, events, has_ended, deadline };
         for (rank, &host) in plan.hosts.iter().enumerate() {
             let own = [
                 ("RANK", rank.to_string()),
                 ("SIZE", size.to_string()),
                 ("ROOT", format!("{}:29500", hosts::address(plan.hosts[0]))),
-                ("ADDRESS", hosts::address(host)),
+                ("ADDRESS", if plan.is_striped { String::new() } else { hosts::address(host) }),
                 ("SECRET", format!("round {}", plan.seed)),
-                ("HEARTBEAT_TIMEOUT", (SILENCE * leeway).as_secs().to_string()),
+                ("HEARTBEAT_TIMEOUT", silence.as_secs().to_string()),
             ];
             let drawn = plan.settings.iter().map(|&(name, value)| (name, value.to_owned()));
             let mut command = hosts.command(host, env::current_exe()?);
             command.envs(drawn.chain(own).map(|(name, value)| (format!("RANKWISE_{name}"), value)));
             command.env(rank::SEED_VARIABLE, plan.seed.to_string()).process_group(0);
             let mut child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn()?;
-            let (output, send) = (child.stdout.take().context("it is piped")?, send.clone());
+            let output = child.stdout.take().context("it is piped")?;
+            let send = send.clone();
             thread::spawn(move || {
                 let lines = BufReader::new(output).lines().map_while(Result::ok);
                 let events = lines.map_while(|line| serde_json::from_str(&line).ok());
@@ -114,6 +124,11 @@ impl Round {
             Harm::Freeze(victim) => kill(self.pid(victim), Signal::SIGSTOP)?,
             Harm::Cut(host) => hosts.filter(host, "drop")?,
             Harm::Reset { host, .. } => hosts.filter(host, "reject with tcp reset")?,
+            Harm::CutRail { host, rail } => hosts.filter_on(host, hosts::RAILS[rail], "drop")?,
+            Harm::Loss(host) => hosts.filter(host, "numgen random mod 100 == 0 drop")?,
+            // On veth no checksum is tested.
+            Harm::Alter { host, .. } => hosts
+                .filter(host, "meta length > 2000 numgen random mod 8 == 0 @th,8000,8 set 0x55")?,
             Harm::Abort(rank) => {
                 self.ranks[rank].stdin.as_ref().context("it is piped")?.write_all(b"\n")?
             }
@@ -125,7 +140,8 @@ impl Round {
                 thread::sleep(later);
                 self.ranks[second].kill()?;
             }
-            Harm::Reset { host, .. } => {
+            Harm::CutRail { .. } | Harm::Loss(_) => thread::sleep(4 * RESETTING),
+            Harm::Reset { host, .. } | Harm::Alter { host, .. } => {
                 thread::sleep(RESETTING);
                 hosts.heal(host)?;
             }
@@ -153,7 +169,9 @@ impl Round {
 
 impl Drop for Round {
     fn drop(&mut self) {
-        self.ranks.iter_mut().for_each(|rank| _ = rank.kill().and_then(|()| rank.wait()));
+        for rank in &mut self.ranks {
+            let _ = rank.kill().and_then(|()| rank.wait());
+        }
     }
 }
 

@@ -6,15 +6,16 @@ use std::time::Duration;
 use anyhow::{Result, bail, ensure};
 use rankwise::{Fault, Loss};
 
+use crate::event::{Completed, ESCALATION, Event};
 use crate::plan::{Harm, Plan};
-use crate::rank::Event;
+
 use crate::round::{Record, SILENCE};
 
 const SECOND: Duration = Duration::from_secs(1);
 
 pub(crate) struct Timings {
     pub(crate) calls: u64,
-    /// From the harm until the last rank that it spared had an error.
+    /// From the harm until the last thread of the ranks that it spared had an error.
     pub(crate) hearing: Option<Duration>,
     /// The longest from the last survivor's call of `shrink` until all had returned.
     pub(crate) shrinking: Option<Duration>,
@@ -24,14 +25,15 @@ pub(crate) struct Timings {
 struct Shrink<'a> {
     rank: usize,
     called: Duration,
-    own_completed: u64,
+    own_completed: Completed,
     outcome: Option<(Duration, &'a [usize], u64)>,
 }
 
 pub(crate) fn judge(plan: &Plan, record: &Record, leeway: u32) -> Result<Timings> {
     ensure!(!record.hung, "it hung");
     ensure!(record.leftovers.is_empty(), "it left {:?}", record.leftovers);
-    let (killed, mut calls) = (killed(plan.harm), 0);
+    let killed = killed(plan.harm);
+    let mut calls = 0;
     for rank in (0..plan.size()).filter(|rank| !killed.contains(rank)) {
         match record.events[rank].last() {
             Some((_, Event::Ends(checked))) if record.statuses[rank].success() => calls += checked,
@@ -39,17 +41,19 @@ pub(crate) fn judge(plan: &Plan, record: &Record, leeway: u32) -> Result<Timings
         }
         for (_, event) in &record.events[rank] {
             if let Event::Fault(fault) = event {
-                ensure!(is_true(plan, rank, fault), "rank {rank} was told: {fault}");
+                let is_true = is_true(plan, rank, fault) || is_escalation(plan, record, fault);
+                ensure!(is_true, "rank {rank} was told: {fault}");
             }
         }
     }
     check_who_goes_on(plan, record)?;
-    let (hearing, shrinking) = (hearing(plan, record)?, shrinking(record)?);
+    let hearing = hearing(plan, record)?;
+    let shrinking = shrinking(record)?;
     let promise = match plan.harm {
         Harm::Freeze(_) | Harm::Cut(_) => SILENCE + SECOND / 2,
         Harm::Mismatch { .. } => 2 * SECOND,
         // No time is promised. The peer is given a few seconds to explain itself.
-        Harm::Reset { .. } => 6 * SECOND,
+        Harm::Reset { .. } | Harm::Alter { .. } => 6 * SECOND,
         _ => SECOND,
     };
     ensure!(hearing.is_none_or(|it| it <= promise * leeway), "hearing of it took {hearing:?}");
@@ -78,9 +82,10 @@ fn is_true(plan: &Plan, hearer: usize, fault: &Fault) -> bool {
         (Harm::Cut(host), Fault::Lost { rank, how: Loss::Silent(_) }) => {
             is_across(host, hearer, *rank)
         }
-        (Harm::Reset { host, retry: false }, Fault::Link { ranks: [a, b], .. }) => {
-            is_across(host, *a, *b)
-        }
+        (
+            Harm::Reset { host, retry: false } | Harm::Alter { host, retry: false },
+            Fault::Link { ranks: [a, b], .. },
+        ) => is_across(host, *a, *b),
         (Harm::Abort(culprit), Fault::Aborted { rank, reason }) => {
             *rank == culprit && reason == "chaos"
         }
@@ -91,9 +96,19 @@ fn is_true(plan: &Plan, hearer: usize, fault: &Fault) -> bool {
     }
 }
 
+/// Whether a rank has aborted because a subgroup broke alone. It has reported that fault too.
+fn is_escalation(plan: &Plan, record: &Record, fault: &Fault) -> bool {
+    let Fault::Aborted { rank, reason } = fault else { return false };
+    let is_in_whole = matches!(plan.harm, Harm::Abort(_) | Harm::Mismatch { thread: 0, .. });
+    !is_in_whole
+        && reason == ESCALATION
+        && record.events[*rank].iter().any(|it| matches!(it.1, Event::Escalates))
+}
+
 /// The ranks that were spared end as one group if they are a majority, and no others do.
 fn check_who_goes_on(plan: &Plan, record: &Record) -> Result<()> {
-    let (everyone, killed) = (|| 0..plan.size(), killed(plan.harm));
+    let everyone = || 0..plan.size();
+    let killed = killed(plan.harm);
     let apart = match plan.harm {
         Harm::Freeze(victim) => vec![victim],
         Harm::Cut(host) => plan.ranks_on(host),
@@ -131,8 +146,13 @@ fn hearing(plan: &Plan, record: &Record) -> Result<Option<Duration>> {
         |rank: &usize| !killed(plan.harm).contains(rank) && plan.harm != Harm::Freeze(*rank);
     let mut latest = None;
     for rank in (0..plan.size()).filter(is_spared) {
-        let heard = record.events[rank].iter().find(|it| matches!(it.1, Event::Fault(_)));
-        let may_miss_it = matches!(plan.harm, Harm::Reset { .. });
+        let first_generation =
+            record.events[rank].iter().take_while(|it| !matches!(it.1, Event::Shrinks(_)));
+        let heard = first_generation.filter(|it| matches!(it.1, Event::Fault(_))).last();
+        let may_miss_it = matches!(
+            plan.harm,
+            Harm::Reset { .. } | Harm::Alter { .. } | Harm::CutRail { .. } | Harm::Loss(_)
+        );
         ensure!(heard.is_some() || may_miss_it, "rank {rank} never heard of it");
         latest = latest.max(heard.map(|it| it.0.saturating_sub(own_harm.unwrap_or(record.harmed))));
     }
@@ -153,7 +173,9 @@ fn shrinking(record: &Record) -> Result<Option<Duration>> {
             };
             Some(Shrink { rank, called: *called, own_completed, outcome })
         });
-        starts.enumerate().for_each(|(number, it)| generations.entry(number).or_default().push(it));
+        for (number, shrink) in starts.enumerate() {
+            generations.entry(number).or_default().push(shrink);
+        }
     }
     let mut longest = None;
     for shrinks in generations.values() {
@@ -161,8 +183,12 @@ fn shrinking(record: &Record) -> Result<Option<Duration>> {
         let Some((ended, ranks, completed)) = outcomes().max() else { continue };
         ensure!(outcomes().all(|it| (it.1, it.2) == (ranks, completed)), "the survivors disagree");
         let members = || shrinks.iter().filter(|it| ranks.contains(&it.rank));
-        let least = members().map(|it| it.own_completed).min();
-        ensure!(least == Some(completed), "all completed call {least:?}, not {completed}");
+        let least = members().map(|it| it.own_completed.at_least).min();
+        let most = members().map(|it| it.own_completed.at_most).min();
+        ensure!(
+            (least..=most).contains(&Some(completed)),
+            "all completed call {least:?} to {most:?}, not {completed}"
+        );
         longest = longest.max(members().map(|it| ended.saturating_sub(it.called)).min());
     }
     Ok(longest)

@@ -5,6 +5,7 @@
 #![forbid(unsafe_code)]
 
 mod plans;
+mod runtime;
 mod templates;
 mod timing;
 mod trial;
@@ -38,6 +39,8 @@ enum Survey {
     Templates(templates::Options),
     /// Prints `collective,bytes,label,milliseconds` for the making of plans. It needs no launcher.
     Plans { hosts: Topology },
+    /// Prints `name,microseconds` for communicators, requests, groups and `alloc`, on 2 ranks.
+    Runtime,
 }
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
@@ -57,6 +60,7 @@ fn main() -> Result<()> {
     match survey {
         Some(Survey::Templates(options)) => templates::run(&options),
         Some(Survey::Plans { hosts }) => plans::run(hosts),
+        Some(Survey::Runtime) => runtime::run(),
         None => contend(&collectives, &bytes, &options),
     }
 }

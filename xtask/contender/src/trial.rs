@@ -27,9 +27,10 @@ impl fmt::Display for Collective {
     }
 }
 
-/// Element `i` of a rank's input. Small whole numbers sum exactly in any order.
+/// Element `i` of a rank's input. Small whole numbers sum exactly in any order, and those of
+/// four ranks even in bf16.
 pub(crate) fn value(rank: usize, i: usize) -> f32 {
-    ((rank * 7 + i) % 101) as f32
+    ((rank * 7 + i) % 61) as f32
 }
 
 /// What is summed.

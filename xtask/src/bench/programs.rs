@@ -22,15 +22,15 @@ pub(super) struct Programs<'a> {
 }
 
 impl<'a> Programs<'a> {
-    /// Gets ready what these jobs run, and nothing else.
-    pub(super) fn prepare<'j>(
+    /// Gets these ready, and nothing else.
+    pub(super) fn prepare(
         workspace: &'a Workspace,
-        jobs: impl Iterator<Item = &'j Job>,
+        wanted: impl Iterator<Item = Program>,
     ) -> Result<Self> {
         let probes = workspace.shell.create_dir(workspace.target.join("probes"))?;
         let programs = Self { workspace, conda: Conda::new(workspace)?, probes };
 
-        let wanted: Vec<_> = jobs.map(|job| job.contender.program).collect();
+        let wanted: Vec<_> = wanted.collect();
         if wanted.iter().any(|it| matches!(it, Program::OpenMpi(_))) {
             programs.build_mpi_bench(&OPEN_MPI)?;
         }
@@ -43,6 +43,7 @@ impl<'a> Programs<'a> {
             abi.compile(
                 &workspace.root.join("xtask/peers/mpi_bench.c"),
                 &programs.probes.join("abi"),
+                &[],
             )?;
         }
         if wanted.iter().any(|it| matches!(it, Program::Floor(_))) {
@@ -53,6 +54,16 @@ impl<'a> Programs<'a> {
         }
         workspace.build_release()?;
         Ok(programs)
+    }
+
+    /// Where a program of this name is built.
+    pub(super) fn probe(&self, name: &str) -> PathBuf {
+        self.probes.join(name)
+    }
+
+    pub(super) fn build_long_link(&self) -> Result<PathBuf> {
+        self.gcc("long_link.c", "long_link").args(["-O2", "-Werror"]).run()?;
+        Ok(self.probe("long_link"))
     }
 
     fn gcc(&self, source: &str, program: &str) -> Cmd<'a> {

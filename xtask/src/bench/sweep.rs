@@ -50,7 +50,10 @@ pub(super) fn run(
     rounds: usize,
     folder: &Path,
 ) -> Result<()> {
-    let programs = Programs::prepare(workspace, race::heats(races).iter().flatten())?;
+    let programs = Programs::prepare(
+        workspace,
+        race::heats(races).iter().flatten().map(|job| job.contender.program),
+    )?;
     let mut curves = vec![Curve::new(); races.len()];
     for (race, best) in races.iter().zip(&mut curves) {
         let mut race = [race.clone()];

@@ -111,9 +111,15 @@ part_collectives() {
     timeout "$LIMIT" bin/rankwise bench all_reduce --buffers cuda -b 1k -e 256M -f 8 && return $failed
 }
 
+# The tests look for the wheel's command beside the interpreter, so the wheel gets an environment of
+# its own, which sees the machine's packages too.
 part_python() {
-    python3 -m pip install --quiet --no-deps --target "$work/python" python/*.whl &&
-        PYTHONPATH=$work/python timeout "$LIMIT" python3 -m pytest -q --tb=line -m gpu python/tests
+    local python=$work/python/bin/python
+    python3 -m venv --without-pip "$work/python" &&
+        python3 -c 'import sys; print(*sys.path, sep="\n")' \
+            >"$("$python" -c 'import site; print(site.getsitepackages()[0])')/machine.pth" &&
+        "$python" -m pip install --quiet --no-deps --ignore-installed python/*.whl &&
+        timeout "$LIMIT" "$python" -m pytest -q --tb=line -m gpu python/tests
 }
 
 (($#)) || set -- "${PARTS[@]}"

@@ -11,9 +11,20 @@ use xshell::{Shell, cmd};
 use crate::setup;
 use crate::workspace::Workspace;
 
-/// Soft-RoCE asks for `crc32` by name at run time, so no dependency brings that in.
-const MODULES: &[&str] =
-    &["virtio_pci", "virtio_console", "9pnet_virtio", "9p", "veth", "crc32_generic", "rdma_rxe"];
+const MODULES: &[&str] = &[
+    "virtio_pci",
+    "virtio_console",
+    "9pnet_virtio",
+    "9p",
+    "veth",
+    // Soft-RoCE asks for it by name at run time, so no dependency brings it in.
+    "crc32_generic",
+    "rdma_rxe",
+    // For a wire that drops some packets.
+    "sch_ingress",
+    "cls_u32",
+    "act_gact",
+];
 
 pub(super) struct Parts {
     pub kernel: PathBuf,

@@ -32,7 +32,8 @@ impl<'a> Trial<'a> {
     ) -> Self {
         let in_place = placement == Placement::InPlace;
         let pattern = Pattern::new(case, 2 * u64::from(round) + u64::from(in_place));
-        let (given, expected) = (case.input(rank), case.output(rank));
+        let given = case.input(rank);
+        let expected = case.output(rank);
         let bytes = |blocks: usize| blocks * case.block_bytes();
 
         let blocks = if in_place { given.len().max(expected.len()) } else { expected.len() };
@@ -116,7 +117,8 @@ mod tests {
 
     /// What rank 0 of two finds wrong after `call`, which gets both inputs and the output.
     fn wrong_after(call: impl Fn(&mut [u32], &[u32], &mut [u32])) -> u64 {
-        let (subject, ty) = (Subject::Collective(Collective::AllReduce), element::named("u32"));
+        let subject = Subject::Collective(Collective::AllReduce);
+        let ty = element::named("u32");
         let case = Case { subject, ranks: 2, ty, op: Some(Op::Sum), root: None, count: COUNT };
         let mut memory = [(); 4].map(|()| vec![0_u32; COUNT]);
         let [a, b, c, d] = memory.each_mut().map(|words| cast_slice_mut(words));

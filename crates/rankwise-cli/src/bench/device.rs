@@ -64,15 +64,17 @@ impl<'a, T: Element + DeviceRepr> Mirror<'a, T> {
             let copy = stream.clone_htod(cast_slice::<u8, T>(bytes)).map_err(gpu::Error::from);
             copy.with_context(|| format!("can't copy {} bytes to the GPU", bytes.len()))
         };
-        let (input, buffer) =
-            (trial.input.as_deref().map(upload).transpose()?, upload(trial.buffer)?);
+        let input = trial.input.as_deref().map(upload).transpose()?;
+        let buffer = upload(trial.buffer)?;
         Ok(Self { comm, stream, case, trial, input, buffer })
     }
 
     fn enqueue(&mut self) -> rankwise::Result<Pending> {
         use Collective::*;
-        let (on, buffer) = (self.comm.on(self.stream), &mut self.buffer);
-        let (op, root) = (self.case.op.unwrap_or(Op::Sum), self.case.root.unwrap_or_default());
+        let on = self.comm.on(self.stream);
+        let buffer = &mut self.buffer;
+        let op = self.case.op.unwrap_or(Op::Sum);
+        let root = self.case.root.unwrap_or_default();
         match (self.case.subject.collective().expect("send_recv was refused"), &self.input) {
             (AllReduce, Some(input)) => on.all_reduce_into(input, buffer, op),
             (AllReduce, None) => on.all_reduce(buffer, op),

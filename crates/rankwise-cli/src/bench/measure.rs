@@ -42,23 +42,27 @@ impl<'a> Bench<'a> {
         Ok(Self { comm, method, memory: [allocate()?, allocate()?], place })
     }
 
-    /// Measures a case together with the other ranks, which all get the same row.
-    pub(super) fn measure(&mut self, case: &Case) -> Result<Row> {
+    /// Measures a case together with the other ranks, of which rank 0 gets the row.
+    pub(super) fn measure(&mut self, case: &Case) -> Result<Option<Row>> {
         let out_of_place = self.measure_placed(case, Placement::OutOfPlace)?;
         let in_place = self.measure_placed(case, Placement::InPlace)?;
-        Ok(Row::new(case, out_of_place, in_place))
+        Ok(out_of_place.zip(in_place).map(|(apart, in_place)| Row::new(case, apart, in_place)))
     }
 
-    fn measure_placed(&mut self, case: &Case, placement: Placement) -> Result<Measurement> {
+    fn measure_placed(&mut self, case: &Case, placement: Placement) -> Result<Option<Measurement>> {
         let ours =
             Sample { seconds: self.time(case, placement)?, wrong: self.check(case, placement)? };
         let mut samples = vec![Sample::zeroed(); case.ranks];
-        self.comm.all_gather(&[ours], &mut samples)?;
+        self.comm.gather(&[ours], &mut samples, 0)?;
+        if self.comm.rank() != 0 {
+            return Ok(None);
+        }
 
         let times: Vec<_> = samples.iter().map(|sample| sample.seconds).collect();
         let wrong = samples.iter().map(|sample| sample.wrong).sum();
         let checked = self.method.checks > 0;
-        Ok(Measurement::new(case, pick(self.method.average, &times), checked.then_some(wrong)))
+        let seconds = pick(self.method.average, &times);
+        Ok(Some(Measurement::new(case, seconds, checked.then_some(wrong))))
     }
 
     /// The seconds that a call takes on this rank.

@@ -47,6 +47,8 @@ impl Args {
     fn config(&self) -> Result<Config> {
         let mut config = Config::from_env()?;
         config.transport = self.transport.unwrap_or(config.transport);
+        // Results are compared bit for bit.
+        config.wire_type = rankwise::WireType::F32;
         if self.subject == Subject::SendRecv {
             ensure!(self.template.is_none(), "send_recv has no templates: leave out --template");
             let is_on_host = !matches!(self.method.buffers, Buffers::Cuda);
@@ -90,10 +92,12 @@ impl Args {
         let mut report = (comm.rank() == 0).then(|| Report::new(self, config, comm.topology()));
         let mut wrong = 0;
         for case in sweep.cases() {
-            let row = bench.measure(&case)?;
-            wrong += row.wrong();
             // When the reader has gone, as `head` does, all ranks stop together.
-            let mut stop = [u8::from(report.as_mut().is_some_and(|report| !report.add(row)))];
+            let mut stop = [0];
+            if let Some((row, report)) = bench.measure(&case)?.zip(report.as_mut()) {
+                wrong += row.wrong();
+                stop = [u8::from(!report.add(row))];
+            }
             comm.broadcast(&mut stop, 0)?;
             if stop != [0] {
                 break;

@@ -31,7 +31,8 @@ const LINKS: [(&str, &str); 3] =
 
 pub(super) fn draw(title: &str, topology: &Topology, rounds: &[Round]) -> String {
     let sheet = Sheet::new(title, topology, rounds);
-    let (width, height) = (sheet.width, sheet.height);
+    let width = sheet.width;
+    let height = sheet.height;
     let mut document = Document::new()
         .set("viewBox", (0, 0, width, height))
         .set("width", width)
@@ -62,7 +63,8 @@ impl<'a> Sheet<'a> {
     fn new(title: &str, topology: &'a Topology, rounds: &[Round]) -> Self {
         let fans = rounds.iter().flat_map(by_sender).map(|fan| fan.len());
         let lane = (fans.filter(|&fan| fan <= MOST_LABELS).max().unwrap_or(1) + 1) * LINE;
-        let (mut tops, mut y) = (vec![0; topology.size()], HEADER);
+        let mut tops = vec![0; topology.size()];
+        let mut y = HEADER;
         for host in topology.hosts() {
             for &rank in host {
                 tops[rank] = y;
@@ -118,7 +120,8 @@ impl<'a> Sheet<'a> {
                 text(&name, MARGIN + 6, self.middle(ranks[0]) + 4).set("font-weight", "bold"),
             );
             for &rank in ranks {
-                let (x, y) = (MARGIN + NAMES, self.middle(rank));
+                let x = MARGIN + NAMES;
+                let y = self.middle(rank);
                 lanes.append(label(&format!("rank {rank}"), x, y));
                 lanes.append(line((x, y), (self.width - MARGIN, y)).set("stroke", "white"));
             }
@@ -133,14 +136,16 @@ impl<'a> Sheet<'a> {
         for mut fan in by_sender(round) {
             // In the order of their heads, so that one rank's arrows don't cross.
             fan.sort_by_key(|message| self.tops[message.to]);
-            let (middle, labelled) = (self.middle(fan[0].from), fan.len() <= MOST_LABELS);
+            let middle = self.middle(fan[0].from);
+            let labelled = fan.len() <= MOST_LABELS;
             if !labelled {
                 group.append(label(&count(fan.len(), "message"), tail, middle));
             }
             let spacing = if labelled { LINE } else { 0 };
             for (place, &&Message { from, to, chunks }) in fan.iter().enumerate() {
                 let y = middle + place * spacing - (fan.len() - 1) * spacing / 2;
-                let (level, all) = (self.topology.level_between(from, to), runs(chunks));
+                let level = self.topology.level_between(from, to);
+                let all = runs(chunks);
                 let tip = Title::new(format!("rank {from} -> rank {to}: {all}"));
                 group.append(arrow(level, (tail, y), (tail + ARROW, self.middle(to))).add(tip));
                 if labelled {

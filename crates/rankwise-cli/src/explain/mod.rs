@@ -44,7 +44,8 @@ pub(crate) struct Args {
 impl Args {
     pub(crate) fn execute(self) -> Result<ExitCode> {
         let Self { scenario, bytes, rank, template, svg } = self;
-        let (collective, ranks) = (scenario.collective, scenario.ranks());
+        let collective = scenario.collective;
+        let ranks = scenario.ranks();
         let bytes = bytes.or((collective == Collective::Barrier).then_some(0));
         let bytes = bytes.with_context(|| format!("{collective} needs --bytes"))?;
         scenario.check_rank("--rank", rank)?;
@@ -63,7 +64,8 @@ impl Args {
         let call = format!("{scenario}, {}", size::show(bytes));
         if let Some(path) = svg {
             let all: Vec<_> = (0..ranks).map(steps_of).collect::<Result<_, _>>()?;
-            let (title, topology) = (format!("{}: {call}", choice.label), &scenario.hosts.topology);
+            let title = format!("{}: {call}", choice.label);
+            let topology = &scenario.hosts.topology;
             output::save(&path, &drawing::draw(&title, topology, &rounds::of(&all)?))?;
         }
 
@@ -101,9 +103,11 @@ fn prices(mut candidates: Vec<Candidate>, choice: &Candidate) -> Table {
 
 /// A rank's steps, numbered as the checker numbers them.
 fn listing(steps: &Steps) -> Vec<String> {
-    let (rank, list) = (steps.rank(), steps.list());
+    let rank = steps.rank();
+    let list = steps.list();
     let chunks = steps.collective().blocks(steps.size()) * steps.outline().pieces();
-    let (total, chunks) = (count(list.len(), "step"), count(chunks, "chunk"));
+    let total = count(list.len(), "step");
+    let chunks = count(chunks, "chunk");
     let mut lines = vec![format!("rank {rank} takes {total}; the data is cut into {chunks}")];
 
     let width = list.len().to_string().len();

@@ -18,17 +18,17 @@ pub(super) type Round<'a> = Vec<Message<'a>>;
 
 /// The rounds of a call, given the steps of all its ranks.
 pub(super) fn of<'a>(ranks: &'a [Steps]) -> Result<Vec<Round<'a>>> {
-    let mut post = Post::default();
+    let mut in_flight = InFlight::default();
     let mut cursors: Vec<_> = ranks.iter().map(Cursor::new).collect();
-    while cursors.iter_mut().map(|cursor| cursor.advance(&mut post)).sum::<usize>() > 0 {}
+    while cursors.iter_mut().map(|cursor| cursor.advance(&mut in_flight)).sum::<usize>() > 0 {}
     if let Some(stuck) = cursors.iter().find(|cursor| cursor.step().is_some()) {
         bail!("rank {} waits forever at step {}", stuck.steps.rank(), stuck.taken);
     }
-    Ok(post.rounds)
+    Ok(in_flight.rounds)
 }
 
 #[derive(Default)]
-struct Post<'a> {
+struct InFlight<'a> {
     rounds: Vec<Round<'a>>,
     /// The round of each message that is yet to be received, by sender and receiver.
     under_way: HashMap<(usize, usize), VecDeque<usize>>,
@@ -52,17 +52,20 @@ impl<'a> Cursor<'a> {
     }
 
     /// Takes steps until one lacks a message, and says how many.
-    fn advance(&mut self, post: &mut Post<'a>) -> usize {
-        let (rank, lags, start) = (self.steps.rank(), self.steps.lags(), self.taken);
+    fn advance(&mut self, in_flight: &mut InFlight<'a>) -> usize {
+        let rank = self.steps.rank();
+        let lags = self.steps.lags();
+        let start = self.taken;
         while let Some(step @ Step { stage, .. }) = self.step() {
-            let (chunks, sources, destinations) =
-                (step.chunks(), step.sources(), step.destinations());
-            let arrival = |from| Some(post.under_way.get(&(from, rank))?.front()? + 1);
+            let chunks = step.chunks();
+            let sources = step.sources();
+            let destinations = step.destinations();
+            let arrival = |from| Some(in_flight.under_way.get(&(from, rank))?.front()? + 1);
             let Some(arrivals) = peers(sources).map(arrival).collect::<Option<Vec<_>>>() else {
                 break;
             };
             for from in peers(sources) {
-                post.under_way.entry((from, rank)).or_default().pop_front();
+                in_flight.under_way.entry((from, rank)).or_default().pop_front();
             }
 
             // Stages of equal lag run side by side, and wait only for those of less.
@@ -71,9 +74,9 @@ impl<'a> Cursor<'a> {
                 feeders.iter().copied().chain(arrivals).fold(self.clocks[*stage], usize::max);
             self.clocks[*stage] = round;
             for to in peers(destinations) {
-                post.under_way.entry((rank, to)).or_default().push_back(round);
-                post.rounds.resize_with(post.rounds.len().max(round + 1), Vec::new);
-                post.rounds[round].push(Message { from: rank, to, chunks });
+                in_flight.under_way.entry((rank, to)).or_default().push_back(round);
+                in_flight.rounds.resize_with(in_flight.rounds.len().max(round + 1), Vec::new);
+                in_flight.rounds[round].push(Message { from: rank, to, chunks });
             }
             self.taken += 1;
         }
@@ -94,7 +97,8 @@ mod tests {
 
     /// The messages in each round of an all-reduce.
     fn shape(name: &str, hosts: &str) -> Vec<usize> {
-        let (config, topology) = (Config::default(), hosts.parse().unwrap());
+        let config = Config::default();
+        let topology = hosts.parse().unwrap();
         let template = config.templates().iter().find(|it| it.name() == name).unwrap();
         let task = Task::new(Collective::AllReduce, &topology);
         let steps = (0..task.size()).map(|rank| Steps::of(&**template, task, rank).unwrap());

@@ -13,6 +13,7 @@
 //! can read from it, and Ctrl-C and Ctrl-Z reach every process.
 
 pub(crate) mod cores;
+mod exits;
 mod family;
 mod signals;
 mod spawn;

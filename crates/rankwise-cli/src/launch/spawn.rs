@@ -13,18 +13,26 @@ use nix::spawn::{PosixSpawnAttr, PosixSpawnFileActions, PosixSpawnFlags, posix_s
 use nix::sys::signal::{SigSet, Signal};
 use nix::sys::stat::Mode;
 use nix::unistd::Pid;
+use rankwise::Config;
 
 use super::{Job, cores};
 
 type Environment = BTreeMap<OsString, OsString>;
 
+/// A new name for the abstract socket at which a job's ranks meet.
+pub(super) fn root() -> io::Result<String> {
+    Ok(format!("rankwise-{}", random_hex::<8>()?))
+}
+
 /// Starts every rank, and gives the rank of each process. After an error some may be running.
-pub(super) fn ranks(job: &Job) -> io::Result<HashMap<Pid, usize>> {
+pub(super) fn ranks(job: &Job, root: &str) -> io::Result<HashMap<Pid, usize>> {
     let mut environment: Environment = env::vars_os().collect();
     // Inside another job, its layout must not leak into this one.
     environment.retain(|name, _| name != "RANKWISE_HOST" && name != "RANKWISE_POD");
     set(&mut environment, "RANKWISE_SIZE", job.ranks);
-    set(&mut environment, "RANKWISE_ROOT", format!("@rankwise-{}", random_hex::<8>()?));
+    set(&mut environment, "RANKWISE_ROOT", format!("@{root}"));
+    let (variable, launchers) = Config::outer_launchers();
+    set(&mut environment, &variable, launchers);
     set(&mut environment, "RANKWISE_SECRET", random_hex::<32>()?);
 
     let allowed = job.bind.then(|| sched_getaffinity(Pid::this())).transpose()?;

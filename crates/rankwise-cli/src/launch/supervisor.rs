@@ -5,11 +5,12 @@ use std::ffi::CStr;
 use std::io::ErrorKind;
 use std::process::{ExitCode, ExitStatus};
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use nix::sys::prctl;
 use nix::sys::signal::Signal;
 use nix::unistd::{Pid, alarm, setpgid};
 
+use super::exits::Exits;
 use super::signals::Signals;
 use super::{Job, describe, exit_code, family, spawn};
 use crate::complain;
@@ -47,7 +48,9 @@ impl Supervise {
         // Any signal that wakes the loop will do.
         prctl::set_pdeathsig(Signal::SIGCHLD)?;
 
-        let running = match spawn::ranks(&self.job) {
+        let root = spawn::root()?;
+        let exits = Exits::serve(&root, self.job.ranks).context("can't listen for the ranks")?;
+        let running = match spawn::ranks(&self.job, &root) {
             Ok(running) => running,
             Err(error) => {
                 complain(format_args!("can't start {}: {error}", self.job.command[0].display()));
@@ -58,7 +61,7 @@ impl Supervise {
         // The ranks have inherited the launcher's group. Leave it, to survive its being killed.
         setpgid(Pid::this(), Pid::this())?;
 
-        let mut ranks = Ranks { running, failure: None, keep_going: self.job.keep_going };
+        let mut ranks = Ranks { running, exits, failure: None, keep_going: self.job.keep_going };
         let mut phase = Phase::Running;
         while Pid::parent().as_raw() == self.launcher && !family::is_childless() {
             let received = signals.next()?;
@@ -96,6 +99,7 @@ enum Phase {
 
 struct Ranks {
     running: HashMap<Pid, usize>,
+    exits: Exits,
     /// How the first rank to fail ended.
     failure: Option<ExitStatus>,
     keep_going: bool,
@@ -105,10 +109,10 @@ impl Ranks {
     /// Takes note of a child's end. The child may also be an adopted orphan.
     fn ended(&mut self, pid: Pid, status: ExitStatus) {
         // Failures after the one that ended the job are its effects, and would only bury it.
-        let is_news = !status.success() && !self.job_is_over();
-        if let Some(rank) = self.running.remove(&pid)
-            && is_news
-        {
+        let is_first_failure = !status.success() && !self.job_is_over();
+        let Some(rank) = self.running.remove(&pid) else { return };
+        self.exits.add(rank);
+        if is_first_failure {
             self.failure.get_or_insert(status);
             let ending = !self.keep_going && !self.running.is_empty();
             let sequel = if ending { "; ending the other ranks" } else { "" };

@@ -14,7 +14,7 @@ use anyhow::{Result, ensure};
 use rankwise::topology::{Costs, Level};
 use rankwise::{Communicator, Config, Transport};
 
-use self::pair::{Pair, Seating};
+use self::pair::{Pair, Placement};
 use crate::hosts::Hosts;
 use crate::launch::{self, Job};
 use crate::output::Align::{Left, Right};
@@ -42,6 +42,7 @@ impl Args {
         // These would change what is measured, and the tuning file may be the one yet to be written.
         (config.template, config.tuning, config.trace) = (None, None, None);
         config.reproducible = false;
+        config.wire_type = rankwise::WireType::F32;
 
         // Whether the network is TCP or RDMA matters, but a host's ranks are to share memory.
         if config.transport == Transport::Shm {
@@ -86,14 +87,18 @@ impl Survey {
 
         for level in Level::ALL {
             let Some(pair) = Pair::at(level, job, config)? else { continue };
-            let timings = pair.run(Seating::Apart, probe::link)?;
+            let timings = pair.run(Placement::Apart, probe::link)?;
             let kernel_rate = costs.host.reduce_gb_per_s;
             let link = match level {
                 Level::Host => &mut costs.host,
                 Level::Pod => &mut costs.pod,
                 Level::Cluster => &mut costs.cluster,
             };
-            fit::link(link, &timings, !pair.shares_machine());
+            fit::link(link, &timings);
+            if pair.has_wire() {
+                fit::wire(link, &timings, &pair.run(Placement::Apart, probe::wire)?);
+                link.reduce_gb_per_s = Costs::default().pod.reduce_gb_per_s;
+            }
             if level != Level::Host {
                 // Beside a socket's cost a sum's may vanish in the noise, but it is the same kernel.
                 link.reduce_gb_per_s = link.reduce_gb_per_s.min(kernel_rate);
@@ -101,7 +106,7 @@ impl Survey {
             link_origins[level as usize] = pair.to_string();
 
             if level == Level::Host && pair.can_share_core() {
-                let hop_ns = pair.run(Seating::Together, probe::hop_ns)?;
+                let hop_ns = pair.run(Placement::Together, probe::hop_ns)?;
                 costs.switch_ns = fit::switch_ns(hop_ns, &timings, &costs.host);
                 switch_origin = "two ranks on one core".into();
             }

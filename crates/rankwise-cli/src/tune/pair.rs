@@ -14,7 +14,7 @@ use crate::launch::cores;
 
 /// Whether the ranks of a pair run on different cores.
 #[derive(Clone, Copy)]
-pub(super) enum Seating {
+pub(super) enum Placement {
     Apart,
     Together,
 }
@@ -28,6 +28,7 @@ pub(super) struct Pair<'a> {
     /// The first and the last of each rank's allowed cores, which are seldom threads of one core.
     cores: [usize; 2],
     shares_machine: bool,
+    shares_loopback: bool,
     can_share_core: bool,
 }
 
@@ -42,17 +43,31 @@ impl<'a> Pair<'a> {
         let kernel = fs::read_to_string("/proc/sys/kernel/random/boot_id")?;
         let shares_machine = text_of(job, ranks[0], &kernel)? == text_of(job, ranks[1], &kernel)?;
 
+        let network = fs::read_link("/proc/self/ns/net")?.display().to_string();
+        let shares_network = text_of(job, ranks[0], &network)? == text_of(job, ranks[1], &network)?;
+        let shares_loopback = shares_machine && shares_network;
+
         let allowed = cores::allowed()?;
-        let (first, last) = (allowed[0], allowed[allowed.len() - 1]);
+        let first = allowed[0];
+        let last = allowed[allowed.len() - 1];
         let cores = [value_of(job, ranks[0], first)?, value_of(job, ranks[1], last)?];
         // A rank may leave the cores that it was bound to, but not those of its control group.
         let can_share_core =
             value_of(job, ranks[1], u8::from(on_core(cores[0], || ()).is_ok()))? == 1;
-        Ok(Some(Self { job, config, level, ranks, cores, shares_machine, can_share_core }))
+        Ok(Some(Self {
+            job,
+            config,
+            level,
+            ranks,
+            cores,
+            shares_machine,
+            shares_loopback,
+            can_share_core,
+        }))
     }
 
-    pub(super) fn shares_machine(&self) -> bool {
-        self.shares_machine
+    pub(super) fn has_wire(&self) -> bool {
+        !self.shares_loopback
     }
 
     pub(super) fn can_share_core(&self) -> bool {
@@ -62,10 +77,11 @@ impl<'a> Pair<'a> {
     /// Has the two run `measure`, and gives the whole job what the first of them found.
     pub(super) fn run<T: Pod>(
         &self,
-        seating: Seating,
+        placement: Placement,
         measure: fn(&Communicator) -> Result<T>,
     ) -> Result<T> {
-        let (job, leader) = (self.job, self.ranks[0]);
+        let job = self.job;
+        let leader = self.ranks[0];
         let root = if job.rank() == leader { self.invitation()? } else { String::new() };
         let root = text_of(job, leader, &root)?;
 
@@ -81,11 +97,11 @@ impl<'a> Pair<'a> {
             let is_tcp = self.level != Level::Host && job.nic().is_none();
             config.transport = if is_tcp { Transport::Tcp } else { Transport::Auto };
             config.template = Some(probe::TEMPLATES.into());
-            let core = match seating {
-                Seating::Apart => self.cores[rank],
-                Seating::Together => self.cores[0],
+            let core = match placement {
+                Placement::Apart => self.cores[rank],
+                Placement::Together => self.cores[0],
             };
-            // They are seated before they meet, which is when they learn whether they are crowded.
+            // They are bound before they meet, which is when they learn whether they are crowded.
             found = on_core(core, || match root.parse() {
                 Ok(id) => measure(&Communicator::from_id(&config, &id)?),
                 Err(_) => measure(&Communicator::new(&config)?),
@@ -110,7 +126,7 @@ impl fmt::Display for Pair<'_> {
         let link = match self.level {
             Level::Host => "shared memory",
             _ if self.job.nic().is_some() => "RDMA",
-            _ if self.shares_machine => "TCP on loopback, not a network",
+            _ if self.shares_loopback => "TCP on loopback, not a network",
             _ => "TCP",
         };
         let crowded = self.shares_machine && self.cores[0] == self.cores[1];
@@ -120,7 +136,8 @@ impl fmt::Display for Pair<'_> {
 }
 
 fn ranks_at(level: Level, topology: &Topology) -> Option<[usize; 2]> {
-    let (hosts, pods) = (topology.hosts(), topology.pods());
+    let hosts = topology.hosts();
+    let pods = topology.pods();
     let first_two = |groups: &[Vec<usize>]| groups.iter().find_map(|it| it.first_chunk().copied());
     match level {
         Level::Host => first_two(hosts),
@@ -131,7 +148,8 @@ fn ranks_at(level: Level, topology: &Topology) -> Option<[usize; 2]> {
 
 /// Binds this process to `core` for the time of `work`.
 fn on_core<T>(core: usize, work: impl FnOnce() -> T) -> nix::Result<T> {
-    let (before, mut only) = (sched_getaffinity(Pid::this())?, CpuSet::new());
+    let before = sched_getaffinity(Pid::this())?;
+    let mut only = CpuSet::new();
     only.set(core)?;
     sched_setaffinity(Pid::this(), &only)?;
     let outcome = work();

@@ -1,5 +1,6 @@
 //! The calls that two ranks time. Each is one message, or one in each direction, for each tile.
 
+use std::cell::RefCell;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
@@ -32,44 +33,67 @@ pub(super) struct Timings {
     pub(super) small_swap: f64,
     /// The same with `large_bytes`.
     pub(super) large_swap: f64,
-    /// One rank sends `large_bytes`, and doesn't wait for the other.
-    pub(super) large_stream: f64,
     /// A large swap in which each rank adds what it gets to what it has.
     pub(super) large_sum: f64,
     pub(super) large_bytes: f64,
+}
+
+/// What only a real network needs.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub(super) struct WireTimings {
+    /// What a swap takes longer for each further byte, once the link is full.
+    pub(super) byte: f64,
+    /// As [`Timings::handling`], for a message of `tile_bytes`.
+    pub(super) tile_handling: f64,
+    pub(super) tile_bytes: f64,
+}
+
+pub(super) fn wire(pair: &Communicator) -> Result<WireTimings> {
+    // Short enough for a socket's buffer, so that a send doesn't wait for the wire.
+    const TILE: usize = 64 << 10;
+    const SWAPS: [usize; 2] = [2 << 20, 10 << 20];
+    let [mut short, mut long] = SWAPS.map(|bytes| vec![1_u8; 2 * bytes]);
+    let [short, long] = quiet_times(
+        pair,
+        [&mut || pair.all_gather_in_place(&mut short), &mut || pair.all_gather_in_place(&mut long)],
+    )?;
+    let byte = (long - short) / (SWAPS[1] - SWAPS[0]) as f64;
+    Ok(WireTimings { byte, tile_handling: handling_ns(pair, TILE)?, tile_bytes: TILE as f64 })
 }
 
 pub(super) fn link(pair: &Communicator) -> Result<Timings> {
     let alone = Communicator::new(&Config::default())?;
     let large_bytes = TILES * Config::default().selector(Topology::one_host(2))?.model().slot_size;
     let floats = |bytes| vec![1.0_f32; bytes / size_of::<f32>()];
-    let [input, mut sums, mut streamed, mut swapped] =
-        [1, 1, 1, 2].map(|n| floats(n * large_bytes));
+    let [input, mut sums, mut swapped] = [1, 1, 2].map(|n| floats(n * large_bytes));
 
-    let [idle, small_swap, large_stream, large_swap, large_sum] = quiet_times(
+    let [idle, small_swap, large_swap, large_sum] = quiet_times(
         pair,
         [
             &mut || alone.broadcast(&mut [0.0_f32], 0),
             &mut || pair.all_gather_in_place(&mut [0.0_f32; 2]),
-            &mut || pair.broadcast(&mut streamed, 0),
             // In place, because the model has no price for a copy within a rank.
             &mut || pair.all_gather_in_place(&mut swapped),
             &mut || pair.all_reduce_into(&input, &mut sums, Op::Sum),
         ],
     )?;
-    let (handling, large_bytes) = (handling_ns(pair, &alone)?, large_bytes as f64);
-    Ok(Timings { idle, handling, small_swap, large_stream, large_swap, large_sum, large_bytes })
+    let handling = handling_ns(pair, 4)?;
+    let large_bytes = large_bytes as f64;
+    Ok(Timings { idle, handling, small_swap, large_swap, large_sum, large_bytes })
 }
 
 /// Rank 0 sends, pauses until the answer is sure to be there, and receives it. That hides the
 /// latency, and the same in a group of one shows what the pause and the calls themselves take.
-fn handling_ns(pair: &Communicator, alone: &Communicator) -> Result<f64> {
-    let pause = Duration::from_nanos((4.0 * hop_ns(pair)?) as u64);
+fn handling_ns(pair: &Communicator, bytes: usize) -> Result<f64> {
+    let alone = &Communicator::new(&Config::default())?;
+    let pause = Duration::from_nanos((4.0 * hop_of(pair, bytes)?) as u64);
+    let message = RefCell::new(vec![0_u8; bytes]);
     let ask = |comm: &Communicator| {
-        comm.broadcast(&mut [0.0_f32], 0)?;
+        comm.broadcast(&mut message.borrow_mut(), 0)?;
         let start = Instant::now();
         while pair.rank() == 0 && start.elapsed() < pause {}
-        comm.broadcast(&mut [0.0_f32], comm.size() - 1)
+        comm.broadcast(&mut message.borrow_mut(), comm.size() - 1)
     };
     let [answered, unanswered] = quiet_times(pair, [&mut || ask(pair), &mut || ask(alone)])?;
     Ok(answered - unanswered)
@@ -77,7 +101,12 @@ fn handling_ns(pair: &Communicator, alone: &Communicator) -> Result<f64> {
 
 /// The time of one message, when each is the answer to the one before.
 pub(super) fn hop_ns(pair: &Communicator) -> Result<f64> {
-    let mut there_and_back = || (0..2).try_for_each(|root| pair.broadcast(&mut [0.0_f32], root));
+    hop_of(pair, 4)
+}
+
+fn hop_of(pair: &Communicator, bytes: usize) -> Result<f64> {
+    let mut message = vec![0_u8; bytes];
+    let mut there_and_back = || (0..2).try_for_each(|root| pair.broadcast(&mut message, root));
     let [round_trip] = quiet_times(pair, [&mut there_and_back])?;
     Ok(round_trip / 2.0)
 }
@@ -88,7 +117,8 @@ type Call<'a> = &'a mut dyn FnMut() -> rankwise::Result<()>;
 /// turns, so that a drift in the machine's speed cancels in the differences between calls.
 fn quiet_times<const N: usize>(pair: &Communicator, mut calls: [Call; N]) -> Result<[f64; N]> {
     let mut samples = [const { Vec::new() }; N];
-    let (mut repeats, mut spent_ns) = ([LEAST_REPEATS; N], 0.0);
+    let mut repeats = [LEAST_REPEATS; N];
+    let mut spent_ns = 0.0;
     while spent_ns < PROBE_NS * N as f64 || samples[0].len() < LEAST_BATCHES {
         for ((call, repeats), samples) in calls.iter_mut().zip(&mut repeats).zip(&mut samples) {
             // This builds the plan, or brings back the buffers that the other calls have evicted.

@@ -1,6 +1,6 @@
 //! The command on a host that has an RDMA device.
 
-use crate::support::{Finished, RANKWISE, command, finish, rankwise};
+use crate::support::{Finished, RANKWISE, command, finish, rankwise, wait_until};
 
 const PASSED: &str = "# Out of bounds values : 0 OK";
 
@@ -38,6 +38,7 @@ fn bench_prints_its_table_and_logs_each_ranks_choice() {
 fn auto_falls_back_on_all_ranks_with_one_warning() {
     let causes = [
         ("env RANKWISE_RDMA_DEVICE=nonesuch", "is not among nonesuch"),
+        ("env RANKWISE_RDMA_PKEY=60000", "has no partition key at index 60000, but only 0x"),
         (with_little_locked_memory(), "the limit for the whole process is 64 KiB"),
     ];
     for (prefix, cause) in causes {
@@ -57,7 +58,7 @@ fn auto_falls_back_on_all_ranks_with_one_warning() {
 fn rdma_fails_with_the_limit_the_need_and_the_remedy() {
     let Finished { code, stderr, .. } = bench_with_odd_rank(with_little_locked_memory(), "rdma");
     let expected = "rankwise: RANKWISE_TRANSPORT: it is rdma, but on rank 1, RDMA needs to lock \
-                    4485 KiB of memory, but the limit for the whole process is 64 KiB; raise it \
+                    6938 KiB of memory, but the limit for the whole process is 64 KiB; raise it \
                     with `ulimit -l unlimited`";
     assert!(code == Some(1) && stderr.iter().any(|line| line.starts_with(expected)), "{stderr:#?}");
 }
@@ -71,6 +72,8 @@ fn in_the_vm_doctor_lists_devices_ports_and_gids() {
         "  locked memory: unlimited",
         "  rxe1: NUMA node unknown",
         "    port 1: active, Ethernet, LID 0, MTU 4096, messages of up to 8388608 bytes",
+        "      speed: 10 Gbit/s",
+        "      partition key 0: 0xffff, full member",
         "      GID 1: 10.7.0.2, RoceV2, wire1",
     ] {
         assert!(lines.contains(&expected.into()), "{expected:?} is not in {lines:#?}");
@@ -104,12 +107,65 @@ fn in_the_vm_the_settings_reach_the_queue_pair() {
 
 #[test]
 #[ignore = "needs an RDMA device: cargo xtask rxe"]
-fn buffers_leave_room_for_the_channels_that_open_later() {
-    let limited = with_little_locked_memory().replace("65536", "4194304");
+fn buffers_leave_room_for_the_links_that_open_later() {
+    let limited = with_little_locked_memory().replace("65536", "5505024");
     let bench = "bench all_reduce --transport rdma --buffers shared -b 1536k -e 1536k -n 1 -w 0";
     let mut shell = command("sh");
     let Finished { code, stdout, stderr } =
         finish(shell.args(["-c", &format!(r#"exec {limited} "$0" {bench}"#), RANKWISE]));
     assert!(code == Some(0) && stdout.contains(&PASSED.into()), "{stdout:#?} {stderr:#?}");
     assert_eq!(stderr.iter().filter(|line| line.contains("isn't zero-copy")).count(), 2);
+}
+
+/// Runs an `ip` command, and another on drop.
+struct Rewiring(&'static str);
+
+impl Rewiring {
+    fn new(change: &str, undo: &'static str) -> Self {
+        assert!(std::env::var_os("RANKWISE_TESTS_IN_VM").is_some(), "it would change a real link");
+        finish(command("/sbin/ip").args(change.split(' '))).success();
+        Self(undo)
+    }
+}
+
+impl Drop for Rewiring {
+    fn drop(&mut self) {
+        finish(command("/sbin/ip").args(self.0.split(' '))).success();
+    }
+}
+
+#[test]
+#[ignore = "needs the virtual machine: cargo xtask rxe"]
+fn in_the_vm_ports_that_cannot_reach_each_other_are_named_with_the_setting() {
+    let astray = "neighbour replace 10.7.0.2 dev wire0 lladdr 02:00:00:00:00:01 nud permanent";
+    let _lossy = Rewiring::new(astray, "neighbour delete 10.7.0.2 dev wire0");
+    let bench = |transport: &str| {
+        let script =
+            r#"RANKWISE_RDMA_DEVICE=rxe$RANKWISE_RANK exec "$0" bench all_reduce -e 1k -f 8"#;
+        let mut run = command(RANKWISE);
+        run.env("RANKWISE_TRANSPORT", transport);
+        finish(run.args(["run", "--hosts", "1,1", "--", "sh", "-c", script, RANKWISE]))
+    };
+    let names_all = |line: &String| {
+        let ports = "rxe0:1 (10.7.0.1) of rank 0 can't reach rxe1:1 (10.7.0.2) of rank 1: ";
+        [ports, "timed out", "RANKWISE_RDMA_DEVICE"].iter().all(|part| line.contains(part))
+    };
+    let Finished { code, stdout, stderr } = bench("auto");
+    assert!(code == Some(0) && stdout.contains(&PASSED.into()), "{stdout:#?} {stderr:#?}");
+    let [warning] = &stderr[..] else { panic!("{stderr:#?}") };
+    assert!(warning.contains("all ranks use TCP between hosts") && names_all(warning), "{warning}");
+    let Finished { code, stderr, .. } = bench("rdma");
+    assert!(code == Some(1) && stderr.iter().any(names_all), "{stderr:#?}");
+}
+
+#[test]
+#[ignore = "needs the virtual machine: cargo xtask rxe"]
+fn in_the_vm_an_address_that_ends_in_zeros_is_used() {
+    let _address = Rewiring::new(
+        "address add fd00:1::/127 dev wire0 nodad",
+        "address delete fd00:1::/127 dev wire0",
+    );
+    let expected = "RDMA: yes; a host's first rank takes rxe0:1, on RoCE v2 over IPv4 and RoCE v2 \
+                    over IPv6";
+    wait_until(|| finish(&mut rankwise("doctor")).success().contains(&expected.into()));
 }

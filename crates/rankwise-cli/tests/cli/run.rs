@@ -249,3 +249,13 @@ fn bad_arguments_start_nothing() {
         finish(&mut run(flags, "echo started")).assert_refused(culprit);
     }
 }
+
+#[test]
+fn a_misspelt_setting_is_refused_and_an_unknown_one_is_warned_of() {
+    let doctor = |variable| Running::start(rankwise("doctor").env(variable, "5"));
+    let expected = "RANKWISE_TIMEOUT: it is not set, but RANKWISE_TIMOUT is";
+    doctor("RANKWISE_TIMOUT").finish().assert_refused(expected);
+    let warned = doctor("RANKWISE_PATIENCE");
+    warned.await_complaint("RANKWISE_PATIENCE is no setting");
+    assert_eq!(warned.finish().code, Some(0));
+}

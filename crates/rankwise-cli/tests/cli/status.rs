@@ -29,7 +29,7 @@ fn it_shows_each_ranks_call_for_how_long_and_whom_it_waits_for() {
                 row[0] == "0" && row[2..] == expected && seconds(&row[4]) >= 0.5
             };
             let is_late = |row: &Vec<String>| {
-                row[0] == "1" && row[3] == "after" && row[5..] == ["call 1, barrier"]
+                row.len() == 6 && row[0] == "1" && row[3] == "after" && row[5] == "call 1, barrier"
             };
             let is_shown = || {
                 let rows = rows_of(Pid::this());
@@ -47,8 +47,8 @@ fn it_shows_each_ranks_call_for_how_long_and_whom_it_waits_for() {
 fn it_shows_a_fault_as_plain_text() {
     let comm = rankwise::Communicator::new(&rankwise::Config::default()).unwrap();
     comm.abort("no \x1b[2J\nmore");
-    let lines = finish(&mut rankwise("status")).success();
-    assert!(lines.contains(&"Fault: rank 0 aborted: no  [2J more".into()), "{lines:#?}");
+    let fault = String::from("Fault: rank 0 aborted: no  [2J more");
+    wait_until(|| finish(&mut rankwise("status")).success().contains(&fault));
 }
 
 #[test]
@@ -57,5 +57,5 @@ fn a_stopped_rank_is_listed_and_holds_nothing_up() {
     let alone = Running::start(bench.envs([("RANKWISE_RANK", "0"), ("RANKWISE_SIZE", "1")]));
     wait_until(|| !rows_of(alone.pid()).is_empty());
     kill(alone.pid(), Signal::SIGSTOP).unwrap();
-    wait_until(|| rows_of(alone.pid())[0][2] == "no answer: stopped?");
+    wait_until(|| rows_of(alone.pid()).iter().any(|row| row[2] == "no answer: stopped?"));
 }

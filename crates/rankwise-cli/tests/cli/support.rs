@@ -24,6 +24,11 @@ pub(crate) fn command(program: &str) -> Command {
             command.env_remove(name);
         }
     }
+    // A job on a network keeps its secret in the home, and the user's is not the tests' to change.
+    let home = Path::new(env!("CARGO_TARGET_TMPDIR")).join("home");
+    // Where the build is read-only, as in a virtual machine, ranks have no home.
+    let _ = fs::create_dir_all(&home);
+    command.env("HOME", home);
     command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped());
     command
 }
@@ -71,6 +76,12 @@ impl Running {
     /// The next `count` lines of output, sorted because ranks print in any order.
     pub(crate) fn lines(&self, count: usize) -> Vec<String> {
         sorted((0..count).map(|_| self.stdout.recv_timeout(DEADLINE).unwrap()).collect())
+    }
+
+    /// Reads stderr up to a line with these `words`.
+    #[track_caller]
+    pub(crate) fn await_complaint(&self, words: &str) {
+        while !self.stderr.recv_timeout(DEADLINE).expect(words).contains(words) {}
     }
 
     /// The process IDs on the next `count` lines.

@@ -1,7 +1,5 @@
 //! `rankwise tune`.
 
-use std::net::TcpListener;
-
 use rankwise::topology::{Costs, Level};
 use tempfile::tempdir;
 
@@ -27,7 +25,9 @@ fn it_measures_each_level_and_a_job_takes_the_file() {
 #[test]
 fn as_ranks_of_a_job_it_keeps_the_defaults_of_levels_that_the_job_lacks() {
     let folder = tempdir().unwrap();
-    let root = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().to_string();
+    // A loopback address of its own, and a port that the kernel gives to no other test.
+    let [_, high, middle, low] = std::process::id().to_be_bytes();
+    let root = format!("127.{}.{middle}.{low}:29516", high + 128);
     let start = |(rank, pod): (usize, &str)| {
         let number = rank.to_string();
         let mut command = rankwise("tune -o costs.json");

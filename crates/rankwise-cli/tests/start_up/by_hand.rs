@@ -39,17 +39,16 @@ fn a_ring_opens_two_links_a_rank_and_starting_opens_only_those_for_heartbeats() 
     as_rank(|| {
         let comm = Communicator::from_env()?;
         let connections = || rank::tcp_sockets().iter().filter(|socket| !socket.listens).count();
-        // One each way with six neighbours. No one opens a link to rank 7, however far ahead.
-        wait_until(|| comm.rank() != 7 || connections() == 12);
         comm.all_reduce(&mut [1u8; 1000], Op::Sum)?;
-        wait_until(|| connections() >= 12 + 2);
-        report(connections());
+        // Heartbeats take one each way with six neighbours. Of two calls that cross, one soon closes.
+        wait_until(|| connections() == 12 + 2);
+        report("counted");
         // No one closes a link before all have counted.
         comm.all_reduce(&mut [1u8; 1000], Op::Sum)
     });
     let mut job = rankwise("run --hosts 8x1 --");
     let finished = finish(job.args(rank::program()).env("RANKWISE_TEMPLATE", "ring"));
-    assert_eq!(reports(&[finished]), ["14"; 8]);
+    assert_eq!(reports(&[finished]), ["counted"; 8]);
 }
 
 /// Opens the message lane to each peer.
@@ -61,7 +60,7 @@ fn write_to_all(comm: &Communicator) -> Result<()> {
 }
 
 #[test]
-fn a_subgroup_takes_three_descriptors_and_two_for_each_neighbour() {
+fn a_subgroup_takes_no_descriptor() {
     as_rank(|| {
         // The sockets for heartbeats open in their own time.
         let files =
@@ -72,11 +71,15 @@ fn a_subgroup_takes_three_descriptors_and_two_for_each_neighbour() {
         };
         let comm = Communicator::from_env()?;
         use_all_lanes(&comm)?;
-        let (before, subgroup) = (open(), comm.duplicate()?);
-        use_all_lanes(&subgroup).map(|()| report(open() - before))
+        let before = open();
+        let subgroup = comm.duplicate()?;
+        use_all_lanes(&subgroup)?;
+        report(open() - before);
+        // No one closes a link before all have counted.
+        comm.barrier()
     });
     let finished = finish(rankwise("run -n 5 --").args(rank::program()));
-    assert_eq!(reports(&[finished]), [(3 + 2 * 4).to_string().as_str(); 5]);
+    assert_eq!(reports(&[finished]), ["0"; 5]);
 }
 
 #[test]

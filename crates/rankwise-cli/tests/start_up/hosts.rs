@@ -100,6 +100,13 @@ impl Host {
         finish(self.command("sh -ec").arg(script)).success();
     }
 
+    /// The bytes that have left by this interface.
+    pub(crate) fn sent_by(&self, interface: &str) -> u64 {
+        let table = fs::read_to_string(format!("/proc/{}/net/dev", self.holder.pid())).unwrap();
+        let row = table.lines().find_map(|it| it.trim().strip_prefix(interface)?.strip_prefix(':'));
+        row.unwrap().split_whitespace().nth(8).unwrap().parse().unwrap()
+    }
+
     /// A stand-in for `ssh`, by which a launcher here starts its daemon in `other`'s network.
     /// The daemon keeps this host's `/etc/hosts`.
     pub(crate) fn ssh_to(&self, other: &Self) -> String {

@@ -4,8 +4,10 @@ mod by_hand;
 mod hosts;
 mod manual;
 mod mpi;
+mod multipath;
 mod networks;
 mod partitions;
+mod pmix;
 mod rank;
 mod retry;
 mod security;
@@ -14,3 +16,4 @@ mod slurm;
 #[path = "../cli/support.rs"]
 mod support;
 mod torchrun;
+mod waiting;

@@ -108,6 +108,12 @@ fn each_command_succeeds() {
 fn in_checkout(host: &Host, line: &str) -> Command {
     let mut shell = Command::new("bash");
     shell.args(["-euc", line]).current_dir(checkout()).env("PIP_WHEEL_DIR", host.path("wheels"));
+    // `ring` is rebuilt whenever what Cargo tells a test of its package differs.
+    for (name, _) in env::vars()
+        .filter(|it| it.0.starts_with("CARGO_PKG_") || it.0.starts_with("CARGO_MANIFEST_"))
+    {
+        shell.env_remove(name);
+    }
     shell.env("REPOSITORY_URL", format!("file://{}", host.path("rankwise.git").display()));
     shell
 }

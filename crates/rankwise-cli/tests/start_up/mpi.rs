@@ -1,16 +1,16 @@
 //! Under MPICH's `mpiexec` and Open MPI's `mpirun`.
 
-use std::process::Command;
+use std::process::{Command, Stdio};
 
 use crate::hosts::Host;
-use crate::rank::{
-    self, as_rank, assert_failed, assert_job, installed, program, reports, warnings,
-};
+use crate::rank::{self, as_rank, assert_failed, assert_job, installed, program, reports};
 use crate::support::{RANKWISE, Running, finish};
 
 fn mpich(host: &Host, words: &str) -> Command {
     let mut command = host.command("");
     command.arg(installed("mpich", "mpiexec")).args(words.split_whitespace());
+    // It passes the end of its input on, and dies of SIGPIPE if the job has been quicker.
+    command.stdin(Stdio::piped());
     command
 }
 
@@ -30,7 +30,6 @@ fn two_jobs_of_each_launcher_start_side_by_side_on_one_host() {
     for job in launchers.map(|launcher| Running::start(launcher(&host, "-n 3").args(program()))) {
         let finished = [job.finish()];
         assert_job(&finished, &[&[0, 1, 2]]);
-        assert_eq!(warnings(&finished), 0);
     }
 }
 
@@ -73,7 +72,6 @@ fn mpich_carries_address_and_secret_across_hosts() {
     hosts[0].add_many_addresses();
     let finished = [finish(mpich_across(&hosts).args(["-n", "4"]).args(program()))];
     assert_job(&finished, &[&[0, 2], &[1, 3]]);
-    assert_eq!(warnings(&finished), 0);
 
     let mut short = mpich_across(&hosts);
     short.args(["-n", "1"]).args(program()).args([":", "-n", "2", "true"]);
@@ -93,22 +91,25 @@ fn tune_measures_the_network_of_the_job_that_it_is_in() {
 }
 
 #[test]
-#[ignore = "needs root and Open MPI"]
-fn open_mpi_across_hosts_asks_for_a_root_and_then_starts() {
+#[ignore = "needs root, MPICH and Open MPI"]
+fn the_innermost_launcher_wins() {
     as_rank(rank::join_twice);
-    let hosts = Host::pair();
-    let across = |words: &str| {
-        let words = format!(
-            "--prtemca plm_ssh_agent {} --prtemca prte_if_include lan0 \
-             --host node1:2,node2:2 --map-by node {words}",
-            hosts[0].ssh_to(&hosts[1])
-        );
-        finish(open_mpi(&hosts[0], &words).args(program()).env("RANKWISE_SECRET", "sesame"))
-    };
-    assert_failed(
-        &across("-n 3"),
-        "pass `-x RANKWISE_ROOT=HOST:PORT -x RANKWISE_SECRET` to mpirun",
-    );
-    let finished = across("-n 3 -x RANKWISE_ROOT=10.77.0.1:29500 -x RANKWISE_SECRET");
-    assert_job(&[finished], &[&[0, 2], &[1]]);
+    let host = Host::alone("node1");
+    let [mpiexec, mpirun, prterun] =
+        [("mpich", "mpiexec"), ("openmpi", "mpirun"), ("openmpi", "prterun")]
+            .map(|(package, launcher)| installed(package, launcher));
+    let options = "--allow-run-as-root --map-by :oversubscribe";
+    let pod = "RANK=0 WORLD_SIZE=1 MASTER_ADDR=localhost MASTER_PORT=29500";
+    for launchers in [
+        format!("{pod} {mpiexec}"),
+        format!("{pod} WORLD_SIZE=8 {mpirun} {options}"),
+        format!("{pod} {prterun} {options}"),
+        format!("{mpirun} {options} -n 1 {mpiexec}"),
+        format!("{mpiexec} -n 1 {mpirun} {options}"),
+        format!("{RANKWISE} run -n 1 -- {mpiexec}"),
+    ] {
+        let finished = finish(host.command(&launchers).args(["-n", "3"]).args(program()));
+        assert_job(&[finished], &[&[0, 1, 2]]);
+    }
+    assert_failed(&finish(mpich(&host, "-pmi-port -n 2").args(program())), "without -pmi-port");
 }

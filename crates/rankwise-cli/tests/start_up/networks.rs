@@ -1,5 +1,8 @@
 //! Finding an address that works between hosts.
 
+mod firewalls;
+mod machines;
+
 use std::path::PathBuf;
 use std::time::Duration;
 use std::{env, fs, io, thread};
@@ -117,19 +120,6 @@ fn the_interface_the_address_and_the_ports_are_kept_to() {
 fn a_failure_lists_each_address_that_was_tried() {
     as_rank(|| exercise(&join()?));
     let hosts = Host::pair();
-    // Rank 1 is to call rank 0 at an address that is on no host.
-    let astray = [0, 1].map(|rank| {
-        let settings = format!("RANK={rank} SIZE=2 ROOT=node1:29500 PORTS=4000 TIMEOUT=5");
-        let address = ["ADDRESS=10.99.0.1", ""][rank];
-        let mut env = hosts[rank].command("SHARED_FOLDER=");
-        env.env("RANKWISE_SECRET", "sesame");
-        rank::start(env, &format!("{settings} {address}"))
-    });
-    let [waiting, dialling] = astray;
-    let expected = "rank 0 failed: could not reach it at 10.99.0.1:4000: Network is unreachable";
-    assert_failed(&dialling.finish(), expected);
-    drop(waiting);
-
     hosts[1].run("ip link set lan0 down");
     let [root, guest, neighbour, _] = run(&hosts, |_| "PORTS=5000-5001 TIMEOUT=4".into());
     for told in [root, neighbour] {

@@ -19,6 +19,7 @@ fn the_larger_side_goes_on_and_the_smaller_is_told_that_it_is_excluded() {
             std::iter::repeat_with(|| comm.all_reduce(&mut ones, Op::Max)).find_map(Result::err);
         let error = error.unwrap();
         assert!(error.to_string().contains("answered no heartbeat for 4s"), "{error}");
+        assert!(error.to_string().contains(" listens at 10.77.0."), "{error}");
         assert_ne!(error.fault().unwrap().ranks()[0] % 2, comm.rank() % 2, "{error}");
         match comm.shrink() {
             Ok(shrunk) => shrunk
@@ -60,10 +61,13 @@ fn assert_a_one_sided_reset_is_reported(packets: &str) {
         Ok(())
     });
     let hosts = Host::pair();
-    hosts[0].run(&format!(
-        "nft 'table inet cut {{ chain in {{ type filter hook input priority 0;
-              iifname lan0 {packets} reject with tcp reset; }}; }}'"
-    ));
+    // On both hosts, since either rank may dial.
+    for host in &hosts {
+        host.run(&format!(
+            "nft 'table inet cut {{ chain in {{ type filter hook input priority 0;
+                  iifname lan0 {packets} reject with tcp reset; }}; }}'"
+        ));
+    }
     let ranks: [Running; 2] = array::from_fn(|rank| {
         let place = format!("RANK={rank} SIZE=2 SECRET=sesame ROOT=10.77.0.1:29500");
         rank::start(hosts[rank].command(""), &format!("{place} IFNAME=lan0 TIMEOUT=40"))
@@ -76,15 +80,15 @@ fn assert_a_one_sided_reset_is_reported(packets: &str) {
 #[test]
 #[ignore = "needs root: cargo xtask test launchers"]
 fn a_receiver_learns_that_the_senders_end_was_reset() {
-    assert_a_one_sided_reset_is_reported("meta length 829-900");
+    assert_a_one_sided_reset_is_reported("meta length 885-960");
 }
 
 #[test]
 #[ignore = "needs root: cargo xtask test launchers"]
 fn a_reset_of_the_handshakes_last_byte_is_reported() {
-    // A link's greeting, whose errand isn't zero, marks the connection. The headers take 52 bytes.
+    // A link's greeting, whose purpose isn't zero, marks the connection. The headers take 52 bytes.
     assert_a_one_sided_reset_is_reported(
         "meta length 108 @ih,0,64 0x72616e6b77697365 @ih,256,64 != 0 ct mark set 1;
-         iifname lan0 ct mark 1 meta length { 53, 829-900 }",
+         iifname lan0 ct mark 1 meta length { 53, 885-960 }",
     );
 }

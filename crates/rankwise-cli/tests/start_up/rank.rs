@@ -17,7 +17,11 @@ const REPORT: &str = "report: ";
 /// In a rank's process, runs `work` and exits. In the test's own process, does nothing.
 pub(crate) fn as_rank(work: impl FnOnce() -> Result<()>) {
     if env::var_os(MARK).is_some() {
-        process::exit(work().map_err(|error| eprintln!("{error}")).map_or(1, |()| 0));
+        let Err(error) = work() else { process::exit(0) };
+        // One write, so that the lines of ranks don't mix.
+        let line = format!("{error}\n");
+        eprint!("{line}");
+        process::exit(1);
     }
 }
 
@@ -102,15 +106,6 @@ pub(crate) fn assert_one_bench(finished: &Finished, ranks: usize) {
     let titles = finished.stdout.iter().filter(|line| line.starts_with("# ranks: "));
     let fits: Vec<_> = titles.map(|title| title.contains(&format!("ranks: {ranks} "))).collect();
     assert!(finished.code == Some(0) && fits == [true], "{finished:#?}");
-}
-
-/// How often the processes said that their job has no secret.
-pub(crate) fn warnings(finished: &[Finished]) -> usize {
-    finished
-        .iter()
-        .flat_map(|it| &it.stderr)
-        .filter(|it| it.contains("open to its network"))
-        .count()
 }
 
 #[track_caller]

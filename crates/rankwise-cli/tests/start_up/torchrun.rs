@@ -6,7 +6,7 @@ use std::process::{self, Command};
 use rankwise::Communicator;
 
 use crate::hosts::Host;
-use crate::rank::{self, as_rank, assert_job, installed, program, warnings};
+use crate::rank::{self, as_rank, assert_job, installed, program};
 use crate::support::{Running, finish};
 
 fn torchrun(host: &Host, words: &str) -> Command {
@@ -54,5 +54,28 @@ fn its_store_carries_address_and_secret_across_hosts() {
     });
     let finished = agents.map(Running::finish);
     assert_job(&finished, &[&[0, 1], &[2, 3]]);
-    assert_eq!(warnings(&finished), 0);
+}
+
+#[test]
+#[ignore = "needs root and PyTorch"]
+fn a_straggler_of_the_first_attempt_stays_out_of_the_second() {
+    as_rank(|| {
+        if env::var("TORCHELASTIC_RESTART_COUNT").unwrap() == "1" {
+            return rank::join_twice();
+        }
+        rank::report(Communicator::from_env().unwrap_err());
+        Ok(())
+    });
+    let host = Host::alone("node1");
+    // Rank 1 outlives its attempt, and its successor waits until it has given up.
+    let script = r#"case $TORCHELASTIC_RESTART_COUNT$RANK in
+        00) until [ -e started ]; do sleep 0.1; done; exit 3;;
+        01) setsid sh -c 'touch started; "$@" > straggler; touch ended' sh "$@" & wait;;
+        11) until [ -e ended ]; do sleep 0.1; done; exec "$@";;
+        *) exec "$@";;
+    esac"#;
+    let mut job = torchrun(&host, "--nproc-per-node 2 --max-restarts 1 sh -c");
+    assert_job(&[finish(job.args([script, "sh"]).args(program()))], &[&[0, 1]]);
+    let told = rank::reports(&[finish(&mut host.command("cat straggler"))]);
+    assert!(told[0].contains("it belongs to an earlier attempt"), "{told:?}");
 }

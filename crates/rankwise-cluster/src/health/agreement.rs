@@ -11,10 +11,11 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use super::group::{Roll, Scene};
-use super::note::{News, Proposal, Readiness, Survivors, Word};
-use super::vigil::Vigil;
-use super::{Fault, Loss};
+use super::context::Context;
+use super::detector::FailureDetector;
+use super::fault::{Fault, Loss};
+use super::membership::Membership;
+use super::message::{Gossip, GroupMessage, Proposal, Readiness, Survivors};
 
 /// What has had no effect is said again this often.
 const REMINDING: Duration = Duration::from_millis(250);
@@ -47,86 +48,123 @@ impl Agreement {
         !std::mem::replace(&mut self.has_called, true)
     }
 
-    pub(super) fn hear(&mut self, peer: usize, word: Word, roll: &Roll, scene: &mut Scene) {
-        let is_leader = peer == roll.leader(scene.vigil);
-        match (word, &mut self.own) {
-            (Word::Ready(_), _) if scene.post.survivors(roll.id).is_some() => {
-                scene.post.bring_up_to_date(peer);
+    pub(super) fn is_idle(&self) -> bool {
+        self.own.is_none() && self.first_ready.is_none()
+    }
+
+    pub(super) fn hear(
+        &mut self,
+        peer: usize,
+        message: GroupMessage,
+        members: &Membership,
+        context: &mut Context,
+    ) {
+        let is_leader = peer == members.leader(context.detector);
+        match (message, &mut self.own) {
+            (GroupMessage::Ready(_), _) if context.outbox.survivors(members.id).is_some() => {
+                context.outbox.bring_up_to_date(peer);
             }
-            (Word::Ready(readiness), _) => {
+            (GroupMessage::Ready(readiness), _) => {
                 // A repeat may tell of this leader's own proposal in place of an earlier one's.
                 self.ready.entry(peer).or_insert(readiness);
-                self.first_ready.get_or_insert(scene.now);
+                self.first_ready.get_or_insert(context.now);
             }
-            (Word::Propose(proposal), Some(own)) if is_leader && self.denial.is_none() => {
-                scene.post.tell(peer, roll.id, Word::Accept(proposal.ballot));
+            (GroupMessage::Propose(proposal), Some(own)) if is_leader && self.denial.is_none() => {
+                // A message that was relayed may come after a later one.
+                if own.accepted.as_ref().is_some_and(|it| it.ballot > proposal.ballot) {
+                    return;
+                }
+                members.tell(peer, GroupMessage::Accept(proposal.ballot), context.outbox);
                 own.accepted = Some(proposal);
             }
-            (Word::Accept(ballot), _)
+            (GroupMessage::Accept(ballot), _)
                 if self.proposal.as_ref().is_some_and(|it| it.ballot == ballot) =>
             {
                 self.accepted_by.insert(peer);
             }
-            (Word::Denied(reached, of), _) if is_leader => self.denial = Some((reached, of)),
+            (GroupMessage::Denied(reached, of), _) if is_leader => {
+                self.denial = Some((reached, of))
+            }
             _ => {}
         }
     }
 
-    pub(super) fn add_concerns(&self, roll: &Roll, vigil: &Vigil, concerns: &mut BTreeSet<usize>) {
-        match roll.leader(vigil) {
+    pub(super) fn add_concerns(
+        &self,
+        members: &Membership,
+        detector: &FailureDetector,
+        concerns: &mut BTreeSet<usize>,
+    ) {
+        match members.leader(detector) {
             _ if self.own.is_none() && self.ready.is_empty() => {}
-            leader if leader == vigil.rank => concerns.extend(roll.present(vigil)),
+            leader if leader == detector.rank => concerns.extend(members.present(detector)),
             leader => _ = concerns.insert(leader),
         }
     }
 
-    pub(super) fn advance(&mut self, roll: &Roll, fault: Option<&Fault>, scene: &mut Scene) {
-        if scene.post.survivors(roll.id).is_some() {
-            return *self = Self { has_called: self.has_called, ..Self::default() };
+    pub(super) fn advance(
+        &mut self,
+        members: &Membership,
+        fault: Option<&Fault>,
+        context: &mut Context,
+    ) {
+        if context.outbox.survivors(members.id).is_some() {
+            *self = Self { has_called: self.has_called, ..Self::default() };
+            return;
         }
-        let (leader, reminds) = (roll.leader(scene.vigil), scene.now >= self.next_reminder);
+        let leader = members.leader(context.detector);
+        let reminds = context.now >= self.next_reminder;
         if reminds {
-            self.next_reminder = scene.now + REMINDING;
+            self.next_reminder = context.now + REMINDING;
         }
         if let Some(own) = self.own.clone().filter(|_| self.denial.is_none())
             && (self.told.replace(leader) != Some(leader) || reminds)
         {
             // The new leader leads only if it too gives up on those before it.
-            for &rank in roll.ranks.iter().take_while(|&&rank| rank != leader) {
-                if let Some(how) = scene.vigil.absence(rank).filter(|how| !how.is_final()) {
-                    scene.post.announce(News::Lost(rank, how));
+            for &rank in members.ranks.iter().take_while(|&&rank| rank != leader) {
+                if let Some(how) = context.detector.absence(rank).filter(|how| !how.is_final()) {
+                    context.outbox.announce(Gossip::Lost(rank, how));
                 }
             }
-            scene.post.tell(leader, roll.id, Word::Ready(own));
+            members.tell(leader, GroupMessage::Ready(own), context.outbox);
         }
-        if leader == scene.vigil.rank && !scene.vigil.is_lost(leader) {
-            self.lead(roll, fault, reminds, scene);
+        if leader == context.detector.rank && !context.detector.is_lost(leader) {
+            self.lead(members, fault, reminds, context);
         }
     }
 
-    fn lead(&mut self, roll: &Roll, fault: Option<&Fault>, reminds: bool, scene: &mut Scene) {
+    fn lead(
+        &mut self,
+        members: &Membership,
+        fault: Option<&Fault>,
+        reminds: bool,
+        context: &mut Context,
+    ) {
         let Some(first_ready) = self.first_ready else { return };
         let (voters, awaited): (Vec<_>, Vec<_>) =
-            roll.present(scene.vigil).partition(|rank| self.ready.contains_key(rank));
+            members.present(context.detector).partition(|rank| self.ready.contains_key(rank));
         if reminds && self.denial.is_none() {
             // One that has dropped the group says so.
-            awaited.iter().for_each(|&rank| scene.post.tell(rank, roll.id, Word::Ask));
+            for &rank in &awaited {
+                members.tell(rank, GroupMessage::Ask, context.outbox);
+            }
         }
         let has_exited =
-            |&&rank: &&usize| roll.absence(rank, scene.vigil).is_some_and(Loss::is_final);
-        let may_live = roll.ranks.len() - roll.ranks.iter().filter(has_exited).count();
-        let is_late = scene.now - first_ready >= scene.limits.timeout;
+            |&&rank: &&usize| members.absence(rank, context.detector).is_some_and(Loss::is_final);
+        let may_live = members.ranks.len() - members.ranks.iter().filter(has_exited).count();
+        let is_late = context.now - first_ready >= context.limits.timeout;
 
         if 2 * voters.len() <= may_live || self.denial.is_some() {
-            let since =
-                (awaited.is_empty() || is_late).then(|| *self.short_since.get_or_insert(scene.now));
-            if since.is_some_and(|since| scene.now >= since + DENYING) {
-                self.denial.get_or_insert((voters.clone(), may_live));
+            if awaited.is_empty() || is_late {
+                let since = *self.short_since.get_or_insert(context.now);
+                if context.now >= since + DENYING {
+                    self.denial.get_or_insert((voters.clone(), may_live));
+                }
             }
             if let Some((reached, of)) = &self.denial {
-                let denied = Word::Denied(reached.clone(), *of);
+                let denied = GroupMessage::Denied(reached.clone(), *of);
                 for rank in std::mem::take(&mut self.ready).into_keys() {
-                    scene.post.tell(rank, roll.id, denied.clone());
+                    members.tell(rank, denied.clone(), context.outbox);
                 }
             }
             return;
@@ -137,11 +175,17 @@ impl Agreement {
             _ => BTreeSet::new(),
         };
         if is_late || awaited.iter().all(|rank| absent.contains(rank)) {
-            self.propose(voters, roll, reminds, scene);
+            self.propose(voters, members, reminds, context);
         }
     }
 
-    fn propose(&mut self, voters: Vec<usize>, roll: &Roll, reminds: bool, scene: &mut Scene) {
+    fn propose(
+        &mut self,
+        voters: Vec<usize>,
+        members: &Membership,
+        reminds: bool,
+        context: &mut Context,
+    ) {
         let earlier = self.ready.values().filter_map(|it| it.accepted.as_ref());
         let survivors = match earlier.max_by_key(|it| it.ballot) {
             Some(inherited) => inherited.survivors.clone(),
@@ -156,14 +200,18 @@ impl Agreement {
             self.accepted_by.clear();
         }
         let proposal =
-            self.proposal.get_or_insert(Proposal { ballot: (roll.own, round), survivors });
+            self.proposal.get_or_insert(Proposal { ballot: (members.own, round), survivors });
         let undecided: Vec<_> = voters.iter().filter(|it| !self.accepted_by.contains(it)).collect();
         if undecided.is_empty() {
-            scene.post.announce(News::Shrunk(roll.id, proposal.survivors.clone()));
-            voters.iter().for_each(|&rank| scene.post.bring_up_to_date(rank));
+            context.outbox.announce(Gossip::Shrunk(members.id, proposal.survivors.clone()));
+            for &rank in &voters {
+                context.outbox.bring_up_to_date(rank);
+            }
         } else if is_new || reminds {
-            let word = Word::Propose(proposal.clone());
-            undecided.into_iter().for_each(|&rank| scene.post.tell(rank, roll.id, word.clone()));
+            let message = GroupMessage::Propose(proposal.clone());
+            for &rank in undecided {
+                members.tell(rank, message.clone(), context.outbox);
+            }
         }
     }
 }

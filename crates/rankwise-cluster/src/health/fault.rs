@@ -33,7 +33,7 @@ pub enum Fault {
         calls: [String; 2],
     },
     /// Some ranks never made a call that others wait in.
-    #[error("{}", Absence { call, after: *after, absent })]
+    #[error("timed out: {}", Absence { call, after: *after, absent })]
     #[non_exhaustive]
     Absent {
         /// The call.
@@ -45,7 +45,7 @@ pub enum Fault {
     },
     /// A rank's wait reached the time limit, though no rank is missing from a call.
     #[error(
-        "rank {rank} made no progress in {after:?} while waiting for {}; \
+        "timed out: rank {rank} made no progress in {after:?} while waiting for {}; \
          see RANKWISE_TIMEOUT",
         ranks(peers)
     )]
@@ -101,12 +101,12 @@ pub enum Loss {
     Left(Option<u64>),
     /// It answered no heartbeat for this long. It may still run.
     #[error(
-        "it answered no heartbeat for {0:?}, so it is frozen or its host is cut off; \
+        "it answered no heartbeat for {0:?} and timed out, so it is frozen or its host is cut off; \
          see RANKWISE_HEARTBEAT_TIMEOUT"
     )]
     Silent(Duration),
     /// Its host refuses connections to it. It may still run behind a firewall.
-    #[error("its host refuses connections to it, so it has probably exited")]
+    #[error("its host refuses connections to it, so it has exited or a firewall is in the way")]
     Refusing,
 }
 
@@ -131,10 +131,10 @@ impl Fault {
     }
 }
 
-struct Absence<'a> {
-    call: &'a str,
-    after: Duration,
-    absent: &'a [(Vec<usize>, String)],
+pub(super) struct Absence<'a> {
+    pub(super) call: &'a str,
+    pub(super) after: Duration,
+    pub(super) absent: &'a [(Vec<usize>, String)],
 }
 
 impl fmt::Display for Absence<'_> {

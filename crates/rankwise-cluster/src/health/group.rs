@@ -1,258 +1,301 @@
 //! One group, as one member's monitor sees it: who is still in it, and whether their calls agree.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
 use super::agreement::Agreement;
-use super::census::Census;
-use super::note::{Complaint, Doubt, GroupId, Word};
-use super::post::Post;
-use super::vigil::{self, Vigil};
-use super::{CallWords, Fault, Limits, Loss, Subject};
-
-/// What a group may use of its monitor.
-pub(super) struct Scene<'a> {
-    pub(super) vigil: &'a Vigil,
-    pub(super) post: &'a mut Post,
-    pub(super) limits: &'a Limits,
-    pub(super) now: Duration,
-}
-
-/// The members of a group.
-pub(super) struct Roll {
-    pub(super) id: GroupId,
-    pub(super) ranks: Arc<[usize]>,
-    /// This rank's place among them.
-    pub(super) own: usize,
-    /// Those that have dropped the group, as far as this rank has heard.
-    left: HashMap<usize, Option<u64>>,
-}
-
-impl Roll {
-    pub(super) fn absence(&self, rank: usize, vigil: &Vigil) -> Option<Loss> {
-        self.left.get(&rank).map(|&last| Loss::Left(last)).or_else(|| vigil.absence(rank))
-    }
-
-    pub(super) fn present(&self, vigil: &Vigil) -> impl Iterator<Item = usize> {
-        self.ranks.iter().copied().filter(|&rank| self.absence(rank, vigil).is_none())
-    }
-
-    /// The member that takes a census or brings survivors together. It only ever moves up.
-    pub(super) fn leader(&self, vigil: &Vigil) -> usize {
-        self.present(vigil).next().unwrap_or(vigil.rank)
-    }
-
-    fn tell_neighbours(&self, word: &Word, scene: &mut Scene) {
-        let is_there = |place: usize| self.absence(self.ranks[place], scene.vigil).is_none();
-        for place in vigil::neighbours(self.own, self.ranks.len(), is_there) {
-            scene.post.tell(self.ranks[place], self.id, word.clone());
-        }
-    }
-}
-
-/// Whose troubles break a group too, since its members may wait for one that has stopped to deal
-/// with them.
-#[derive(Clone)]
-pub(super) struct Family {
-    /// Those of the job, or of the survivors, that it descends from.
-    pub(super) ranks: Arc<[usize]>,
-    /// The groups on the way down to it.
-    pub(super) ancestors: Vec<GroupId>,
-}
+use super::context::Context;
+use super::detector::FailureDetector;
+use super::entry::{Entry, derive};
+use super::fault::{Fault, Loss};
+use super::formation::Formations;
+use super::membership::Membership;
+use super::message::{GroupMessage, StallReport, Suspicion};
+use super::stall_check::StallCheck;
+use super::subject::{CallWords, Subject};
 
 pub(super) struct Group {
-    pub(super) roll: Roll,
-    pub(super) family: Family,
-    pub(super) subject: Arc<dyn Subject>,
-    pub(super) fault: Option<Fault>,
+    pub(super) members: Membership,
     /// When the subject is to be stopped, if it is still to be.
     stop_at: Option<Duration>,
     /// The member that left earliest, and the last call that it made.
     ceiling: Option<(u64, usize)>,
+    /// Whether the other members are told when this rank drops it. Otherwise they must ask.
+    pub(super) announces_drop: bool,
+    /// The member that was last asked to announce its drop.
+    subscribed: Option<usize>,
 
-    /// This rank's latest call and whether it was complete, and since when that is so.
-    pub(super) progress: ((u64, bool), Duration),
-    has_complained: bool,
-    /// The calls that the member before has told of, and what the one after has been told.
+    pub(super) progress: Progress,
+    /// Since when that is so.
+    pub(super) since: Duration,
+    has_reported: bool,
+    /// The calls that the member before has told of, until this rank has compared them.
     heard: Vec<(usize, CallWords)>,
-    told: Option<(usize, Word)>,
+    /// A hash of the member after and what it has been told.
+    told: u64,
 
     /// The errors that this rank is looking into.
-    pub(super) doubts: Vec<Doubt>,
+    pub(super) suspicions: Vec<Suspicion>,
     /// What the peers that it has asked about them are looking into, once they have said.
-    pub(super) answers: HashMap<usize, Option<Doubt>>,
-    census: Option<Census>,
+    pub(super) answers: BTreeMap<usize, Option<Suspicion>>,
+    stall_check: Option<Box<StallCheck>>,
+    pub(super) formations: Formations,
     pub(super) agreement: Agreement,
 }
 
+#[derive(Clone, Copy, Default, PartialEq)]
+pub(super) struct Progress {
+    /// The number of the call that was started last.
+    pub(super) latest: u64,
+    pub(super) is_in_call: bool,
+}
+
+impl Progress {
+    pub(super) fn of(subject: &dyn Subject) -> Self {
+        let latest = subject.started();
+        Self { latest, is_in_call: subject.completed() < latest }
+    }
+}
+
 impl Group {
-    /// `rank` is among `ranks`.
-    pub(super) fn new(
-        (id, ranks): (GroupId, Arc<[usize]>),
-        family: Family,
-        subject: Arc<dyn Subject>,
-        rank: usize,
-        now: Duration,
-    ) -> Self {
-        let own = ranks.iter().position(|&it| it == rank).expect("it is a member");
+    pub(super) fn new(entry: Arc<Entry>, now: Duration) -> Self {
         Self {
-            roll: Roll { id, ranks, own, left: HashMap::new() },
-            family,
-            subject,
-            fault: None,
-            stop_at: None,
+            // It may have its parent's fault.
+            stop_at: entry.fault.get().map(|_| now),
+            announces_drop: entry.is_root(),
+            members: Membership::new(entry),
             ceiling: None,
-            progress: ((0, true), now),
-            has_complained: false,
+            subscribed: None,
+            progress: Progress::default(),
+            since: now,
+            has_reported: false,
             heard: Vec::new(),
-            told: None,
-            doubts: Vec::new(),
-            answers: HashMap::new(),
-            census: None,
+            told: 0,
+            suspicions: Vec::new(),
+            answers: BTreeMap::new(),
+            stall_check: None,
+            formations: Formations::default(),
             agreement: Agreement::default(),
         }
     }
 
+    pub(super) fn fault(&self) -> Option<&Fault> {
+        self.members.fault.get()
+    }
+
     /// The first fault stays. The calls end at `when`, or when an earlier fault said.
     pub(super) fn fail(&mut self, fault: &Fault, when: Duration) {
-        if self.fault.is_none() {
-            (self.fault, self.stop_at) = (Some(fault.clone()), Some(when));
+        if self.fault().is_none() {
+            self.members.fault.get_or_init(|| fault.clone());
+            self.stop_at = Some(when);
         }
         self.stop_at = self.stop_at.map(|earlier| earlier.min(when));
     }
 
-    pub(super) fn stop_if_due(&mut self, now: Duration) {
-        if let (Some(_), Some(fault)) = (self.stop_at.take_if(|when| *when <= now), &self.fault) {
-            self.subject.stop(fault);
+    pub(super) fn stop_if_due(&mut self, now: Duration, subject: &dyn Subject) {
+        if self.stop_at.take_if(|when| *when <= now).is_some()
+            && let Some(fault) = self.fault()
+        {
+            subject.stop(fault);
         }
     }
 
-    pub(super) fn resolve(&mut self, doubt: Doubt) {
-        self.doubts.iter().position(|&it| it == doubt).map(|place| self.doubts.remove(place));
-        if self.doubts.is_empty() {
+    /// Whether this rank has passed on that some member left after call `last`, or earlier.
+    pub(super) fn has_passed_on(&self, last: u64) -> bool {
+        self.ceiling.is_some_and(|(ceiling, _)| ceiling <= last)
+    }
+
+    pub(super) fn resolve(&mut self, suspicion: Suspicion) {
+        if let Some(place) = self.suspicions.iter().position(|&it| it == suspicion) {
+            self.suspicions.remove(place);
+        }
+        if self.suspicions.is_empty() {
             self.answers.clear();
         }
     }
 
-    pub(super) fn hear(&mut self, peer: usize, word: Word, scene: &mut Scene) {
-        match word {
-            Word::Calls(calls) => self.heard = calls,
-            Word::Left(rank, last) => self.note_leaving(rank, last, scene),
-            Word::Ask => {
-                let position = Word::Position(
-                    self.subject.calls(),
-                    *self.doubts.first().unwrap_or(&Doubt::Nothing),
-                );
-                scene.post.tell(peer, self.roll.id, position);
+    pub(super) fn hear(&mut self, peer: usize, message: GroupMessage, context: &mut Context) {
+        let subject = context.subject;
+        match message {
+            GroupMessage::Subscribe => self.announces_drop = true,
+            GroupMessage::Calls(calls) => self.heard = calls,
+            GroupMessage::Left(rank, last) => self.note_leaving(rank, last, context),
+            GroupMessage::Ask => {
+                let suspicion = *self.suspicions.first().unwrap_or(&Suspicion::Nothing);
+                let position = GroupMessage::Position(subject.calls(), suspicion);
+                self.members.tell(peer, position, context.outbox);
             }
-            Word::Position(calls, doubt) => {
-                self.answers.entry(peer).and_modify(|answer| *answer = Some(doubt));
-                self.census.iter_mut().for_each(|it| it.note(peer, calls.last().copied()));
+            GroupMessage::Position(calls, suspicion) => {
+                if let Some(answer) = self.answers.get_mut(&peer) {
+                    *answer = Some(suspicion);
+                }
+                if let Some(check) = &mut self.stall_check {
+                    check.record(peer, calls.last().copied());
+                }
                 let theirs: Vec<_> = calls.into_iter().map(|call| (peer, call)).collect();
-                self.compare(&self.subject.calls(), &theirs, scene);
+                self.compare(&subject.calls(), &theirs, context);
             }
-            Word::Stuck(complaint) if self.fault.is_none() => match &mut self.census {
-                Some(census) => census.join(complaint),
-                None => self.census = Some(Census::start(peer, complaint, &self.roll, scene)),
+            GroupMessage::Stuck(_) if self.fault().is_some() => {
+                context.outbox.bring_up_to_date(peer)
+            }
+            GroupMessage::Stuck(report) => match &mut self.stall_check {
+                Some(check) => check.join(report),
+                None => {
+                    let check = StallCheck::start(peer, report, &self.members, context);
+                    self.stall_check = Some(Box::new(check));
+                }
             },
-            Word::Stuck(_) => scene.post.bring_up_to_date(peer),
-            Word::Warning(fault) => {
-                scene.post.warnings.push(format!("rank {} waits: {fault}", scene.vigil.rank))
+            GroupMessage::Warning(text) => {
+                subject.warn(format!("rank {} waits: {text}", context.detector.rank));
             }
-            Word::Ready(_) | Word::Propose(_) | Word::Accept(_) | Word::Denied(..) => {
-                self.agreement.hear(peer, word, &self.roll, scene);
+            GroupMessage::AllEntered(number) => self.warn_of_stall(number, context),
+            GroupMessage::Forming(tag, chain) => {
+                self.formations.hear(
+                    tag,
+                    &chain,
+                    subject.completed() + 1,
+                    self.members.id,
+                    context,
+                );
+            }
+            GroupMessage::Ready(_)
+            | GroupMessage::Propose(_)
+            | GroupMessage::Accept(_)
+            | GroupMessage::Denied(..) => {
+                self.agreement.hear(peer, message, &self.members, context);
             }
         }
     }
 
     /// Acts on what has been heard.
-    pub(super) fn review(&mut self, scene: &mut Scene) {
-        if let Some((last, rank)) = self.ceiling.filter(|_| self.fault.is_none())
-            && self.subject.calls().last().is_some_and(|latest| latest[0] > last)
+    pub(super) fn review(&mut self, context: &mut Context) {
+        self.stop_if_due(context.now, context.subject);
+        if let Some((last, rank)) = self.ceiling
+            && self.fault().is_none()
+            && context.subject.started() > last
         {
-            scene.post.break_group(self.roll.id, Fault::Lost { rank, how: Loss::Left(Some(last)) });
+            let fault = context.detector.fault_of(rank, Loss::Left(Some(last)));
+            context.outbox.break_group(self.members.id, fault);
         }
-        if let Some(census) = self.census.take_if(|it| it.is_over(&self.roll, scene)) {
-            census.conclude(&self.roll, &*self.subject, scene);
+        if let Some(check) = self.stall_check.take_if(|it| it.is_over(&self.members, context)) {
+            check.conclude(&self.members, context);
         }
-        self.agreement.advance(&self.roll, self.fault.as_ref(), scene);
+        self.agreement.advance(&self.members, self.members.fault.get(), context);
     }
 
     /// Looks at this rank's calls, and shows them to the next member.
-    pub(super) fn tick(&mut self, scene: &mut Scene) {
-        let (calls, now) = (self.subject.calls(), scene.now);
-        let Some(&latest) = calls.last().filter(|_| self.fault.is_none()) else {
-            return self.pass_on(&calls, scene);
-        };
-        let progress = (latest[0], self.subject.completed() >= latest[0]);
-        if progress != self.progress.0 {
-            (self.progress, self.has_complained) = ((progress, now), false);
+    pub(super) fn tick(&mut self, context: &mut Context) {
+        self.announces_drop = true;
+        self.formations.tick(self.members.id, context);
+        if self.fault().is_some() {
+            return;
         }
-        let after = scene.limits.warning;
-        if !progress.1 && !self.has_complained && now - self.progress.1 >= after {
-            self.has_complained = true;
-            let complaint = Complaint { call: latest, after, otherwise: None };
-            scene.post.tell(self.roll.leader(scene.vigil), self.roll.id, Word::Stuck(complaint));
+        let progress = Progress::of(context.subject);
+        if progress != self.progress {
+            self.progress = progress;
+            self.since = context.now;
+            self.has_reported = false;
         }
-        self.compare(&calls, &self.heard, scene);
-        self.pass_on(&calls, scene);
+        let calls = context.subject.calls();
+        let after = context.limits.warning;
+        if let Some(&call) = calls.last()
+            && progress.is_in_call
+            && !self.has_reported
+            && context.now - self.since >= after
+        {
+            self.has_reported = true;
+            let report = GroupMessage::Stuck(StallReport { call, after, otherwise: None });
+            self.members.tell(self.members.leader(context.detector), report, context.outbox);
+        }
+        self.compare(&calls, &self.heard, context);
+        let latest = calls.last().map_or(0, |call| call[0]);
+        self.heard.retain(|(_, call)| call[0] > latest);
+        self.heard.shrink_to_fit();
+        if let Some(next) = self.members.next(context.detector) {
+            self.subscribe(next, context);
+            self.pass_on(next, &calls, context);
+        }
+    }
+
+    /// Whether it needs no tick until a message comes or its subject starts a call.
+    pub(super) fn is_idle(&self) -> bool {
+        (self.fault().is_some() || !self.progress.is_in_call)
+            && self.stop_at.is_none()
+            && self.suspicions.is_empty()
+            && self.stall_check.is_none()
+            && self.formations.is_empty()
+            && self.agreement.is_idle()
     }
 
     /// The ranks whose silence would hold this one up.
-    pub(super) fn add_concerns(&self, vigil: &Vigil, concerns: &mut BTreeSet<usize>) {
+    pub(super) fn add_concerns(&self, detector: &FailureDetector, concerns: &mut BTreeSet<usize>) {
         concerns.extend(self.answers.keys());
-        self.agreement.add_concerns(&self.roll, vigil, concerns);
+        self.agreement.add_concerns(&self.members, detector, concerns);
     }
 
-    /// Tells the others that this rank makes no more calls.
-    pub(super) fn leave(self, scene: &mut Scene) {
-        let last = self.subject.completed();
-        // To have left counts as having exited, which one that goes on among survivors has not.
-        if scene.post.survivors(self.roll.id).is_none() {
-            self.roll.tell_neighbours(&Word::Left(scene.vigil.rank, Some(last)), scene);
-        }
+    fn warn_of_stall(&self, number: u64, context: &mut Context) {
+        let subject = context.subject;
+        let is_open = self.fault().is_none() && subject.completed() < number;
+        let call = subject.calls().into_iter().find(|call| call[0] == number);
+        let Some(call) = call.filter(|_| is_open) else { return };
+        let awaited = match &subject.awaited()[..] {
+            [] => String::new(),
+            peers => format!(", and waits for {}", crate::error::ranks(peers)),
+        };
+        subject.warn(format!(
+            "rank {} waits: all ranks have entered {}, but after {:?} it is still in it{awaited}; \
+             if data doesn't move between hosts, check the path's MTU and its firewall",
+            context.detector.rank,
+            subject.describe(call),
+            context.limits.warning,
+        ));
     }
 
     /// When all leave after the same call, as they should, each passes this on only once.
-    fn note_leaving(&mut self, rank: usize, last: Option<u64>, scene: &mut Scene) {
-        let known = self.roll.left.entry(rank).or_default();
-        *known = known.or(last);
+    fn note_leaving(&mut self, rank: usize, last: Option<u64>, context: &mut Context) {
+        self.members.note_leaving(rank, last);
         if let Some(last) = last.filter(|&last| self.ceiling.is_none_or(|it| last < it.0)) {
             self.ceiling = Some((last, rank));
-            self.roll.tell_neighbours(&Word::Left(rank, Some(last)), scene);
+            let left = GroupMessage::Left(rank, Some(last));
+            self.members.tell_neighbours(&left, context.detector, context.outbox);
+        }
+    }
+
+    /// Only a rank that is held up goes on to further members. Otherwise the last one to drop a
+    /// group would call all the others in turn.
+    fn subscribe(&mut self, next: usize, context: &mut Context) {
+        let is_held_up = self.progress.is_in_call && self.since < context.now;
+        if !self.members.is_root() && self.subscribed.is_none_or(|it| it != next && is_held_up) {
+            self.subscribed = Some(next);
+            self.members.tell(next, GroupMessage::Subscribe, context.outbox);
         }
     }
 
     /// Calls that this rank has yet to make go on too, so that it doesn't hide a difference between
     /// the members on either side.
-    fn pass_on(&mut self, calls: &[CallWords], scene: &mut Scene) {
-        let (Roll { ranks, own, .. }, rank) = (&self.roll, scene.vigil.rank);
-        let mut later = ranks[own + 1..].iter().chain(&ranks[..*own]).copied();
-        let next = later.find(|&it| self.roll.absence(it, scene.vigil).is_none());
-        let latest = calls.last().map_or(0, |call| call[0]);
-        let ahead = self.heard.iter().copied().filter(|(_, call)| call[0] > latest);
-        let mut all: Vec<_> = calls.iter().map(|&call| (rank, call)).chain(ahead).collect();
-        all.truncate(2 * calls.len().max(32));
-        let Some(next) = next.filter(|_| self.fault.is_none() && !all.is_empty()) else { return };
-        let telling = (next, Word::Calls(all));
-        if self.told.as_ref() != Some(&telling) {
-            scene.post.tell(next, self.roll.id, telling.1.clone());
-            self.told = Some(telling);
+    fn pass_on(&mut self, next: usize, calls: &[CallWords], context: &mut Context) {
+        let own = calls.iter().map(|&call| (context.detector.rank, call));
+        let all = own.chain(self.heard.iter().copied()).take(2 * calls.len().max(32));
+        let words = all.clone().flat_map(|(rank, [a, b, c])| [rank as u64, a, b, c]);
+        let told = derive(next as u64, words);
+        if told != self.told && !(calls.is_empty() && self.heard.is_empty()) {
+            self.told = told;
+            self.members.tell(next, GroupMessage::Calls(all.collect()), context.outbox);
         }
     }
 
-    fn compare(&self, ours: &[CallWords], theirs: &[(usize, CallWords)], scene: &mut Scene) {
+    fn compare(&self, ours: &[CallWords], theirs: &[(usize, CallWords)], context: &mut Context) {
         let differs = |&(peer, other): &(usize, CallWords)| {
             let own = ours.iter().find(|own| own[0] == other[0] && **own != other)?;
-            Some([(scene.vigil.rank, *own), (peer, other)])
+            Some([(context.detector.rank, *own), (peer, other)])
         };
-        if let Some(mut pair) = theirs.iter().find_map(differs).filter(|_| self.fault.is_none()) {
+        if let Some(mut pair) = theirs.iter().find_map(differs).filter(|_| self.fault().is_none()) {
             pair.sort_unstable();
-            let (ranks, calls) = (pair.map(|it| it.0), pair.map(|it| self.subject.describe(it.1)));
-            scene
-                .post
-                .break_group(self.roll.id, Fault::Mismatch { call: pair[0].1[0], ranks, calls });
+            let ranks = pair.map(|it| it.0);
+            let calls = pair.map(|it| context.subject.describe(it.1));
+            let fault = Fault::Mismatch { call: pair[0].1[0], ranks, calls };
+            context.outbox.break_group(self.members.id, fault);
         }
     }
 }

@@ -1,5 +1,6 @@
 //! Where the ranks of this host are. Each monitor answers at an abstract socket, to its own user.
 
+use std::cmp::Reverse;
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::os::linux::net::SocketAddrExt;
@@ -9,8 +10,11 @@ use std::time::{Duration, Instant};
 use rankwise_platform::{Process, Socket, host, socket};
 use serde::{Deserialize, Serialize};
 
-use super::Fault;
-use super::mind::Mind;
+use super::drain;
+use super::fault::Fault;
+use super::group::{Group, Progress};
+use super::state::MonitorState;
+use crate::connections::ConnectionManager;
 use crate::listener::Listener;
 use crate::{Error, Result, handshake, wire};
 
@@ -20,6 +24,8 @@ const PREFIX: &str = "rankwise-status-";
 const ANSWERING: Duration = Duration::from_secs(1);
 /// Keeps an answer within a socket's buffer, so that the monitor needn't wait for its reader.
 const MOST_GROUPS: usize = 64;
+/// Groups in which nothing happens fill the list only up to this.
+const MOST_IF_IDLE: usize = 16;
 
 /// A rank that runs on this host.
 #[derive(Clone, Debug)]
@@ -35,6 +41,8 @@ pub struct RankStatus {
     pub process: u32,
     /// Its groups, those in which it waits first. `None` if it gave no answer, as when it is stopped.
     pub groups: Option<Vec<GroupStatus>>,
+    /// How many more it has, which matter less.
+    pub unlisted: usize,
 }
 
 /// Where a rank is in one of its groups.
@@ -64,9 +72,18 @@ impl RankStatus {
         let start = Instant::now();
         let hear = |(status, mut socket): (Self, Socket)| {
             let limited = wire::set_limit(&socket, ANSWERING.saturating_sub(start.elapsed()));
-            Self { groups: limited.and_then(|()| wire::receive(&mut socket)).ok(), ..status }
+            match limited.and_then(|()| wire::receive(&mut socket)) {
+                Ok((groups, unlisted)) => Self { groups: Some(groups), unlisted, ..status },
+                Err(_) => status,
+            }
         };
         Ok(calls.into_iter().map(hear).collect())
+    }
+
+    /// Has this rank [drain](crate::Member::drain) an interface, or undo that.
+    pub fn drain(&self, interface: &str, is_drained: bool) -> Result<()> {
+        let server = format!("{PREFIX}{}-{}-{}", self.job, self.rank, self.size);
+        drain::ask(&server, interface, is_drained).map_err(drain::failure(interface, is_drained))
     }
 
     fn call(name: &str) -> Option<(Self, Socket)> {
@@ -74,59 +91,95 @@ impl RankStatus {
         else {
             return None;
         };
-        let (job, rank, size) = (job.into(), rank.parse().ok()?, size.parse().ok()?);
-        let stream = UnixStream::connect_addr(&SocketAddr::from_abstract_name(name).ok()?).ok()?;
+        let job = job.into();
+        let rank = rank.parse().ok()?;
+        let size = size.parse().ok()?;
+        let address = SocketAddr::from_abstract_name(name).ok()?;
+        let stream = rankwise_platform::above_stdio(|| UnixStream::connect_addr(&address)).ok()?;
         let process = Process::behind(&stream).ok().filter(Process::is_same_user)?.id();
-        Some((Self { job, rank, size, process, groups: None }, Socket::Local(stream)))
+        Some((Self { job, rank, size, process, groups: None, unlisted: 0 }, Socket::Local(stream)))
     }
 }
 
 /// Where a monitor answers.
-pub(super) struct Booth(Listener);
+pub(super) struct StatusServer(Listener);
 
-impl Booth {
+impl StatusServer {
     pub(super) fn open(job: u64, rank: usize, size: usize) -> io::Result<Self> {
         Listener::local(&format!("{PREFIX}{job:016x}-{rank}-{size}")).map(Self)
     }
 
     /// Answers one caller, if there is one. Returns `false` if it can't, as for want of descriptors.
-    pub(super) fn serve(&self, mind: &Mind) -> bool {
+    pub(super) fn serve(&self, state: &MonitorState, manager: &ConnectionManager) -> bool {
         let caller = match self.0.accept() {
             Ok(caller) => caller,
             Err(cause) => return cause.kind() == io::ErrorKind::WouldBlock,
         };
-        if handshake::check_user(&caller).is_ok()
-            && let Ok(answer) = wire::encode(&statuses(mind))
-        {
+        let answer =
+            handshake::check_user(&caller).and_then(|()| match drain::request_of(&caller) {
+                Some((interface, is_drained)) => wire::encode(
+                    &manager.drain(&interface, is_drained).map_err(|it| it.to_string()),
+                ),
+                None => wire::encode(&statuses(state)),
+            });
+        if let Ok(answer) = answer {
             // A caller that has gone needs no answer.
-            let _ = socket::write_bytes(&caller, &answer);
+            let _ = socket::write_bytes(&caller, &wire::counted(&answer));
         }
         true
     }
 }
 
-impl AsFd for Booth {
+impl AsFd for StatusServer {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.0.as_fd()
     }
 }
 
-fn statuses(mind: &Mind) -> Vec<GroupStatus> {
-    let mut all = Vec::new();
-    for group in mind.groups.values() {
-        let (subject, latest) = (&group.subject, group.subject.calls().pop());
-        let progress = latest.map_or((0, true), |it| (it[0], subject.completed() >= it[0]));
-        let since = if progress == group.progress.0 { group.progress.1 } else { mind.now };
-        all.push(GroupStatus {
-            members: crate::error::ranks(&group.roll.ranks),
-            call: latest.map(|call| subject.describe(call)),
-            is_in_call: !progress.1 && group.fault.is_none(),
-            elapsed: mind.now - since,
+/// The groups that are worth a look, and how many others there are.
+pub(super) fn statuses(state: &MonitorState) -> (Vec<GroupStatus>, usize) {
+    let mut all: Vec<_> =
+        state.groups.values().filter_map(|it| Some((Importance::of(it, state.now)?, it))).collect();
+    all.sort_by_key(|it| Reverse(it.0));
+    let busy = all.partition_point(|(it, _)| it.waits || it.is_in_call || it.is_broken);
+    let mut shown = Vec::new();
+    for (importance, group) in all.iter().take(busy.clamp(MOST_IF_IDLE, MOST_GROUPS)) {
+        let Some(subject) = &*group.members.subject.lock() else { continue };
+        shown.push(GroupStatus {
+            members: crate::error::ranks(&group.members.ranks),
+            call: subject.calls().pop().map(|call| subject.describe(call)),
+            is_in_call: importance.is_in_call,
+            elapsed: state.now - importance.since,
             awaited: subject.awaited(),
-            fault: group.fault.clone(),
+            fault: group.fault().cloned(),
         });
     }
-    all.sort_by_key(|it| (it.awaited.is_empty(), !it.is_in_call));
-    all.truncate(MOST_GROUPS);
-    all
+    let unlisted = all.len() - shown.len();
+    (shown, unlisted)
+}
+
+/// Compared field by field.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+struct Importance {
+    waits: bool,
+    is_in_call: bool,
+    is_broken: bool,
+    is_root: bool,
+    /// When it last started or ended a call.
+    since: Duration,
+}
+
+impl Importance {
+    fn of(group: &Group, now: Duration) -> Option<Self> {
+        let guard = group.members.subject.lock();
+        let subject = guard.as_deref()?;
+        let progress = Progress::of(subject);
+        Some(Self {
+            waits: !subject.awaited().is_empty(),
+            is_in_call: progress.is_in_call && group.fault().is_none(),
+            is_broken: group.fault().is_some(),
+            is_root: group.members.is_root(),
+            since: if progress == group.progress { group.since } else { now },
+        })
+    }
 }

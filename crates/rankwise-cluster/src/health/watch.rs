@@ -3,32 +3,21 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use sha2::{Digest, Sha256};
+use rankwise_platform::ForkGuard;
 
-use super::census::ANSWERING;
-use super::group::{Family, Group, Scene};
-use super::mind::Mind;
-use super::note::{Complaint, Doubt, GroupId, Word};
-use super::{Fault, Loss, Monitor, Subject};
-use crate::{Error, Member, Result};
-
-/// How long a peer has to say why it has hung up.
-const EXPLAINING: Duration = Duration::from_millis(1500);
-/// The same, if it is itself looking into an error. That may take two censuses.
-const INQUIRING: Duration = Duration::from_secs(5);
-const ASKING: Duration = Duration::from_millis(100);
-
-/// What has gone wrong with a peer.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Clue {
-    /// It has stopped its side of a call, maybe because of another's fault.
-    HangUp,
-    /// The connection has failed, which no peer that still runs brings about.
-    BrokenLink,
-    /// It has sent a message of another call.
-    StrayMessage,
-}
+use super::context::Context;
+use super::entry::{Entry, derive};
+use super::fault::Fault;
+use super::group::Group;
+use super::investigation::{Clue, INQUIRING, Investigation, Question, fail, first_fault};
+use super::member::Member;
+use super::message::Gossip;
+use super::monitor::Monitor;
+use super::registry::{Forming, Registry};
+use super::subject::Subject;
+use crate::address::Address;
+use crate::connections::ADVICE;
+use crate::error::{Error, Result};
 
 /// A group whose calls and members this rank's monitor watches.
 ///
@@ -36,124 +25,167 @@ pub enum Clue {
 /// no more calls, which is a fault only if they do.
 pub struct Watch {
     member: Member,
-    id: GroupId,
-    ranks: Arc<[usize]>,
-    ancestors: Vec<GroupId>,
+    entry: Arc<Entry>,
+}
+
+/// A subgroup that this rank is making. See [`Watch::expect_subgroup`].
+#[must_use]
+pub struct ExpectedSubgroup {
+    _expectation: ForkGuard<Expectation>,
+}
+
+struct Expectation {
+    registry: Arc<Registry>,
+    context: u64,
+}
+
+impl Drop for Expectation {
+    fn drop(&mut self) {
+        self.registry.stop_expecting(self.context);
+    }
 }
 
 impl Member {
     /// Watches the group of all [`ranks`](Self::ranks). Call it once, on each of them.
     pub fn watch(&self, subject: Arc<dyn Subject>) -> Watch {
-        Watch::enter(self.clone(), self.group, self.ranks.clone(), Vec::new(), subject)
+        let entry = Entry::root(self.group, self.ranks.clone(), self.rank(), subject);
+        self.monitor().registry.enter(entry.clone());
+        self.monitor().catch_up();
+        Watch { member: self.clone(), entry }
+    }
+
+    /// Tells the others why this rank can't [`watch`](Self::watch) their group, and so breaks it.
+    pub fn give_up(&self, cause: String) {
+        let fault = Fault::Failed { rank: self.rank(), cause };
+        self.monitor().tell(|state| {
+            state.outbox.break_group(self.group, fault);
+            state.forgo(self.group);
+        });
     }
 }
 
 impl Watch {
-    fn enter(
-        member: Member,
-        id: GroupId,
-        ranks: Arc<[usize]>,
-        ancestors: Vec<GroupId>,
-        subject: Arc<dyn Subject>,
-    ) -> Self {
-        let family = Family { ranks: member.ranks.clone(), ancestors: ancestors.clone() };
-        member.monitor().tell(|mind| mind.enter((id, ranks.clone()), family, subject));
-        Self { member, id, ranks, ancestors }
+    /// Has the monitor keep what it hears of the subgroup for which this rank has chosen `context`.
+    ///
+    /// Call it before any other member can learn that number, and drop the result once
+    /// [`subgroup`](Self::subgroup) has returned. The others may then use, break or drop the
+    /// subgroup before this rank has it. If it never does, they are told that it has dropped it.
+    pub fn expect_subgroup(&self, context: u32) -> ExpectedSubgroup {
+        let registry = self.monitor().registry.clone();
+        let context = self.entry.context_key(context);
+        registry.expect(context);
+        ExpectedSubgroup { _expectation: ForkGuard::new(Expectation { registry, context }) }
     }
 
     /// Watches a group of some of this one's members, this rank among them. All of them give the
-    /// same `ranks` and `name`, which no other subgroup of those ranks has had. None may make a call
-    /// in it before all have come here.
+    /// same `ranks` and `contexts`. Those are the numbers that the members have
+    /// [chosen](Self::expect_subgroup), in the same order. A rank doesn't choose one that it still
+    /// uses, or has used in the last minutes.
     ///
-    /// Each fault of this group breaks it too, and so does the loss of any rank.
+    /// Each fault of this group breaks it too, and so does the loss of any rank. Neither this nor
+    /// dropping the subgroup wakes the monitor or waits for it.
     ///
     /// # Panics
-    /// If `ranks` lacks this rank.
-    pub fn subgroup(&self, ranks: Vec<usize>, name: u64, subject: Arc<dyn Subject>) -> Self {
-        let id = derive(self.id, ranks.iter().map(|&rank| rank as u64).chain([name]));
-        Self::enter(
-            self.member.clone(),
-            id,
-            ranks.into(),
-            [&self.ancestors[..], &[self.id]].concat(),
-            subject,
-        )
+    /// If `ranks` lacks this rank, or the lists differ in length.
+    pub fn subgroup(
+        &self,
+        ranks: Arc<[usize]>,
+        contexts: Arc<[u32]>,
+        subject: Arc<dyn Subject>,
+    ) -> Self {
+        let entry = self.entry.child(ranks, contexts, subject);
+        self.monitor().registry.enter(entry.clone());
+        Self { member: self.member.clone(), entry }
+    }
+
+    /// Runs `meet`, in which this rank waits until all of `ranks` have come to make a subgroup. If
+    /// some wait for it instead, with the same `tag` and another list, the group breaks.
+    pub fn forming<T>(&self, ranks: &[usize], tag: u64, meet: impl FnOnce() -> T) -> T {
+        let registry = &self.monitor().registry;
+        let forming = Arc::new(Forming { parent: self.entry.id, tag, ranks: ranks.into() });
+        registry.begin_forming(forming.clone());
+        let met = meet();
+        registry.end_forming(&forming);
+        met
+    }
+
+    /// This rank's place in its job.
+    pub fn member(&self) -> &Member {
+        &self.member
     }
 
     /// The members, in the group's order.
-    pub fn ranks(&self) -> &[usize] {
-        &self.ranks
+    pub fn ranks(&self) -> &Arc<[usize]> {
+        &self.entry.ranks
     }
 
     /// The group's first fault, if it has one. Its subject has then been stopped.
     pub fn fault(&self) -> Option<Fault> {
-        self.monitor().tell(|mind| self.first_fault(mind))
+        self.monitor().tell(|state| first_fault(&self.entry, state))
     }
 
     /// Breaks the group on all ranks, and gives its first fault. It doesn't wait for them.
     pub fn fail(&self, fault: Fault) -> Fault {
-        self.monitor().tell(|mind| {
-            self.first_fault(mind).unwrap_or_else(|| {
-                mind.post.break_group(self.id, fault.clone());
-                fault
-            })
-        })
+        self.monitor().tell(|state| fail(&self.entry, state, fault))
+    }
+
+    /// If the network may be behind `fault`: where its ranks listen, and which settings help.
+    pub fn advice(&self, fault: &Fault) -> Option<String> {
+        let directory = self.monitor().manager().directory();
+        let host_of = |rank| directory.topology.host_of(rank);
+        let condition = match *fault {
+            Fault::Lost { rank, how } if !how.is_final() && rank < directory.topology.size() => {
+                (host_of(rank) != host_of(self.member.rank())).then_some("if it still runs")?
+            }
+            // A link that could not be dialled, or that stopped delivering, has said it already.
+            Fault::Link { ref cause, .. } if !cause.contains("RANKWISE_") => "if this recurs",
+            _ => return None,
+        };
+        let place = |rank| {
+            let all = directory.network_addresses(rank);
+            let all: Vec<_> = all.iter().map(Address::to_string).collect();
+            (!all.is_empty()).then(|| format!("rank {rank} listens at {}; ", all.join(", ")))
+        };
+        let places: String = fault.ranks().into_iter().map(place).collect::<Option<_>>()?;
+        Some(format!("{places}{condition}, {ADVICE}"))
     }
 
     /// Finds out what is behind a `clue`.
     ///
     /// It gives the group's fault, or else one that says that the peer has gone. That one doesn't
-    /// break the group. `None`, after a few seconds at most, means that the peer knows no reason.
+    /// break the group. `None` means that the peer knows no reason.
     pub fn inquire(&self, peer: usize, clue: Clue) -> Option<Fault> {
-        if !self.ranks.contains(&peer) {
+        if !self.ranks().contains(&peer) {
             return self.fault();
         }
-        let doubt = if clue == Clue::StrayMessage { Doubt::Other } else { Doubt::Peer(peer) };
-        let mut next_ask = Duration::ZERO;
-        let found = self.look_into(doubt, |group, scene, waited| {
-            let absence = group.roll.absence(peer, scene.vigil);
-            // A rank that says that it has left has given its reasons first.
-            if let Some(how) = absence
-                && (matches!(how, Loss::Left(_)) || scene.vigil.is_long_gone(peer, scene.now))
-            {
-                return Some(Some(Fault::Lost { rank: peer, how }));
-            }
-            if waited >= next_ask && absence.is_none() {
-                next_ask = waited + ASKING;
-                scene.post.tell(peer, self.id, Word::Ask);
-            }
-            let limit = match group.answers.entry(peer).or_default() {
-                Some(_) if clue == Clue::BrokenLink => Duration::ZERO,
-                Some(Doubt::Peer(blamed)) if *blamed == scene.vigil.rank => Duration::ZERO,
-                None | Some(Doubt::Nothing) => EXPLAINING,
-                Some(_) => INQUIRING,
-            };
-            (waited >= limit).then_some(None)
-        });
-        found.unwrap_or_else(Some)
+        self.investigate(Question::Peer(peer, clue))
+    }
+
+    /// As [`inquire`](Self::inquire), but the monitor goes on with it while this returns. It then
+    /// breaks the group with the fault, if any, that `verdict` makes of the finding.
+    pub fn inquire_later(
+        &self,
+        peer: usize,
+        clue: Clue,
+        verdict: impl Fn(Option<Fault>) -> Option<Fault> + Send + 'static,
+    ) {
+        if self.ranks().contains(&peer) {
+            self.investigate_later(Question::Peer(peer, clue), verdict);
+        }
     }
 
     /// This rank's latest call has waited for `peers` until the time limit `after`. Finds the ranks
     /// that have not entered it, and breaks the group.
     pub fn time_out(&self, peers: Vec<usize>, after: Duration) -> Fault {
-        let rank = self.member.rank();
-        let stalled = Fault::Stalled { rank, peers, after };
-        let mut complaints = 0;
-        let found = self.look_into(Doubt::Other, |group, scene, waited| {
-            if waited < complaints * (ANSWERING + 3 * ASKING) {
-                return None;
-            }
-            // The leader may be the one that is frozen.
-            let taker = [group.roll.leader(scene.vigil), rank].into_iter().nth(complaints as usize);
-            let (Some(taker), Some(&call)) = (taker, group.subject.calls().last()) else {
-                return Some(());
-            };
-            let complaint = Complaint { call, after, otherwise: Some(stalled.clone()) };
-            scene.post.tell(taker, self.id, Word::Stuck(complaint));
-            complaints += 1;
-            None
-        });
-        found.err().unwrap_or_else(|| self.fail(stalled))
+        let otherwise = Fault::Stalled { rank: self.member.rank(), peers, after };
+        let found = self.investigate(Question::Stall { after, otherwise: otherwise.clone() });
+        self.fail(found.unwrap_or(otherwise))
+    }
+
+    /// The same, but the monitor goes on with it while this returns.
+    pub fn time_out_later(&self, peers: Vec<usize>, after: Duration) {
+        let otherwise = Fault::Stalled { rank: self.member.rank(), peers, after };
+        self.investigate_later(Question::Stall { after, otherwise }, |found| found);
     }
 
     /// Agrees with the other survivors on who they are. It gives this rank's place among them, and
@@ -161,20 +193,27 @@ impl Watch {
     ///
     /// It waits for each member that is neither lost nor named as absent, up to the time limit.
     pub fn shrink(&self) -> Result<(Member, u64)> {
-        let (rank, id) = (self.member.rank(), derive(self.id, []));
-        let (monitor, limit) =
-            (self.monitor(), self.member.limits.timeout.saturating_add(INQUIRING));
-        let is_first = monitor.tell(|mind| {
-            let is_first = mind.with(self.id, |it, _| it.agreement.call(it.subject.completed()));
-            is_first.inspect(|&is_first| _ = is_first.then(|| mind.expect(id)))
+        let rank = self.member.rank();
+        let id = derive(self.entry.id, []);
+        let monitor = self.monitor();
+        let limit = self.member.limits.timeout.saturating_add(INQUIRING);
+        let is_first = monitor.tell(|state| {
+            let call = |group: &mut Group, context: &mut Context| {
+                group.agreement.call(context.subject.completed())
+            };
+            let is_first = state.with(self.entry.id, call) == Some(true);
+            if is_first {
+                state.expect(id);
+            }
+            is_first
         });
-        if is_first != Some(true) {
+        if !is_first {
             return Err(Error::Excluded(
                 "it has called `shrink` on this communicator before".into(),
             ));
         }
-        let survivors = monitor.wait_for(|mind, waited| {
-            let why = match (mind.post.survivors(self.id), mind.vigil.absence(rank)) {
+        let agreed = monitor.wait_interruptibly(&self.member.limits, |state, waited| {
+            let why = match (state.outbox.survivors(self.entry.id), state.detector.absence(rank)) {
                 (Some(survivors), _) if survivors.ranks.contains(&rank) => {
                     return Some(Ok(survivors.clone()));
                 }
@@ -182,46 +221,62 @@ impl Watch {
                     format!("{} went on without it", crate::error::ranks(&survivors.ranks))
                 }
                 (None, Some(how)) => format!("the others hold it to be lost: {how}"),
-                (None, None) => match &mind.groups[&self.id].agreement.denial {
+                (None, None) => match &state.groups[&self.entry.id].agreement.denial {
                     Some((reached, may_live)) => format!(
                         "only {} came together, which is no majority of the {may_live} ranks not \
                          known to have exited",
                         crate::error::ranks(reached)
                     ),
                     None if waited < limit => return None,
-                    None => format!("the survivors did not agree within {limit:?}"),
+                    None => format!("it timed out: the survivors did not agree within {limit:?}"),
                 },
             };
-            mind.forgo(id);
+            state.forgo(id);
             Some(Err(Error::Excluded(why)))
-        })?;
+        });
+        let Some(agreed) = agreed else {
+            monitor.tell(|state| state.forgo(id));
+            return Err(Error::Interrupted);
+        };
+        let survivors = agreed?;
         Ok((self.member.among(id, survivors.ranks.into()), survivors.completed))
     }
 
-    /// Waits until the group breaks, or `look` finds something else. Peers that ask hear of `doubt`.
-    fn look_into<T>(
-        &self,
-        doubt: Doubt,
-        mut look: impl FnMut(&mut Group, &mut Scene, Duration) -> Option<T>,
-    ) -> std::result::Result<T, Fault> {
-        let monitor = self.monitor();
-        monitor.tell(|mind| mind.with(self.id, |group, _| group.doubts.push(doubt)));
-        monitor.wait_for(|mind, waited| {
-            let mut other =
-                |mind: &mut Mind| mind.with(self.id, |it, scene| look(it, scene, waited));
-            let found = self.first_fault(mind).map(Err).or_else(|| other(mind)?.map(Ok));
-            // What `look` has told this rank itself may have settled the matter.
-            mind.settle();
-            let found = self.first_fault(mind).map(Err).or(found)?;
-            mind.with(self.id, |group, _| group.resolve(doubt));
-            Some(found)
-        })
+    /// Tells the other members now what dropping it would.
+    pub fn leave(&self) {
+        self.monitor().registry.leave(&self.entry);
+        if self.entry.is_root() {
+            // The process may be about to end.
+            self.monitor().catch_up();
+        }
     }
 
-    fn first_fault(&self, mind: &mut Mind) -> Option<Fault> {
-        let group = mind.groups.get_mut(&self.id)?;
-        group.stop_if_due(Duration::MAX);
-        group.fault.clone()
+    /// For a process that is ending in good order: tells the whole job what dropping `all` of this
+    /// rank's groups and its members would. Nothing is watched afterwards.
+    pub fn exit<'a>(&self, all: impl IntoIterator<Item = &'a Self>) {
+        self.monitor().tell(|state| state.outbox.announce(Gossip::Exiting(self.member.rank())));
+        all.into_iter().for_each(Self::leave);
+        self.monitor().end();
+    }
+
+    fn investigate(&self, question: Question) -> Option<Fault> {
+        let mut investigation = Investigation::new(self.entry.clone(), question);
+        self.monitor().wait_for(|state, waited| investigation.step(state, waited))
+    }
+
+    fn investigate_later(
+        &self,
+        question: Question,
+        verdict: impl Fn(Option<Fault>) -> Option<Fault> + Send + 'static,
+    ) {
+        let entry = self.entry.clone();
+        let mut investigation = Investigation::new(entry.clone(), question);
+        self.monitor().pursue(move |state, waited| {
+            if let Some(fault) = verdict(investigation.step(state, waited)?) {
+                fail(&entry, state, fault);
+            }
+            Some(())
+        });
     }
 
     fn monitor(&self) -> &Monitor {
@@ -232,14 +287,7 @@ impl Watch {
 impl Drop for Watch {
     fn drop(&mut self) {
         if !self.member.is_inherited() {
-            self.monitor().tell(|mind| mind.leave(self.id));
+            self.leave();
         }
     }
-}
-
-fn derive(parent: GroupId, words: impl IntoIterator<Item = u64>) -> GroupId {
-    let mut hash = Sha256::new_with_prefix(parent.to_le_bytes());
-    words.into_iter().for_each(|word| hash.update(word.to_le_bytes()));
-    // The small numbers are taken.
-    u64::from_le_bytes(hash.finalize().as_chunks().0[0]) | 1 << 63
 }

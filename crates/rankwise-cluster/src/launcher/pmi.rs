@@ -3,14 +3,17 @@
 use std::collections::HashMap;
 use std::io::{self, BufRead, BufReader, Read};
 use std::thread;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use parking_lot::Mutex;
 use rankwise_platform::{Socket, socket};
 
-use super::{Launcher, Variables, Way, local_address, slurm};
-use crate::venue::{Pauses, Venue};
-use crate::{Error, JobId, Limits, Result, Ticket, wire};
+use super::{Joiner, Launcher, Variables, Way, local_address, slurm};
+use crate::bootstrap::Bootstrap;
+use crate::error::{Error, Result};
+use crate::id::JobId;
+use crate::wait_policy::{Backoff, WaitPolicy};
+use crate::wire;
 
 const KEY: &str = "rankwise-id";
 const LONGEST_LINE: u64 = 4096;
@@ -18,60 +21,74 @@ const LONGEST_LINE: u64 = 4096;
 const DECLINED: io::ErrorKind = io::ErrorKind::NotFound;
 
 /// PMI serves a process once, so its later communicators meet where the first did.
-static VENUE: Mutex<Option<Result<Venue>>> = Mutex::new(None);
+static BOOTSTRAP: Mutex<Option<Result<Bootstrap>>> = Mutex::new(None);
 
 pub(super) fn detect(variables: &Variables) -> Result<Option<Launcher>> {
-    let descriptor = variables.text("PMI_FD");
     // Some of Slurm's plug-ins set the rank and offer no socket.
-    if descriptor.is_none() && slurm::is_in_step(variables) {
+    if variables.text("PMI_FD").is_none() && slurm::is_in_step(variables) {
         return Ok(None);
     }
-    variables.launcher(["PMI_RANK", "PMI_SIZE"], |size| {
-        let one_host = match variables.number::<usize>("MPI_LOCALNRANKS")? {
-            Some(ranks_here) => ranks_here == size,
-            None => variables.text("SLURM_STEP_NUM_NODES").is_some_and(|nodes| nodes == "1"),
-        };
-        let ids = variables.text("SLURM_JOB_ID").zip(variables.text("SLURM_STEP_ID"));
-        let step = ids.map(|(job, step)| format!("{job}.{step}"));
-        Ok(match variables.number("PMI_FD")? {
-            Some(descriptor) => Way::Pmi { descriptor, one_host, step },
-            None => Way::Missing("PMI_FD is not set, so the ranks need RANKWISE_ROOT".into()),
-        })
+    let launcher = variables.launcher(["PMI_RANK", "PMI_SIZE"], |size| way(variables, size))?;
+    Ok(launcher.or_else(|| variables.without_size("PMI_RANK", "PMI_SIZE is not")))
+}
+
+pub(super) fn way(variables: &Variables, size: usize) -> Result<Way> {
+    let one_host = match variables.number::<usize>("MPI_LOCALNRANKS")? {
+        Some(ranks_here) => ranks_here == size,
+        None => variables.text("SLURM_STEP_NUM_NODES").is_some_and(|nodes| nodes == "1"),
+    };
+    Ok(match variables.number("PMI_FD")? {
+        Some(descriptor) => Way::Pmi { descriptor, one_host, step: slurm::step_id(variables) },
+        None => Way::Missing("PMI_FD is not set, so the ranks need RANKWISE_ROOT".into()),
     })
 }
 
-pub(super) fn venue(
+pub(super) fn bootstrap(
     descriptor: i32,
     one_host: bool,
     step: Option<&str>,
-    ticket: &Ticket,
-) -> Result<Venue> {
-    VENUE.lock().get_or_insert_with(|| agree(descriptor, one_host, step, ticket)).clone()
+    joiner: &Joiner,
+    policy: &WaitPolicy,
+) -> Result<Bootstrap> {
+    BOOTSTRAP
+        .lock()
+        .get_or_insert_with(|| agree(descriptor, one_host, step, joiner, policy))
+        .clone()
 }
 
-fn agree(descriptor: i32, one_host: bool, step: Option<&str>, ticket: &Ticket) -> Result<Venue> {
+fn agree(
+    descriptor: i32,
+    one_host: bool,
+    step: Option<&str>,
+    joiner: &Joiner,
+    policy: &WaitPolicy,
+) -> Result<Bootstrap> {
+    policy.wait_for("the launcher's PMI server");
     let talking = || Error::system(format!("talk to the launcher on PMI_FD {descriptor}"));
     let mut client = Client(Socket::Local(socket::inherited(descriptor).map_err(talking())?));
-    wire::set_limit(&client.0, ticket.limits.timeout).map_err(talking())?;
+    wire::set_limit(&client.0, joiner.timeout).map_err(talking())?;
     let (job, has_names) = client.begin().map_err(talking())?;
-    let venue = if one_host {
-        Venue::At(local_address(&format!("PMI {job}")))
+    let bootstrap = if one_host {
+        Bootstrap::At(local_address(&format!("PMI {job}")))
     } else {
-        let made = (ticket.rank == 0).then(|| JobId::listen(&ticket.network, false)).transpose()?;
+        let made = (joiner.rank == 0).then(|| JobId::listen(joiner.network, false)).transpose()?;
         let (id, listeners) = made.unzip();
         // Slurm's server has a name service too, though it speaks PMI 1.1.
         let shared = match has_names || step == Some(&job) {
-            true => client.share_by_name(&job, id, ticket),
-            false => client.share_at_barrier(&job, id),
+            true => client.share_by_name(&job, id, joiner.size, policy),
+            false => {
+                policy.wait_for("all ranks to enter PMI's barrier, which doesn't tell who has");
+                client.share_at_barrier(&job, id, policy)
+            }
         };
-        Venue::Id {
+        Bootstrap::Id {
             id: shared.map_err(Error::system("learn where rank 0 is through PMI"))?,
             listeners,
         }
     };
     // A launcher takes a process that ends without this for a crash.
     client.ask("cmd=finalize", "finalize_ack").map_err(talking())?;
-    Ok(venue)
+    Ok(bootstrap)
 }
 
 struct Client(Socket);
@@ -100,35 +117,46 @@ impl Client {
         &mut self,
         job: &str,
         id: Option<JobId>,
-        &Ticket { size, limits: Limits { timeout, .. }, .. }: &Ticket,
+        size: usize,
+        policy: &WaitPolicy,
     ) -> io::Result<JobId> {
         let service = format!("service={KEY}-{job}");
         if let Some(id) = id {
             let publish = format!("cmd=publish_name {service} port={}", id.to_text());
             return self.ask(&publish, "publish_result").map(|_| id);
         }
-        let (start, mut pauses) = (Instant::now(), Pauses::default());
+        policy.wait_for("rank 0, which has not arrived");
+        let mut backoff = Backoff::default();
         // One process answers all ranks, so together they ask about once a millisecond at most.
-        let turn = Duration::from_millis(size as u64);
+        let pause = Duration::from_millis(size as u64);
         loop {
             match self.ask(&format!("cmd=lookup_name {service}"), "lookup_result") {
-                Err(cause) if cause.kind() == DECLINED => pauses.take(),
+                Err(cause) if cause.kind() == DECLINED => backoff.sleep(),
                 reply => return reply?.take("port")?.parse().map_err(io::Error::other),
             }
-            let late = || io::Error::other(format!("it did not arrive within {timeout:?}"));
-            thread::sleep(timeout.checked_sub(start.elapsed()).ok_or_else(late)?.min(turn));
+            if policy.is_exhausted() {
+                return Err(io::Error::other(format!("{}: it did not arrive", policy.timed_out())));
+            }
+            thread::sleep(pause.min(Duration::from_secs(5)));
         }
     }
 
     /// The same without names. A value then crosses hosts only once all ranks have come.
-    fn share_at_barrier(&mut self, job: &str, id: Option<JobId>) -> io::Result<JobId> {
+    fn share_at_barrier(
+        &mut self,
+        job: &str,
+        id: Option<JobId>,
+        policy: &WaitPolicy,
+    ) -> io::Result<JobId> {
         if let Some(id) = &id {
             let put = format!("cmd=put kvsname={job} key={KEY} value={}", id.to_text());
             self.ask(&put, "put_result")?;
         }
-        self.ask("cmd=barrier_in", "barrier_out").map_err(|cause| match cause.kind() {
+        self.send("cmd=barrier_in")?;
+        let answered = policy.await_input(&self.0, Duration::ZERO);
+        answered.and_then(|()| self.reply("barrier_out")).map_err(|cause| match cause.kind() {
             io::ErrorKind::TimedOut => {
-                io::Error::other("some ranks did not arrive in time, and PMI doesn't tell which")
+                io::Error::other("timed out: some ranks did not arrive, and PMI doesn't tell which")
             }
             _ => cause,
         })?;
@@ -138,8 +166,19 @@ impl Client {
 
     /// Errors quote neither request nor reply, which may hold the secret.
     fn ask(&mut self, request: &str, expected: &str) -> io::Result<Reply> {
-        let (stream, mut line) = (wire::stream(&mut self.0), String::new());
-        stream.write_all(format!("{request}\n").as_bytes())?;
+        self.send(request)?;
+        self.reply(expected)
+    }
+
+    fn send(&mut self, request: &str) -> io::Result<()> {
+        wire::stream(&mut self.0)
+            .write_all(format!("{request}\n").as_bytes())
+            .map_err(wire::plainly)
+    }
+
+    fn reply(&mut self, expected: &str) -> io::Result<Reply> {
+        let stream = wire::stream(&mut self.0);
+        let mut line = String::new();
         // Nothing follows a reply until the next request, so reading ahead loses nothing.
         BufReader::new(stream.take(LONGEST_LINE)).read_line(&mut line).map_err(wire::plainly)?;
         if line.is_empty() {
@@ -196,7 +235,8 @@ mod tests {
                 writeln!(&theirs, "{reply}").map(|()| request).unwrap()
             })
         });
-        assert_eq!(Client(Socket::Local(ours)).share_at_barrier("job", None).unwrap(), id);
+        let policy = WaitPolicy::new(Default::default());
+        assert_eq!(Client(Socket::Local(ours)).share_at_barrier("job", None, &policy).unwrap(), id);
         let requests = launcher.join().unwrap();
         assert_eq!(requests, ["cmd=barrier_in", "cmd=get kvsname=job key=rankwise-id"]);
     }
@@ -209,7 +249,8 @@ mod tests {
             reply in damaged(b"cmd=get_result rc=0 value=abc\n".to_vec()),
         ) {
             if let Ok(value) = value_in(&reply) {
-                let (reply, word) = (String::from_utf8_lossy(&reply), format!("value={value}"));
+                let reply = String::from_utf8_lossy(&reply);
+                let word = format!("value={value}");
                 prop_assert!(reply.contains("cmd=get_result") && reply.contains(&word));
             }
         }

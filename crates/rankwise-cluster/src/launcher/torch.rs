@@ -1,15 +1,19 @@
 //! torchrun, and a client of the store that its agent keeps at `MASTER_ADDR:MASTER_PORT`.
 
 use std::io;
-use std::time::{Duration, Instant};
+use std::path::Path;
+use std::time::Duration;
 
 use parking_lot::Mutex;
 use rankwise_platform::Socket;
 
 use super::{Launcher, Variables, Way};
-use crate::door::HANDSHAKE_LIMIT;
-use crate::venue::Pauses;
-use crate::{Address, Result, Store, wire};
+use crate::address::Address;
+use crate::error::Result;
+use crate::handshake::HANDSHAKE_LIMIT;
+use crate::store::Store;
+use crate::wait_policy::{Backoff, WaitPolicy};
+use crate::wire;
 
 const VALIDATE: [u8; 5] = [0, 0xce, 0xf7, 0x85, 0x3c];
 const SET: u8 = 1;
@@ -18,6 +22,24 @@ const CHECK: u8 = 5;
 const LONGEST_VALUE: u64 = 4096;
 
 pub(super) fn detect(variables: &Variables) -> Result<Option<Launcher>> {
+    let Some(mut launcher) = detect_bare(variables)? else { return Ok(None) };
+    let restarts = variables.number::<u32>("TORCHELASTIC_RESTART_COUNT")?.unwrap_or(0);
+    launcher.attempt = variables.text("TORCHELASTIC_RUN_ID").unwrap_or_default();
+    // Each agent counts restarts for itself, so the ranks of several can't compare theirs.
+    if variables.number("LOCAL_WORLD_SIZE")? == Some(launcher.size) {
+        launcher.attempt += &format!(" {restarts}");
+    }
+    // But an agent makes a folder for each attempt: `attempt_N/LOCAL_RANK/error.json`.
+    launcher.next_attempt = variables.text("TORCHELASTIC_ERROR_FILE").and_then(|file| {
+        let own = Path::new(&file).ancestors().nth(2)?;
+        let next = own.with_file_name(format!("attempt_{}", restarts.checked_add(1)?));
+        own.ends_with(format!("attempt_{restarts}")).then_some(next)
+    });
+    Ok(Some(launcher))
+}
+
+/// By the variables that scripts and containers set too.
+pub(super) fn detect_bare(variables: &Variables) -> Result<Option<Launcher>> {
     variables.launcher(["RANK", "WORLD_SIZE"], |size| {
         let (Some(host), Some(port)) =
             (variables.text("MASTER_ADDR"), variables.number("MASTER_PORT")?)
@@ -41,8 +63,12 @@ pub(super) fn detect(variables: &Variables) -> Result<Option<Launcher>> {
 pub(super) struct AgentStore(Mutex<Socket>);
 
 impl AgentStore {
-    pub(super) fn connect(address: &Address, timeout: Duration) -> io::Result<Self> {
-        let (start, mut pauses) = (Instant::now(), Pauses::default());
+    pub(super) fn connect(
+        address: &Address,
+        timeout: Duration,
+        policy: &WaitPolicy,
+    ) -> io::Result<Self> {
+        let mut backoff = Backoff::default();
         let limit = timeout.clamp(Duration::from_secs(1), HANDSHAKE_LIMIT / 4);
         let connect = || {
             let mut failures = Vec::new();
@@ -56,8 +82,13 @@ impl AgentStore {
         };
         let mut socket = loop {
             match connect() {
-                Err(_) if start.elapsed() < timeout => pauses.take(),
-                outcome => break outcome?,
+                Ok(socket) => break socket,
+                Err(cause) if policy.is_exhausted() => {
+                    let advice = "check MASTER_ADDR and MASTER_PORT";
+                    let timed_out = policy.timed_out();
+                    return Err(io::Error::other(format!("{cause}; {timed_out}; {advice}")));
+                }
+                Err(_) => backoff.sleep(),
             }
         };
         wire::set_limit(&socket, timeout)?;
@@ -69,12 +100,14 @@ impl AgentStore {
 impl Store for AgentStore {
     fn set(&self, key: &str, value: &[u8]) -> io::Result<()> {
         let request = [vec![SET], wire::counted(key.as_bytes()), wire::counted(value)].concat();
-        wire::stream(&mut self.0.lock()).write_all(&request)
+        wire::stream(&mut self.0.lock()).write_all(&request).map_err(wire::plainly)
     }
 
     fn get(&self, key: &str) -> io::Result<Option<Vec<u8>>> {
-        let (socket, key) = (&mut *self.0.lock(), wire::counted(key.as_bytes()));
-        let (stream, mut missing) = (wire::stream(socket), [0]);
+        let socket = &mut *self.0.lock();
+        let key = wire::counted(key.as_bytes());
+        let stream = wire::stream(socket);
+        let mut missing = [0];
         stream.write_all(&[&[CHECK][..], &1u64.to_le_bytes(), &key].concat())?;
         stream.read_exact(&mut missing).map_err(wire::plainly)?;
         match missing {

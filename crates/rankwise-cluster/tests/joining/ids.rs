@@ -50,38 +50,51 @@ fn an_id_serves_once_even_after_it_has_been_text() {
     thread::sleep(Duration::from_millis(50));
     _ = [start(root.clone()), early, start(late.clone())].map(Joining::member);
 
-    let [root, guest] = fail_all([root, late]);
+    let [root, client] = fail_all([root, late]);
     assert!(root.starts_with("an id serves once"), "{root}");
-    assert!(guest.contains("at @rankwise-") && guest.contains("; at 127.0.0.1:"), "{guest}");
+    assert!(client.contains("at @rankwise-") && client.contains("; at 127.0.0.1:"), "{client}");
 }
 
 #[test]
 fn an_id_brings_a_secret_and_does_not_replace_a_given_one() {
     let id = JobId::new(&loopback()).unwrap();
-    let [root, guest] = tickets(Root::Id(id.clone()));
+    let [root, client] = tickets(Root::Id(id.clone()));
     let root = start(root);
-    let (mut forged, mut secretless) = (guest.clone(), guest.clone());
+    let mut forged = client.clone();
+    let mut secretless = client.clone();
     // The secret's first digit follows the dash.
-    let (text, at) = (id.to_text(), id.to_text().find('-').unwrap() + 1);
+    let text = id.to_text();
+    let at = id.to_text().find('-').unwrap() + 1;
     let digit = if &text[at..=at] == "0" { "1" } else { "0" };
     forged.root = Root::Id([&text[..at], digit, &text[at + 1..]].concat().parse().unwrap());
     secretless.secret = Secret::default();
     for failure in fail_all([forged, secretless]) {
-        assert!(failure.ends_with("it has another secret, so another job"), "{failure}");
+        assert!(failure.contains("it has another secret"), "{failure}");
     }
-    _ = [start(guest), root].map(Joining::member);
+    _ = [start(client), root].map(Joining::member);
 }
 
 #[test]
 fn what_an_earlier_job_left_in_the_store_does_no_harm() {
     let store = Arc::new(Table::default());
-    let [root, guest] = through(store.clone());
-    let _earlier = join_all([root.clone(), guest.clone()]);
+    let [root, client] = through(store.clone());
+    let _earlier = join_all([root.clone(), client.clone()]);
 
     let reads = store.reads.load(Ordering::Relaxed);
-    let guest = start(guest);
+    let client = start(client);
     wait_until(|| store.reads.load(Ordering::Relaxed) > reads + 1);
-    _ = [start(root), guest].map(Joining::member);
+    _ = [start(root), client].map(Joining::member);
+}
+
+#[test]
+fn through_a_store_a_rank_with_another_secret_is_soon_told_so() {
+    let [root, client] = through(Arc::new(Table::default()));
+    let root = start(root);
+    let mut impostor = client.clone();
+    impostor.secret = Secret::new("open barley");
+    let failure = start(impostor).failure();
+    assert!(failure.contains("RANKWISE_SECRET") && !failure.contains("timed out"), "{failure}");
+    _ = [start(client), root].map(Joining::member);
 }
 
 #[test]
@@ -101,8 +114,8 @@ fn an_empty_store_and_a_broken_one_are_named() {
     let expected = ["write to the store: it is full", "read from the store: it is down"];
     assert_eq!(fail_all(through(Arc::new(Broken))), expected.map(|it| format!("could not {it}")));
 
-    let [_, mut guest] = through(Arc::new(Table::default()));
-    guest.limits.timeout = Duration::from_millis(100);
-    let failure = start(guest).failure();
+    let [_, mut client] = through(Arc::new(Table::default()));
+    client.limits.timeout = Duration::from_millis(100);
+    let failure = start(client).failure();
     assert!(failure.starts_with("could not reach rank 0 since the store has no id"), "{failure}");
 }

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use rankwise_cluster::{Address, Member, Result, Root, Secret, Ticket};
 
 /// Far beyond any honest wait, and well within the time that a silent caller is given.
-pub(crate) const PATIENCE: Duration = Duration::from_secs(30);
+pub(crate) const TIMEOUT: Duration = Duration::from_secs(30);
 
 /// A number that no other running test has, in this process or another.
 fn unique() -> u32 {
@@ -40,7 +40,8 @@ pub(crate) fn at_each_root<const N: usize>() -> [[Ticket; N]; 2] {
 pub(crate) fn tickets<const N: usize>(root: Root) -> [Ticket; N] {
     std::array::from_fn(|rank| {
         let mut ticket = Ticket::new(rank, N, root.clone());
-        (ticket.secret, ticket.limits.timeout) = (Secret::new("open sesame"), PATIENCE);
+        ticket.secret = Secret::new("open sesame");
+        ticket.limits.timeout = TIMEOUT;
         ticket
     })
 }
@@ -76,7 +77,7 @@ pub(crate) fn fail_all<const N: usize>(tickets: [Ticket; N]) -> [String; N] {
 pub(crate) fn wait_until(mut condition: impl FnMut() -> bool) {
     let start = Instant::now();
     while !condition() {
-        assert!(start.elapsed() < PATIENCE, "it never came about");
+        assert!(start.elapsed() < TIMEOUT, "it never came about");
         thread::sleep(Duration::from_millis(2));
     }
 }

@@ -3,5 +3,5 @@
 mod dialling;
 mod ids;
 mod job;
-mod meeting;
+mod rendezvous;
 mod strangers;

@@ -1,28 +1,21 @@
 use std::marker::PhantomData;
 
-use rankwise_gpu::cudarc::driver::{CudaStream, DevicePtr, DevicePtrMut, SyncOnDrop};
+use rankwise_gpu::Borrowed;
+use rankwise_gpu::cudarc::driver::{CudaStream, DevicePtr, DevicePtrMut};
 
-use crate::Buffers;
-use crate::call::Buffer;
+use crate::call::{Buffer, DeviceLoan};
+use crate::{Buffers, Call, Error, Result};
 
-/// Device memory that is borrowed for a call on a stream. Drop it once the call is enqueued, which
-/// tells cudarc to order the memory's later uses behind the call.
+/// Device memory that is borrowed for a call on a stream.
+///
+/// [`Executor::enqueue`](crate::Executor::enqueue) takes it along with the call, and orders the
+/// memory's later uses behind that. So no call runs on buffers that were dropped or forgotten.
 #[derive(Debug)]
 pub struct DeviceBuffers<'a, T> {
     both: [Buffer; 2],
     in_place: bool,
-    stream: usize,
-    _uses: [Option<SyncOnDrop<'a>>; 2],
-    elements: PhantomData<&'a mut [T]>,
-}
-
-/// What [`DeviceBuffers::lend`] puts in [`Buffers`].
-#[derive(Debug)]
-pub struct DeviceLoan<'a, T> {
-    pub(crate) both: [Buffer; 2],
-    pub(crate) in_place: bool,
-    /// The address of the stream on which cudarc orders their later uses.
-    pub(crate) stream: usize,
+    pub(super) stream: &'a CudaStream,
+    _uses: [Option<Borrowed<'a>>; 2],
     elements: PhantomData<&'a mut [T]>,
 }
 
@@ -33,43 +26,65 @@ impl<'a, T> DeviceBuffers<'a, T> {
         input: &'a impl DevicePtr<T>,
         output: &'a mut impl DevicePtrMut<T>,
     ) -> Self {
-        let lens = [input.len(), output.len()];
-        let ((from, reading), (to, writing)) =
-            (input.device_ptr(stream), output.device_ptr_mut(stream));
-        let both = [buffer("input", from, lens[0]), buffer("output", to, lens[1])];
+        let input = Borrowed::to_read(input, stream);
+        let output = Borrowed::to_write(output, stream);
         Self {
-            both,
+            both: [buffer("input", &input), buffer("output", &output)],
             in_place: false,
-            stream: stream.cu_stream().addr(),
-            _uses: [Some(reading), Some(writing)],
+            stream,
+            _uses: [Some(input), Some(output)],
             elements: PhantomData,
         }
     }
 
     /// As [`Buffers::InPlace`].
     pub fn in_place(stream: &'a CudaStream, both: &'a mut impl DevicePtrMut<T>) -> Self {
-        let (len, (ptr, writing)) = (both.len(), both.device_ptr_mut(stream));
-        let both = [buffer("buffer", ptr, len); 2];
+        let both = Borrowed::to_write(both, stream);
+        Self { both: [buffer("buffer", &both); 2], _uses: [Some(both), None], ..Self::none(stream) }
+    }
+
+    /// For a barrier.
+    pub fn none(stream: &'a CudaStream) -> Self {
         Self {
-            both,
+            both: [Buffer { name: "buffer", ptr: std::ptr::null_mut(), len: 0 }; 2],
             in_place: true,
-            stream: stream.cu_stream().addr(),
-            _uses: [Some(writing), None],
+            stream,
+            _uses: [None, None],
             elements: PhantomData,
         }
     }
 
-    /// The buffers of a [`Call`](crate::Call), for [`Executor::enqueue`](crate::Executor::enqueue).
-    pub fn lend(&mut self) -> Buffers<'_, T> {
+    /// The buffers of a [`Call`], which runs only when it is enqueued together with these.
+    pub fn lend(&self) -> Buffers<'a, T> {
         Buffers::OnDevice(DeviceLoan {
             both: self.both,
             in_place: self.in_place,
-            stream: self.stream,
+            stream: self.stream.cu_stream().addr(),
             elements: PhantomData,
         })
     }
+
+    /// Checks that `call` uses just this memory, and writes only what is borrowed for that.
+    pub(super) fn check_lent_to(&self, call: &Call) -> Result<()> {
+        let extent = |it: Buffer| (it.ptr.addr(), it.len.saturating_mul(size_of::<T>()));
+        let [input, output] = self.both.map(extent);
+        let own = [output, input].into_iter().take(if self.in_place { 1 } else { 2 });
+        if !call.spans().map(|(_, span)| (span.ptr.addr(), span.len)).eq(own) {
+            return Err(Error::argument("buffers", "are not those that the call was made with"));
+        }
+        // Only a false implementation of cudarc's traits brings this about.
+        let end = |(start, bytes): (usize, usize)| start.saturating_add(bytes);
+        if !self.in_place && input.0.max(output.0) < end(input).min(end(output)) {
+            return Err(Error::argument("output", "overlaps `input`"));
+        }
+        Ok(())
+    }
 }
 
-fn buffer(name: &'static str, address: u64, len: usize) -> Buffer {
-    Buffer { name, ptr: super::memory::pointer(address), len }
+fn buffer(name: &'static str, slice: &Borrowed) -> Buffer {
+    Buffer {
+        name,
+        ptr: std::ptr::with_exposed_provenance_mut(slice.address() as usize),
+        len: slice.count(),
+    }
 }

@@ -1,91 +1,82 @@
-//! Calls on device memory: what CUDA adds to [`stream`](crate::stream).
+//! An executor's calls on device memory, which it checks and gives to its [`device`](crate::device).
 
 mod buffers;
-mod memory;
-mod queue;
+#[cfg(test)]
+mod gpu_tests;
 mod setup;
 
 use std::sync::Arc;
 
 use rankwise_gpu::Gpu;
-use rankwise_gpu::cudarc::driver::{CudaEvent, CudaStream, sys};
-use rankwise_schedule::Collective;
+use rankwise_gpu::cudarc::driver::{CudaStream, sys};
+use rankwise_platform::ForkGuard;
 
-pub use self::buffers::{DeviceBuffers, DeviceLoan};
-use self::memory::Memory;
-use self::queue::Queue;
-use crate::cache::{Cache, Key, Prepared};
+pub use self::buffers::DeviceBuffers;
 use crate::call::Checked;
-use crate::job::Job;
-use crate::stream::{self, Relay, SLOTS, Slots};
-use crate::{Call, Error, Event, Executor, Pending, Result, Selector};
-
-/// An executor's means to use a GPU, and the one that it has come to use.
-#[derive(Default)]
-pub(crate) struct Devices {
-    wiring: Option<Wiring>,
-    in_use: Option<Box<Device>>,
-}
-
-impl Devices {
-    #[inline]
-    pub(crate) fn failure(&self) -> Option<&Error> {
-        self.in_use.as_ref()?.relay.failure()
-    }
-
-    fn device(&mut self) -> &mut Device {
-        self.in_use.as_mut().expect("it has been set up")
-    }
-}
-
-#[derive(Clone, Copy)]
-struct Wiring {
-    lane: u32,
-    shares_memory: bool,
-}
-
-/// All that a rank keeps for its calls on one GPU.
-struct Device {
-    /// The first three drop in this order: the calls end, the streams pass them, the memory goes.
-    relay: Relay,
-    last_call: LastCall,
-    memory: Vec<Arc<Memory>>,
-    scratch: Option<Memory>,
-    gpu: Gpu,
-    selector: Selector,
-    cache: Cache,
-    shares_context: bool,
-}
-
-/// Marks the end of the latest call in its stream. Dropping it waits for that.
-struct LastCall {
-    event: Option<CudaEvent>,
-    process: u32,
-}
+use crate::device::Settings;
+use crate::stream::{StreamFailure, Watchdog};
+use crate::{Call, Error, Event, Executor, Pending, Result};
 
 impl Executor {
     /// Allows [`enqueue`](Self::enqueue), which will use the endpoint's lane number `lane`.
-    /// `shares_memory` says whether ranks of a host are linked by shared memory, and so may read one
-    /// another's device memory. All ranks must pass the same.
-    pub fn allowing_devices(mut self, lane: u32, shares_memory: bool) -> Self {
-        self.devices.wiring = Some(Wiring { lane, shares_memory });
+    ///
+    /// With `peer_access` this rank may read the device memory of others on its host, and they its
+    /// own. That needs them to be linked by shared memory.
+    pub fn allowing_devices(mut self, lane: u32, peer_access: bool) -> Self {
+        self.devices.settings = Some(Settings { lane, peer_access });
         self
     }
 
-    /// Checks a call on [`DeviceBuffers`], and gives all its work to `stream`.
+    /// Has `handler` hear when the calls on streams fail or the GPU does, on the thread that finds
+    /// out. A stream that waits in a call goes on only when it has returned.
+    ///
+    /// With `holds_streams`, a stream also waits at the end of each call until the output is known
+    /// to be right. So no later work sees a wrong one before `handler` has returned.
+    pub fn reporting_stream_failures(
+        mut self,
+        holds_streams: bool,
+        handler: impl Fn(StreamFailure) + Send + Sync + 'static,
+    ) -> Self {
+        self.devices.watchdog = Watchdog { handler: Some(Arc::new(handler)), holds_streams };
+        self
+    }
+
+    /// Checks a call on what `buffers` have [lent](DeviceBuffers::lend), and gives all its work to
+    /// their stream.
     ///
     /// The first call waits for all ranks, and fixes the GPU. Later ones return at once, unless
-    /// another rank shares this one's CUDA context. A failure lets the stream go on, with the
-    /// output unspecified, and shows on the [`Pending`] and on each later call.
-    pub fn enqueue(&mut self, call: &mut Call, stream: &CudaStream) -> Result<Pending> {
+    /// another rank is in this process. A failure lets the stream go on, with the output
+    /// unspecified, and shows on the [`Pending`] and on each later call.
+    pub fn enqueue<T>(&mut self, call: &Call, buffers: DeviceBuffers<T>) -> Result<Pending> {
         self.check_health()?;
-        let wiring = self
-            .devices
-            .wiring
-            .ok_or_else(|| Error::argument("stream", "needs `allowing_devices`"))?;
-        if call.stream.is_some_and(|it| it != stream.cu_stream().addr()) {
-            return Err(Error::argument("stream", "is not that of the buffers"));
+        buffers.check_lent_to(call)?;
+        // SAFETY: `buffers` orders the memory's later uses behind the stream when it is dropped,
+        // here or by a panic.
+        unsafe { self.enqueue_raw(call, buffers.stream) }
+    }
+
+    /// The same for a [raw](Call::raw) call on device memory.
+    ///
+    /// # Safety
+    /// Whatever of the call's buffers is device memory is the call's until `stream` has passed it.
+    pub unsafe fn enqueue_raw(&mut self, call: &Call, stream: &CudaStream) -> Result<Pending> {
+        self.check_health()?;
+        // An idle proxy would learn of it only after the call had been reported as enqueued.
+        self.lane.abort_cell().check().map_err(|abort| self.fail(abort.into()))?;
+        // SAFETY: the contracts are the same.
+        match unsafe { self.check_and_enqueue(call, stream) } {
+            Err(Error::Gpu(cause)) if cause.is_sticky() => Err(self.fail_device(Error::Gpu(cause))),
+            outcome => outcome,
         }
+    }
+
+    /// # Safety
+    /// As for [`enqueue_raw`](Self::enqueue_raw).
+    unsafe fn check_and_enqueue(&mut self, call: &Call, stream: &CudaStream) -> Result<Pending> {
+        let settings = self
+            .devices
+            .settings
+            .ok_or_else(|| Error::argument("stream", "needs `allowing_devices`"))?;
         let gpu = self.gpu_of(stream)?;
         let mut checked = call.check(self.rank, self.size())?;
         if checked.kernel.is_user_op() {
@@ -95,11 +86,19 @@ impl Executor {
             gpu.check_span(name, span.ptr.addr() as u64, span.len)?;
         }
         checked.signature.number = self.calls + 1;
-        self.engine.audience.tell(|| Event::entered(&checked, true));
-        // SAFETY: the buffers have been checked, and cudarc orders their later uses on the stream.
-        let outcome = unsafe { self.enqueue_checked(checked, gpu, wiring, stream) };
-        self.engine.audience.tell(|| Event::Left(outcome.as_ref().err()));
+        self.engine.observer.tell(|| Event::entered(&checked, true));
+        // SAFETY: the buffers have been checked, and the caller vouches for their life.
+        let outcome = unsafe { self.enqueue_checked(checked, gpu, settings, stream) };
+        self.engine.observer.tell(|| Event::Left(outcome.as_ref().err()));
         outcome
+    }
+
+    /// Fails the calls on streams as well as those on the host.
+    fn fail_device(&mut self, error: Error) -> Error {
+        if let Some(device) = &self.devices.in_use {
+            device.enqueuer.abort(error.clone());
+        }
+        self.fail(error)
     }
 
     /// # Safety
@@ -108,18 +107,20 @@ impl Executor {
         &mut self,
         checked: Checked,
         gpu: Gpu,
-        wiring: Wiring,
+        settings: Settings,
         stream: &CudaStream,
     ) -> Result<Pending> {
         if self.devices.in_use.is_none() {
-            let device = self.set_up_device(gpu, wiring, checked.signature.number);
-            self.devices.in_use = Some(Box::new(device.map_err(|error| self.fail(error))?));
+            let device = self.set_up_device(gpu, stream, settings, checked.signature.number);
+            let device = device.map_err(|error| self.fail(error))?;
+            self.devices.in_use = Some(ForkGuard::new(Box::new(device)));
         }
         let device = self.devices.device();
-        let is_direct = device.prepare(&checked, self.rank)?;
-        self.engine.audience.tell(|| Event::Planned(&device.cache.current().template));
+        let plan = device.prepare(&checked, self.rank)?;
+        let is_direct = device.cache[plan].plan.outline().is_direct();
+        self.engine.observer.tell(|| Event::Planned(&device.cache[plan].template));
         self.calls += 1;
-        self.board.post(checked.signature);
+        self.recorder.record(checked.signature);
 
         let lengths = match checked.counts_to_relay(is_direct) {
             Some(counts) => self.learn_lengths(&checked, counts)?,
@@ -127,13 +128,12 @@ impl Executor {
         };
         let device = self.devices.device();
         // SAFETY: the call has been prepared, and the caller vouches for the buffers.
-        let pending =
-            unsafe { device.enqueue(&Checked { relayed: &lengths, ..checked }, self.rank, stream) };
-        let note = |pending: &Pending| self.board.complete_with(self.calls, pending.clone());
-        pending.inspect(note).map_err(|error| {
-            self.devices.device().relay.fail(error.clone());
-            self.fail(error)
-        })
+        let pending = unsafe {
+            device.enqueue(plan, &Checked { relayed: &lengths, ..checked }, self.rank, stream)
+        };
+        let pending = pending.map_err(|error| self.fail_device(error))?;
+        self.recorder.complete_with(self.calls, pending.clone());
+        Ok(pending)
     }
 
     fn gpu_of(&self, stream: &CudaStream) -> Result<Gpu> {
@@ -156,97 +156,5 @@ impl Executor {
             ));
         }
         Ok(gpu)
-    }
-}
-
-impl Device {
-    fn new(
-        gpu: Gpu,
-        relay: Relay,
-        memory: Vec<Arc<Memory>>,
-        selector: Selector,
-        shares_context: bool,
-    ) -> Result<Self> {
-        let last_call =
-            LastCall { event: Some(gpu.context().new_event(None)?), process: std::process::id() };
-        let (scratch, cache) = Default::default();
-        Ok(Self { relay, last_call, memory, scratch, gpu, selector, cache, shares_context })
-    }
-
-    /// Makes the call's plan the cache's current one, and returns whether it is direct.
-    fn prepare(&mut self, call: &Checked, rank: usize) -> Result<bool> {
-        let key = Key::of(call);
-        let plan = || Prepared::select(&self.selector, key, rank);
-        let prepared = self.cache.get_or_make(key, call.signature.number, plan)?;
-        if stream::needs_forms(&call.kernel) && prepared.received_forms.is_empty() {
-            // What a rank sends doesn't depend on whether it works in place.
-            let (_, senders) = self.selector.plans(&key.query(), prepared.plan.peers(), false)?;
-            prepared.received_forms = stream::received_forms(&prepared.plan, rank, &senders);
-        }
-        self.gpu.prepare_fold(&call.kernel)?;
-        Ok(prepared.plan.outline().is_direct())
-    }
-
-    /// # Safety
-    /// The call has been prepared, and its buffers are this GPU's until `stream` has passed it.
-    unsafe fn enqueue(
-        &mut self,
-        call: &Checked,
-        rank: usize,
-        stream: &CudaStream,
-    ) -> Result<Pending> {
-        let (model, context) = (self.selector.model(), self.gpu.context());
-        let (prepared, ring) = (self.cache.current(), SLOTS * model.slot_size);
-        let last_call = self.last_call.event.as_ref().expect("it isn't dropped");
-        prepared.bind(call, (rank, model.topology.size()), model.slot_size);
-        for &peer in prepared.plan.peers() {
-            if !self.relay.reaches(peer) {
-                let both = Memory::pinned(context, 2 * ring)?;
-                let slots =
-                    Slots { outbox: both.part(0, ring), inbox: both.part(1, ring), staged: true };
-                // SAFETY: the memory is kept, and dropped last.
-                unsafe { self.relay.connect(peer, slots) };
-                self.memory.push(Arc::new(both));
-            }
-        }
-        let scratch = match &self.scratch {
-            Some(scratch) if scratch.span().len >= prepared.scratch_size() => scratch.span(),
-            _ => {
-                last_call.synchronize()?;
-                self.scratch = None;
-                let larger =
-                    Memory::on_device(context, prepared.scratch_size().next_power_of_two())?;
-                self.scratch.insert(larger).span()
-            }
-        };
-
-        // Calls share slots and scratch, whatever their streams.
-        stream.wait(last_call)?;
-        let mut queue = Queue { gpu: &self.gpu, stream, waits_on_host: self.shares_context };
-        let epilogue = |queue: &mut Queue| match (call.collective, rank) {
-            (Collective::ExclusiveScan, 0) => {
-                let identity = &call.identity().unwrap_or_default();
-                // SAFETY: the output has that many elements.
-                unsafe { queue.fill(call.output, identity, call.even_len().unwrap_or(0)) }
-            }
-            _ => Ok(()),
-        };
-        // SAFETY: the plan is bound and connected, the stream waits for the last call, and the
-        // caller vouches for the buffers.
-        let pending = unsafe {
-            self.relay.enqueue(&Job::new(call, scratch.ptr), prepared, &mut queue, epilogue)
-        };
-        last_call.record(stream)?;
-        pending
-    }
-}
-
-impl Drop for LastCall {
-    fn drop(&mut self) {
-        match self.event.take() {
-            Some(event) if self.process == std::process::id() => _ = event.synchronize(),
-            // A forked child has no context.
-            inherited => std::mem::forget(inherited),
-        }
     }
 }

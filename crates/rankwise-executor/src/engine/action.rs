@@ -4,7 +4,10 @@ use rankwise_reduce::{self as kernel, Destination, Source};
 use rankwise_schedule::{Operand, Segment};
 use rankwise_transport::{Channel, Lane, Slot, Span};
 
-use crate::job::{Pass, for_kernel};
+use super::channels::Channels;
+use super::label::Label;
+use super::pass::Pass;
+use crate::binding::for_kernel;
 use crate::{Error, Result, Signature};
 
 /// Lists that are refilled for each pass, and kept so that a warm call allocates nothing.
@@ -30,27 +33,34 @@ pub(super) struct Operands {
 unsafe impl Send for Operands {}
 
 impl Pass<'_> {
-    /// Returns whether it is done. If not, try again.
+    /// Returns whether it is done. If not, try again. `oldest` is the rank's first unfinished tile.
     ///
     /// # Safety
-    /// The job's buffers are borrowed host memory, and the plan allows this pass now.
+    /// The call's buffers are borrowed host memory, and the plan allows this pass now.
     #[inline]
-    pub(super) unsafe fn attempt(&self, operands: &mut Operands, lane: &mut Lane) -> Result<bool> {
+    pub(super) unsafe fn attempt(
+        &self,
+        oldest: usize,
+        operands: &mut Operands,
+        channels: &mut Channels,
+        lane: &mut Lane,
+    ) -> Result<bool> {
         let Some(count) = self.elements() else { return Ok(true) };
         let signature = self.signature();
-        if !self.find_messages(operands, signature, count, lane)?
-            || !self.find_room(operands, count, lane)?
+        if !self.find_messages(operands, channels, signature, count, lane)?
+            || !self.find_room(operands, channels, count, lane)?
             // SAFETY: the contracts are the same, and the operands have just been found.
-            || !unsafe { self.move_bytes(operands, lane)? }
+            || !unsafe { self.move_bytes(operands, channels, lane)? }
         {
             return Ok(false);
         }
 
         // A release may find that its loan was withdrawn, and then nothing must be passed on.
         for &peer in self.action.receives() {
-            self.channel(lane, peer).release()?;
+            channels.release(self.channel(lane, peer), peer, self.tile)?;
         }
         let envelope = signature.seal(self.on_the_way(self.action.form));
+        let envelope = Label::new(self.tile, oldest).attach(envelope);
         for (index, &peer) in self.action.sends().iter().enumerate() {
             let channel = self.channel(lane, peer);
             if operands.borrowers[index] {
@@ -69,16 +79,21 @@ impl Pass<'_> {
     fn find_messages(
         &self,
         operands: &mut Operands,
+        channels: &mut Channels,
         ours: Signature,
         count: usize,
         lane: &mut Lane,
     ) -> Result<bool> {
         operands.inbound.clear();
         for &peer in self.action.receives() {
-            let Some(message) = self.channel(lane, peer).peek()? else { return Ok(false) };
+            let found = channels.peek(self.channel(lane, peer), peer, ours.number, self.tile)?;
+            let Some((label, message)) = found else { return Ok(false) };
             let (theirs, form) = Signature::unseal(message.envelope);
-            if theirs != ours || message.len != count * self.size(form) {
-                return Err(Error::refusal(self.prepared.plan.peers()[peer], ours, theirs));
+            let is_this_tiles = label.is_of(self.tile);
+            if !is_this_tiles && channels.overlaps_tiles() && theirs.number == ours.number {
+                return Ok(false);
+            } else if !is_this_tiles || theirs != ours || message.len != count * self.size(form) {
+                return Err(Error::refusal(self.cached.plan.peers()[peer], ours, theirs));
             }
             let ptr = message.payload.unwrap_or(std::ptr::null());
             operands.inbound.push(Source { ptr, form: for_kernel(form) });
@@ -88,7 +103,13 @@ impl Pass<'_> {
 
     /// Fills `outbound`, `loan` and `borrowers`, if all sends have room.
     #[inline]
-    fn find_room(&self, operands: &mut Operands, count: usize, lane: &mut Lane) -> Result<bool> {
+    fn find_room(
+        &self,
+        operands: &mut Operands,
+        channels: &mut Channels,
+        count: usize,
+        lane: &mut Lane,
+    ) -> Result<bool> {
         let form = self.on_the_way(self.action.form);
         operands.outbound.clear();
         operands.borrowers.clear();
@@ -97,18 +118,24 @@ impl Pass<'_> {
         if let Some(holder) = self.action.lendable
             && form == self.action.form
             && len >= rankwise_transport::LEAST_LOAN
+            && !self.bound.is_narrowed()
         {
             self.list_spans(&mut operands.loan, |_| holder);
         }
         for &peer in self.action.sends() {
             let channel = self.channel(lane, peer);
-            let Some(slot) = channel.reserve(len)? else { return Ok(false) };
+            let room = if channels.is_full(peer) { None } else { channel.reserve(len)? };
+            let Some(slot) = room else {
+                channels.note_full(peer);
+                return Ok(false);
+            };
             let borrows = !operands.loan.is_empty()
                 && !self.is_better_copied(slot, operands)
                 && channel.borrows(&operands.loan);
             operands.borrowers.push(borrows);
             if !borrows {
-                let (ptr, streaming) = (slot.ptr, slot.streaming);
+                let ptr = slot.ptr;
+                let streaming = slot.streaming;
                 operands
                     .outbound
                     .push(Destination::new(ptr, for_kernel(form)).with_streaming(streaming));
@@ -128,12 +155,22 @@ impl Pass<'_> {
 
     /// Returns `false` if a message's bytes are still on their way.
     #[inline]
-    unsafe fn move_bytes(&self, operands: &mut Operands, lane: &mut Lane) -> Result<bool> {
+    unsafe fn move_bytes(
+        &self,
+        operands: &mut Operands,
+        channels: &mut Channels,
+        lane: &mut Lane,
+    ) -> Result<bool> {
+        // A message that is claimed blocks its channel, so it must not come to wait for room that
+        // another tile has taken meanwhile.
+        let may_claim = operands.outbound.is_empty()
+            && (self.action.sends().is_empty() || !channels.overlaps_tiles());
         for (index, &peer) in self.action.receives().iter().enumerate() {
             if !operands.inbound[index].ptr.is_null() {
                 continue;
             }
-            if operands.outbound.is_empty() && self.only_stores(operands.inbound[index].form) {
+            if may_claim && self.only_stores(operands.inbound[index].form) {
+                channels.claim(peer);
                 self.list_spans(&mut operands.targets, |segment| segment.destinations()[0]);
                 // SAFETY: the targets are this action's to write, and have the message's length.
                 return Ok(unsafe { self.channel(lane, peer).read_into(&operands.targets)? });
@@ -152,7 +189,8 @@ impl Pass<'_> {
     unsafe fn reduce(&self, segment: &Segment, operands: &mut Operands) {
         let Operands { inbound, outbound, sources, destinations, loan, streams_output, .. } =
             operands;
-        let (kernel, count) = (&self.job.kernel, self.count(segment));
+        let kernel = &self.bound.kernel;
+        let count = self.count(segment);
         if count == 0
             || segment.destinations().is_empty() && outbound.is_empty() && inbound.is_empty()
         {
@@ -177,7 +215,13 @@ impl Pass<'_> {
         // SAFETY: each operand has `count` elements here. The call's check saw to that for its
         // buffers, `start` for scratch, and `find_messages` and `find_room` for messages. Lowering
         // lets a destination overlap a source only element for element.
-        unsafe { kernel.run(sources, destinations, count) };
+        unsafe {
+            if self.bound.is_narrowed() {
+                self.run_narrowed(segment, sources, destinations);
+            } else {
+                kernel.run(sources, destinations, count);
+            }
+        }
         for message in inbound {
             message.ptr = message.ptr.wrapping_add(count * kernel.size(message.form));
         }
@@ -188,12 +232,15 @@ impl Pass<'_> {
 
     /// Whether the action's one message, in `form`, just goes to one place as it is.
     fn only_stores(&self, form: kernel::Form) -> bool {
-        self.action.segments().iter().all(|segment| {
-            match (segment.sources(), segment.destinations()) {
-                ([_], &[place]) => self.job.kernel.is_verbatim(form, self.locate(segment, place).1),
-                _ => false,
-            }
-        })
+        !self.bound.is_narrowed()
+            && self.action.segments().iter().all(|segment| {
+                match (segment.sources(), segment.destinations()) {
+                    ([_], &[place]) => {
+                        self.bound.kernel.is_verbatim(form, self.locate(segment, place).1)
+                    }
+                    _ => false,
+                }
+            })
     }
 
     /// Lists where the segments lie in `place`, with neighbours joined.
@@ -201,7 +248,7 @@ impl Pass<'_> {
         spans.clear();
         for segment in self.action.segments() {
             let (ptr, form) = self.locate(segment, place(segment));
-            let len = self.count(segment) * self.job.kernel.size(form);
+            let len = self.count(segment) * self.bound.kernel.size(form);
             match spans.last_mut() {
                 _ if len == 0 => {}
                 Some(last) if last.ptr.wrapping_add(last.len) == ptr => last.len += len,
@@ -211,7 +258,7 @@ impl Pass<'_> {
     }
 
     #[inline]
-    fn channel<'l>(&self, lane: &'l mut Lane, peer: usize) -> &'l mut dyn Channel {
-        lane.channel(self.prepared.ports[peer])
+    fn channel<'l>(&self, lane: &'l mut Lane, peer: usize) -> &'l mut Channel {
+        lane.channel(self.cached.ports[peer])
     }
 }

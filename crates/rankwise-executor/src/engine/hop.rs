@@ -7,16 +7,15 @@ use rankwise_reduce::{Destination, Form, Kernel, Source};
 use rankwise_schedule::{self as schedule, Action, Collective, Operand, Plan};
 use rankwise_transport::{LEAST_LOAN, Lane, Port, Progress, Span};
 
-use crate::binding::places;
-use crate::call::Checked;
-use crate::job::for_kernel;
+use crate::binding::{for_kernel, places};
+use crate::call::{Arguments, Checked};
 use crate::{Error, Result, Signature};
 
 /// A call that is small enough for this loop, without its number and addresses.
 #[derive(Clone, Copy)]
 pub(crate) struct Small {
     kernel: Kernel,
-    pub(crate) signature: Signature,
+    signature: Signature,
     /// The elements of a block, and their bytes.
     count: usize,
     len: usize,
@@ -30,7 +29,8 @@ impl Small {
         let (&Checked { kernel, signature, input, output, .. }, count) = (call, call.even_len()?);
         let suits = count * kernel.size(Form::Partial) < LEAST_LOAN
             && !kernel.scales_inputs()
-            && !kernel.is_user_op();
+            && !kernel.is_user_op()
+            && !signature.is_narrowed();
         let beyond = |a: usize, b: usize| if call.in_place { a.saturating_sub(b) } else { 0 };
         let shifts = (beyond(input.addr(), output.addr()), beyond(output.addr(), input.addr()));
         let small =
@@ -39,8 +39,13 @@ impl Small {
     }
 }
 
-#[derive(Default)]
 pub(crate) struct Hop {
+    collective: Collective,
+    /// The latest call, and its arguments if they are few enough to compare.
+    call: Small,
+    arguments: Option<Arguments>,
+    input: *const u8,
+    output: *mut u8,
     /// Each message's port, and its block of the input.
     sends: Vec<(Port, usize)>,
     fills: Vec<Fill>,
@@ -65,16 +70,28 @@ unsafe impl Send for Hop {}
 
 impl Hop {
     /// `None` unless `plan` has that shape. `ports` are those of its peers.
-    pub(super) fn of(
+    pub(crate) fn of(
         plan: &Plan,
         ports: &[Port],
         collective: Collective,
         size: usize,
+        call: Small,
     ) -> Option<Self> {
         if plan.outline().pieces() > 1 || plan.strands().len() > 1 {
             return None;
         }
-        let (mut hop, mut has_received) = (Self::default(), false);
+        let mut hop = Self {
+            collective,
+            call,
+            arguments: None,
+            input: std::ptr::null(),
+            output: std::ptr::null_mut(),
+            sends: Vec::new(),
+            fills: Vec::new(),
+            sent: 0,
+            filled: 0,
+        };
+        let mut has_received = false;
         for action in plan.actions() {
             let [segment] = action.segments() else { return None };
             let blocks = places(collective, plan.chunks()[segment.chunk], size);
@@ -94,36 +111,40 @@ impl Hop {
         Some(hop)
     }
 
-    /// Runs a call to its end. It lends nothing, so it may fail at any time.
-    ///
-    /// # Safety
-    /// The addresses are those of a call that `call` could have been made from, and are borrowed.
-    #[inline(always)]
-    pub(crate) unsafe fn run(
-        &mut self,
-        call: &Small,
-        number: u64,
-        (input, output): (*const u8, *mut u8),
-        lane: &mut Lane,
-    ) -> Result<()> {
-        (self.sent, self.filled) = (0, 0);
-        let ours = call.signature.numbered(number);
-        let addresses = (input.wrapping_add(call.shifts.0), output.wrapping_add(call.shifts.1));
-        lane.drive(
-            #[inline(always)]
-            // SAFETY: the contracts are the same.
-            |lane| unsafe { self.advance(call, ours, addresses, lane) },
-        )
+    pub(crate) fn bind(&mut self, call: Small, arguments: Option<Arguments>) {
+        self.call = call;
+        self.arguments = arguments;
     }
 
+    /// Whether it is bound to such a call already.
     #[inline(always)]
-    unsafe fn advance(
+    pub(crate) fn repeats(&self, collective: Collective, arguments: Arguments) -> bool {
+        self.collective == collective && self.arguments == Some(arguments)
+    }
+
+    /// Readies the bound call, with buffers at these addresses, and gives its signature.
+    #[inline(always)]
+    pub(crate) fn start(
         &mut self,
-        call: &Small,
-        ours: Signature,
+        number: u64,
         (input, output): (*const u8, *mut u8),
-        lane: &mut Lane,
-    ) -> Result<Progress> {
+    ) -> Signature {
+        self.sent = 0;
+        self.filled = 0;
+        self.call.signature.number = number;
+        self.input = input.wrapping_add(self.call.shifts.0);
+        self.output = output.wrapping_add(self.call.shifts.1);
+        self.call.signature
+    }
+
+    /// Does all that can be done now. It lends nothing, so the call may fail at any time.
+    ///
+    /// # Safety
+    /// The addresses are those of a call that the bound one could have been made from, and are borrowed.
+    #[inline(always)]
+    pub(crate) unsafe fn advance(&mut self, lane: &mut Lane) -> Result<Progress> {
+        let Self { ref call, input, output, .. } = *self;
+        let ours = call.signature;
         let len = call.len;
         while let Some(&(port, block)) = self.sends.get(self.sent) {
             let bytes = Span { ptr: input.cast_mut().wrapping_add(block * len), len };
@@ -163,7 +184,9 @@ impl Fill {
         ports: &[Port],
         blocks: (usize, usize),
     ) -> Option<Self> {
-        let (operands, mut receives, mut own) = (action.segments()[0].sources(), Vec::new(), None);
+        let operands = action.segments()[0].sources();
+        let mut receives = Vec::new();
+        let mut own = None;
         for (place, &operand) in operands.iter().enumerate() {
             match operand {
                 Operand::Received(index) => {

@@ -1,100 +1,111 @@
 //! Walks a plan, tile after tile, without ever blocking.
 //!
-//! Each strand of the plan has a cursor. [`Engine::advance`] moves the cursors as far as the
+//! Each tile that is under way has a cursor. [`Engine::advance`] moves the cursors as far as the
 //! channels let them, and can be called again at any later time and from any thread.
+//!
+//! The oldest tile goes first. Between hosts another starts when all wait for messages, so there are as many
+//! under way as it takes to keep the links busy. That changes no result: tiles share no element.
 
 mod action;
+mod channels;
 mod hop;
+mod label;
+mod narrowing;
+mod pass;
+mod plan;
 mod report;
 #[cfg(test)]
 mod tests;
 
-use rankwise_schedule::Collective;
 use rankwise_transport::{Lane, Progress};
 
 use self::action::Operands;
+use self::channels::Channels;
 pub(crate) use self::hop::{Hop, Small};
-use crate::cache::Prepared;
-use crate::call::Checked;
-use crate::job::{Job, Pass};
-use crate::observer::Audience;
+pub(crate) use self::pass::{BoundCall, Pass};
+pub(crate) use self::plan::CachedPlan;
+use crate::observer::OptionalObserver;
+use crate::scratch::ScratchPool;
 use crate::{Event, Lack, Result};
 
 /// An output beyond this won't be in a cache when the caller reads it, so it is written past them.
 const STREAMED_OUTPUT: usize = 8 << 20;
 /// About what a core keeps to itself.
 const CORE_CACHE: usize = 1 << 20;
-const CACHE_LINE: usize = 64;
 
+#[derive(Default)]
 pub(crate) struct Engine {
-    rank: usize,
-    size: usize,
-    /// That of the call under way.
-    collective: Collective,
+    /// The oldest first. None overtakes the one before it.
     cursors: Vec<Cursor>,
+    started_tiles: usize,
+    /// The shares of scratch that finished tiles have left.
+    free_shares: Vec<usize>,
+    channels: Channels,
     operands: Operands,
-    scratch: Vec<u8>,
-    pub(crate) audience: Audience,
+    pub(crate) observer: OptionalObserver,
 }
 
 #[derive(Clone, Copy)]
 struct Cursor {
-    /// The tile in hand, which is also the number finished.
     tile: usize,
-    /// The action in hand, unless the tile has not been started.
-    action: Option<usize>,
+    /// The action in hand.
+    action: usize,
+    /// Which share of scratch it has.
+    share: usize,
 }
 
 impl Engine {
-    pub(crate) fn new(rank: usize, size: usize) -> Self {
-        let (cursors, operands, scratch, audience) = Default::default();
-        Self { rank, size, collective: Collective::Barrier, cursors, operands, scratch, audience }
+    /// It sets messages aside in memory from `pool`.
+    pub(crate) fn new(pool: ScratchPool) -> Self {
+        let mut engine = Self::default();
+        engine.channels.pool = pool;
+        engine
     }
 
-    /// Readies a call. Nothing is sent yet.
+    /// Readies a call to which `cached` is bound. Nothing is sent yet.
     #[inline]
-    pub(crate) fn start(&mut self, call: &Checked, prepared: &mut Prepared, lane: &Lane) -> Job {
-        prepared.bind(call, (self.rank, self.size), lane.endpoint().options().slot_size);
-        self.collective = call.collective;
+    pub(crate) fn start(&mut self, cached: &CachedPlan, in_place: bool) {
         self.cursors.clear();
-        self.cursors.resize(prepared.plan.strands().len(), Cursor { tile: 0, action: None });
-        self.operands.streams_output =
-            !call.in_place && prepared.binding.footprint >= STREAMED_OUTPUT;
-        self.operands.is_hot = call.in_place || prepared.binding.footprint < CORE_CACHE;
-        if self.scratch.len() < prepared.scratch_size() + CACHE_LINE {
-            self.scratch = vec![0; prepared.scratch_size().next_power_of_two() + CACHE_LINE];
-        }
-        Job::new(call, self.scratch.as_mut_ptr().map_addr(|it| it.next_multiple_of(CACHE_LINE)))
+        self.free_shares.clear();
+        self.started_tiles = 0;
+        self.channels.start(cached);
+        self.operands.streams_output = !in_place && cached.binding.footprint >= STREAMED_OUTPUT;
+        self.operands.is_hot = in_place || cached.binding.footprint < CORE_CACHE;
     }
 
     /// Does all that can be done now.
     ///
     /// # Safety
-    /// `job` and `prepared` are those of the latest [`start`](Self::start). The call's buffers stay
+    /// `bound` and `cached` are those of the latest [`start`](Self::start). The call's buffers stay
     /// borrowed until this gives `Done`, or until the lane is cancelled.
     #[inline]
     pub(crate) unsafe fn advance(
         &mut self,
-        job: &Job,
-        prepared: &mut Prepared,
+        bound: &BoundCall,
+        cached: &mut CachedPlan,
         lane: &mut Lane,
     ) -> Result<Progress> {
-        if prepared.ports.len() < prepared.plan.peers().len()
-            && !connect(prepared, (self.collective, self.size), lane, &mut self.audience)?
+        if cached.ports.len() < cached.plan.peers().len()
+            && let Some(peer) = cached.connect(lane)?
         {
+            self.observer.tell(|| Event::Stuck { strand: None, lack: Lack::Channel, peer });
+            lane.push();
             return Ok(Progress::Stuck);
         }
-        let (mut moved, mut finished) = (false, true);
-        for strand in 0..self.cursors.len() {
-            // SAFETY: the contracts are the same.
-            moved |= unsafe { self.advance_strand(strand, job, prepared, lane)? };
-            finished &= self.cursors[strand].tile == prepared.binding.tiles;
+        // SAFETY: the contracts are the same.
+        let mut moved = unsafe { self.advance_tiles(bound, cached, lane)? };
+        if !moved
+            && self.channels.overlaps_tiles()
+            && let Some(oldest) = self.cursors.first()
+        {
+            moved = self.channels.set_aside(lane, &cached.ports, bound.number(), oldest.tile)?;
         }
+        let mut finished = self.cursors.is_empty() && self.started_tiles == cached.binding.tiles;
         if finished {
             // Loans must come back, and queued bytes leave, before the buffers are the caller's.
-            for (&port, &peer) in prepared.ports.iter().zip(prepared.plan.peers()) {
+            for (&port, &peer) in cached.ports.iter().zip(cached.plan.peers()) {
                 if !lane.channel(port).flush()? && std::mem::take(&mut finished) {
-                    self.audience.tell(|| Event::Stuck {
+                    self.observer.tell(|| Event::Stuck {
                         strand: None,
                         lack: Lack::Delivery,
                         peer,
@@ -109,65 +120,73 @@ impl Engine {
         Ok(if moved { Progress::Moved } else { Progress::Stuck })
     }
 
-    /// Returns whether anything moved.
+    /// One round of tries. Returns whether anything moved.
     #[inline]
-    unsafe fn advance_strand(
+    unsafe fn advance_tiles(
         &mut self,
-        strand: usize,
-        job: &Job,
-        prepared: &Prepared,
+        bound: &BoundCall,
+        cached: &CachedPlan,
         lane: &mut Lane,
     ) -> Result<bool> {
-        let (plan, tiles) = (&prepared.plan, prepared.binding.tiles);
-        let actions = &plan.strands()[strand].actions;
-        let alone = self.cursors.len() == 1;
-        let may_start =
-            |cursors: &[Cursor]| alone || plan.may_start(strand, tiles, |it| cursors[it].tile);
-        let Cursor { tile, action } = self.cursors[strand];
-        let Some(first) =
-            action.or_else(|| (tile < tiles && may_start(&self.cursors)).then_some(actions.start))
-        else {
-            return Ok(false);
-        };
-        let cursor = &mut self.cursors[strand];
-        for index in first..actions.end {
-            let pass = Pass { job, prepared, action: &plan.actions()[index], tile };
-            self.audience.with(|observer| pass.announce(strand, observer));
-            // SAFETY: the caller vouches for the buffers, and the actions before this one are done.
-            let is_done = unsafe { pass.attempt(&mut self.operands, lane)? };
-            self.audience.with(|observer| pass.report(strand, is_done, &self.operands, observer));
-            if !is_done {
-                cursor.action = Some(index);
-                return Ok(index > first);
+        self.channels.begin_round();
+        let actions = cached.plan.actions().len();
+        let mut moved = false;
+        // How far the tile before has come.
+        let mut limit = actions;
+        let mut place = 0;
+        while place < self.cursors.len() || !moved && self.start_tile(cached, limit) {
+            let first = self.cursors[place].action;
+            // SAFETY: the contracts are the same.
+            limit = unsafe { self.advance_tile(place, limit, bound, cached, lane)? };
+            moved |= limit > first || limit == actions;
+            if limit < actions {
+                self.cursors[place].action = limit;
+                place += 1;
+            } else {
+                self.free_shares.push(self.cursors.remove(place).share);
             }
         }
-        // One tile at a time, so that the other strands take it up while it is in cache.
-        *cursor = Cursor { tile: tile + 1, action: None };
-        Ok(true)
+        Ok(moved)
     }
-}
 
-/// Opens the plan's channels, all at once since each needs its peer's help.
-#[cold]
-fn connect(
-    prepared: &mut Prepared,
-    (collective, size): (Collective, usize),
-    lane: &mut Lane,
-    audience: &mut Audience,
-) -> Result<bool> {
-    let (peers, mut all_open) = (prepared.plan.peers(), true);
-    for &peer in peers {
-        let port = lane.open(peer)?;
-        if port.is_none() && std::mem::take(&mut all_open) {
-            audience.tell(|| Event::Stuck { strand: None, lack: Lack::Channel, peer });
+    /// Adds a cursor if one more could get anywhere, when the youngest is at the action `youngest`.
+    #[inline]
+    fn start_tile(&mut self, cached: &CachedPlan, youngest: usize) -> bool {
+        let under_way = self.cursors.len();
+        let is_of_use = under_way == 0
+            || youngest > 0 && !self.channels.lacks_room && under_way < cached.tiles_under_way();
+        if !is_of_use || self.started_tiles == cached.binding.tiles {
+            return false;
         }
-        prepared.ports.extend(port);
+        let share = self.free_shares.pop().unwrap_or(under_way);
+        self.cursors.push(Cursor { tile: self.started_tiles, action: 0, share });
+        self.started_tiles += 1;
+        true
     }
-    if all_open {
-        prepared.hop = Hop::of(&prepared.plan, &prepared.ports, collective, size);
-    } else {
-        prepared.ports.clear();
-        lane.push();
+
+    /// Tries the actions before `limit` on the tile at `place`. Gives the first that isn't done.
+    #[inline]
+    unsafe fn advance_tile(
+        &mut self,
+        place: usize,
+        limit: usize,
+        bound: &BoundCall,
+        cached: &CachedPlan,
+        lane: &mut Lane,
+    ) -> Result<usize> {
+        let Cursor { tile, action: first, share } = self.cursors[place];
+        let oldest = self.cursors[0].tile;
+        for index in first..limit {
+            let pass = Pass { bound, cached, action: &cached.plan.actions()[index], tile, share };
+            self.observer.with(|observer| pass.announce(observer));
+            // SAFETY: the caller vouches for the buffers, and the actions before this one are done.
+            let is_done =
+                unsafe { pass.attempt(oldest, &mut self.operands, &mut self.channels, lane)? };
+            self.observer.with(|observer| pass.report(is_done, &self.operands, observer));
+            if !is_done {
+                return Ok(index);
+            }
+        }
+        Ok(limit)
     }
-    Ok(all_open)
 }

@@ -69,7 +69,8 @@ impl Forced {
             let (&level, inner) =
                 (named(level, "level", &Level::ALL, |it| it.name())?, template(inner)?);
             choice = choice.with(level, inner).ok_or_else(|| {
-                let (outer, inner) = (choice.template.name(), inner.name());
+                let outer = choice.template.name();
+                let inner = inner.name();
                 format!("{outer} can't take {inner} at a level: only a composed template takes others, and only plain ones")
             })?;
         }

@@ -1,16 +1,20 @@
 //! Chooses a template for a call. It does no I/O, and all ranks choose alike.
 
 mod choice;
+mod memo;
 #[cfg(test)]
 mod tests;
 
 use std::sync::Arc;
 
+use rankwise_reduce::DefaultFloatMode;
 use rankwise_schedule::{Collective, Flaw, Model, Order, Plan, Steps, Task, Template, Volume};
 use rankwise_topology::{Level, Topology};
 use rankwise_transport::LEAST_LOAN;
 
 use self::choice::{Choice, Forced};
+use self::memo::Memo;
+pub(crate) use self::memo::{MOST_PLANS, MOST_SEGMENTS, Selection};
 use crate::{Error, Result};
 
 /// What a choice depends on: only things that all ranks pass alike.
@@ -62,6 +66,9 @@ pub struct Candidate {
 /// A composed template is searched for better levels only if, with its usual ones, it takes less
 /// than this many times the best so far.
 const WORTH_VARYING: f64 = 4.0;
+/// A template that takes this many times as long as another can't win, whatever their order.
+/// A nanosecond is added, for calls that cost nothing.
+const HOPELESS: f64 = 1.1;
 /// Pricing takes time in proportion to the ranks, so a selection tries no more variants than this
 /// over their number. That is all of them up to some thousands of ranks.
 const VARYING_EFFORT: usize = 1 << 19;
@@ -75,12 +82,22 @@ pub struct Selector {
     templates: Vec<Arc<dyn Template>>,
     forced: Vec<Forced>,
     reproducible: bool,
+    /// Whether messages may fill their slots, however many peers a rank has.
+    fills_slots: bool,
+    memo: Memo,
 }
 
 impl Selector {
     /// Chooses among `templates`. Of two that are priced alike it takes the earlier.
     pub fn new(model: Model, templates: Vec<Arc<dyn Template>>) -> Self {
-        Self { model, templates, forced: Vec::new(), reproducible: false }
+        Self {
+            model,
+            templates,
+            forced: Vec::new(),
+            reproducible: false,
+            fills_slots: false,
+            memo: Memo::default(),
+        }
     }
 
     /// Forces choices: a list, with commas, of `[COLLECTIVE=]TEMPLATE[:LEVEL=TEMPLATE]…`.
@@ -91,6 +108,7 @@ impl Selector {
         let entries = choices.split(',').filter(|entry| !entry.trim().is_empty());
         let forced = entries.map(|entry| Forced::parse(entry, &self.templates));
         self.forced = forced.collect::<std::result::Result<_, _>>().map_err(Error::NoTemplate)?;
+        self.memo = Memo::default();
         Ok(())
     }
 
@@ -98,11 +116,13 @@ impl Selector {
     /// then depend on nothing but the inputs.
     pub fn make_reproducible(&mut self) {
         self.reproducible = true;
+        self.memo = Memo::default();
     }
 
     /// The same choices and costs for a subgroup of `ranks`.
     pub fn among(&self, ranks: &[usize]) -> Result<Self> {
-        let (whole, mut selector) = (&self.model.topology, self.clone());
+        let whole = &self.model.topology;
+        let mut selector = self.clone();
         if let Some(rank) = ranks.iter().find(|&&rank| rank >= whole.size()) {
             let problem = format_args!("has {rank}, but there are {} ranks", whole.size());
             return Err(Error::argument("ranks", problem));
@@ -115,6 +135,12 @@ impl Selector {
     /// The cluster that it prices for.
     pub fn model(&self) -> &Model {
         &self.model
+    }
+
+    /// Whether a narrow type between hosts is taken up: where it saves bytes, or where the placement
+    /// must change no bit.
+    pub(crate) fn narrows(&self) -> bool {
+        self.reproducible || self.model.topology.hosts().len() > 1
     }
 
     /// The task that a template gets for `query`.
@@ -134,6 +160,13 @@ impl Selector {
 
     /// The template for `query`.
     pub fn select(&self, query: &Query) -> Result<Candidate> {
+        // Ranks that rounded their prices differently could choose differently.
+        let _mode = DefaultFloatMode::enter();
+        self.select_forced_or_cheapest(query)
+    }
+
+    #[inline(never)]
+    fn select_forced_or_cheapest(&self, query: &Query) -> Result<Candidate> {
         let collective = query.collective;
         let named = self.forced.iter().filter(|it| it.collective == Some(collective));
         let general = self.forced.iter().filter(|it| it.collective.is_none());
@@ -158,27 +191,31 @@ impl Selector {
         Ok(self.plans(query, &[rank], in_place)?.1.remove(0))
     }
 
-    /// The selected template's label, and the plans of `ranks`.
+    /// The selected template, and the plans of `ranks`.
     pub(crate) fn plans(
         &self,
         query: &Query,
         ranks: &[usize],
         in_place: bool,
-    ) -> Result<(String, Vec<Plan>)> {
-        let Candidate { template, label, time_ns } = self.select(query)?;
+    ) -> Result<(Candidate, Vec<Plan>)> {
+        let candidate = self.select(query)?;
+        let Candidate { template, label, time_ns } = &candidate;
         tracing::debug!(?query, template = label, time_ns, "selected");
         let lower =
-            |&rank: &usize| Plan::lower(&Steps::of(&*template, self.task(query), rank)?, in_place);
+            |&rank: &usize| Plan::lower(&Steps::of(&**template, self.task(query), rank)?, in_place);
         let plans = ranks.iter().map(lower).collect::<std::result::Result<_, _>>();
-        plans.map_err(flawed(&label)).map(|plans| (label, plans))
+        let plans = plans.map_err(flawed(label))?;
+        Ok((candidate, plans))
     }
 
     /// The same for device memory, where a message between streams is slow and bytes are fast.
     #[cfg(feature = "cuda")]
     pub(crate) fn on_devices(&self, slot_size: usize) -> Self {
-        let mut selector = self.clone();
+        let mut selector = Self { fills_slots: true, ..self.clone() };
+        selector.model.is_in_lockstep = true;
         let Model { costs, crowding, slot_size: slots, .. } = &mut selector.model;
-        (*crowding, *slots) = (1.0, slot_size);
+        *crowding = 1.0;
+        *slots = slot_size;
         let host = &mut costs.host;
         (host.latency_ns, host.overhead_ns) = (100_000.0, 5_000.0);
         (host.copy_gb_per_s, host.reduce_gb_per_s, host.wire_gb_per_s) = (700.0, 3000.0, 3000.0);
@@ -191,12 +228,26 @@ impl Selector {
         choices: impl IntoIterator<Item = Choice>,
         query: &Query,
     ) -> Result<Option<Candidate>> {
-        let (mut best, mut composed) = (None::<Candidate>, Vec::new());
-        for choice in choices {
-            let bound = best.as_ref().map_or(f64::INFINITY, to_beat);
+        let choices: Vec<_> = choices.into_iter().collect();
+        // A direct template is quick to price, and its price cuts short the pricing of those before it.
+        let direct = choices.iter().position(|it| self.is_direct(it, query));
+        let mut direct_price = match direct {
+            Some(place) => self.price(&choices[place], query, f64::INFINITY)?,
+            None => None,
+        };
+        let ceiling = direct_price.as_ref().map_or(f64::INFINITY, |it| it.time_ns * HOPELESS + 1.0);
+        let mut best = None::<Candidate>;
+        let mut composed = Vec::new();
+        for (place, choice) in choices.into_iter().enumerate() {
+            let bound = best.as_ref().map_or(ceiling, to_beat);
             let is_open = self.open_levels(&choice).next().is_some();
             let leeway = if is_open { WORTH_VARYING } else { 1.0 };
-            if let Some(candidate) = self.price(&choice, query, bound * leeway)? {
+            let price = if direct == Some(place) {
+                direct_price.take().filter(|it| it.time_ns < bound * leeway)
+            } else {
+                self.price(&choice, query, bound * leeway)?
+            };
+            if let Some(candidate) = price {
                 composed.extend(is_open.then(|| (choice, candidate.clone())));
                 best = Some(candidate).filter(|it| it.time_ns < bound).or(best);
             }
@@ -238,6 +289,10 @@ impl Selector {
         Ok(best)
     }
 
+    fn is_direct(&self, choice: &Choice, query: &Query) -> bool {
+        choice.template().outline(&self.task(query)).is_some_and(|outline| outline.is_direct())
+    }
+
     fn allows(&self, choice: &Choice, query: &Query) -> bool {
         let must_be_serial = self.reproducible && query.collective.reduces();
         let order = if must_be_serial { Order::Serial } else { query.order };
@@ -247,7 +302,8 @@ impl Selector {
     }
 
     fn price(&self, choice: &Choice, query: &Query, bound: f64) -> Result<Option<Candidate>> {
-        let (task, template) = (self.task(query), choice.template());
+        let task = self.task(query);
+        let template = choice.template();
         if !self.allows(choice, query) {
             return Ok(None);
         }
@@ -262,14 +318,16 @@ impl Selector {
     }
 
     fn refusal(&self, label: &str, query: &Query) -> Error {
-        let (collective, topology) = (query.collective, &self.model.topology);
+        let collective = query.collective;
+        let topology = &self.model.topology;
         let counts = if query.private_counts { " with a count for each rank" } else { "" };
         let mode = match (self.reproducible, query.order) {
             (true, _) => " in reproducible mode",
             (false, Order::Any) => "",
             (false, _) => " in rank order",
         };
-        let (ranks, hosts) = (topology.size(), topology.hosts().len());
+        let ranks = topology.size();
+        let hosts = topology.hosts().len();
         Error::NoTemplate(format!(
             "{collective}{counts} can't be done by {label}{mode} (ranks: {ranks}, hosts: {hosts})"
         ))
@@ -281,6 +339,6 @@ fn to_beat(best: &Candidate) -> f64 {
     best.time_ns * 0.999
 }
 
-fn flawed(label: &str) -> impl FnOnce(Flaw) -> Error {
+pub(crate) fn flawed(label: &str) -> impl FnOnce(Flaw) -> Error {
     move |flaw| Error::Flawed { template: label.to_owned(), flaw: flaw.into() }
 }

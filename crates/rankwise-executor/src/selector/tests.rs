@@ -1,4 +1,8 @@
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
+
 use rankwise_schedule::Collective::{AllReduce, AllToAll, Barrier, Broadcast, Gather};
+use rankwise_schedule::{Form, Outline};
 
 use super::*;
 
@@ -23,7 +27,31 @@ fn the_choice_follows_size_and_topology() {
     assert_eq!(chosen(&selector("4", ""), AllReduce, 1 << 20), "mesh");
     assert_eq!(chosen(&selector("256x1", ""), AllReduce, 8), "recursive-doubling");
     let on_a_cluster = chosen(&selector("64x8", ""), AllReduce, 64 << 20);
-    assert!(on_a_cluster.starts_with("pipeline"), "{on_a_cluster}");
+    assert!(on_a_cluster.starts_with("hierarchical"), "{on_a_cluster}");
+}
+
+#[test]
+fn narrow_floats_cross_a_network_only_as_inputs_and_results() {
+    for hosts in [2, 3, 4, 8, 24, 100] {
+        let selector = selector(&format!("{hosts}x1"), "");
+        let query = Query::new(AllReduce, Volume::new(16 << 20, 2).with_partial_size(4));
+        let plan = selector.plan(&query, 1, false).unwrap();
+        let mut sends = plan.actions().iter().filter(|action| !action.sends().is_empty());
+        assert!(sends.all(|it| it.form != Form::Partial), "{hosts} hosts");
+    }
+}
+
+#[test]
+fn two_hosts_share_the_sending_of_wide_partial_sums() {
+    let selector = selector("2x2", "");
+    let query = Query::new(AllReduce, Volume::new(16 << 20, 2).with_partial_size(4));
+    for rank in 0..4 {
+        let plan = selector.plan(&query, rank, false).unwrap();
+        let is_remote = |&peer: &usize| plan.peers()[peer] / 2 != rank / 2;
+        let remote = plan.actions().iter().filter(|it| it.sends().iter().any(is_remote));
+        let forms = Vec::from_iter(remote.map(|it| it.form));
+        assert_eq!(forms, [Form::Partial, Form::Result], "rank {rank}");
+    }
 }
 
 #[test]
@@ -40,8 +68,10 @@ fn a_small_call_does_not_link_every_pair_of_a_large_job() {
 
 #[test]
 fn dropping_beaten_candidates_loses_no_winner() {
-    for hosts in ["7", "4x4", "3,5,2", "2x2/2x2"] {
-        let selector = selector(hosts, "");
+    let roomy = ["7", "4x4", "3,5,2", "2x2/2x2"].map(|hosts| (hosts, 1.0));
+    for (hosts, crowding) in roomy.into_iter().chain([("24", 12.0), ("3,5,2", 5.0)]) {
+        let mut selector = selector(hosts, "");
+        selector.model.crowding = crowding;
         for &collective in Collective::ALL {
             for query in [8, 64 << 10, 16 << 20].map(|bytes| query(collective, bytes)) {
                 let (chosen, all) =
@@ -53,6 +83,38 @@ fn dropping_beaten_candidates_loses_no_winner() {
             }
         }
     }
+}
+
+/// Counts the ranks whose steps a ring writes.
+#[derive(Default)]
+struct CountedRing(AtomicUsize);
+
+impl Template for CountedRing {
+    fn name(&self) -> &str {
+        "counted"
+    }
+
+    fn outline(&self, task: &Task) -> Option<Outline> {
+        rankwise_templates::Ring.outline(task)
+    }
+
+    fn steps(&self, s: &mut Steps) {
+        self.0.fetch_add(1, Relaxed);
+        rankwise_templates::Ring.steps(s);
+    }
+}
+
+#[test]
+fn a_template_that_would_overload_shared_cores_is_dropped_after_a_few_ranks() {
+    let ring = Arc::new(CountedRing::default());
+    let mut selector = selector("256", "");
+    selector.model.crowding = 128.0;
+    selector.templates.insert(0, ring.clone());
+    assert_eq!(chosen(&selector, AllReduce, 8), "star");
+    assert_eq!(ring.0.load(Relaxed), 0);
+    selector.templates.rotate_left(1);
+    assert_eq!(chosen(&selector, Collective::AllGather, 16), "halving-doubling");
+    assert!(ring.0.load(Relaxed) <= 2, "{:?}", ring.0);
 }
 
 #[test]

@@ -1,273 +1,227 @@
-//! The thread that stands between a rank's streams and its peers.
+//! The machine that stands between a communicator's streams and its peers.
 
-use std::collections::{BTreeMap, VecDeque};
-use std::process;
-use std::sync::Arc;
-use std::sync::atomic::Ordering::{Acquire, Release};
-use std::sync::mpsc::{self, Receiver, Sender, TryRecvError};
-use std::thread::{self, JoinHandle};
-use std::time::{Duration, Instant};
+use std::collections::VecDeque;
+use std::sync::atomic::Ordering::Release;
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
 
-use rankwise_schedule::Form;
-use rankwise_transport::{self as transport, Abort, Lane, Progress, Span};
+use rankwise_platform::host::clock::Instant;
+use rankwise_schedule::Collective;
+use rankwise_transport::progress::{
+    Backlog, Completion, Completions, Handle, Machine, Task, contain,
+};
+use rankwise_transport::{self as transport, Abort, Lane};
 
-use super::SharedCounters;
-use super::outcome::Outcomes;
-use super::post::Post;
-use crate::{Error, Result, Signature, background};
+use super::pipeline::Pipeline;
+use super::step::{SharedCounters, Step};
+use crate::error::{Error, Result};
 
-/// A stream can't wake a thread. The proxy yields for this long, and then looks between naps.
-const YIELDING: Duration = Duration::from_millis(2);
+/// A stream can't wake a thread, so while it works the proxy looks this often.
 const NAP: Duration = Duration::from_micros(100);
 /// Above every step. A stream compares by the sign of a difference, so not `u64::MAX`.
 const FOR_GOOD: u64 = i64::MAX as u64;
 
-/// The messages of one pass.
+/// Why an executor's calls on streams have ended.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct StreamFailure {
+    /// What this rank has seen.
+    pub cause: Error,
+    /// The oldest call that was under way, if any was. Its output is unspecified.
+    pub call: Option<Collective>,
+}
+
+type FailureHandler = Arc<dyn Fn(StreamFailure) + Send + Sync>;
+
+/// What is done about failures.
 #[derive(Clone, Default)]
-pub(super) struct Step {
-    pub(super) receives: Vec<Parcel>,
-    pub(super) sends: Vec<Parcel>,
-    /// In a call's first step, the first message with each peer that no earlier call had.
-    firsts: Vec<Parcel>,
+pub(crate) struct Watchdog {
+    /// The streams are released, and the calls end, only when it has returned.
+    pub(crate) handler: Option<FailureHandler>,
+    /// Whether a stream may pass a call only once its output is known to be right.
+    pub(crate) holds_streams: bool,
 }
 
-impl Step {
-    pub(super) fn new(receives: Vec<Parcel>, sends: Vec<Parcel>) -> Self {
-        Self { receives, sends, firsts: Vec::new() }
-    }
-
-    pub(super) fn has_messages(&self) -> bool {
-        !(self.receives.is_empty() && self.sends.is_empty())
-    }
-}
-
-/// A message, and its place in a slot.
-#[derive(Clone, Copy)]
-pub(super) struct Parcel {
-    pub(super) peer: usize,
-    pub(super) signature: Signature,
-    pub(super) form: Form,
-    pub(super) bytes: Span,
-    pub(super) staged: bool,
-}
-
-/// Dropping it waits until the calls are over, and the peers have read this rank's slots.
 pub(super) struct Proxy {
-    running: Option<(Sender<Vec<Step>>, JoinHandle<()>)>,
+    /// There is none after a failure, or a stop.
+    pipeline: Option<Pipeline>,
+    counters: SharedCounters,
+    /// Those that are not over.
+    calls: VecDeque<Call>,
+    /// A call has come since the last poll. That counts as a move, so that the worker doesn't nap yet.
+    has_new_call: bool,
+    stuck_since: Option<Instant>,
+    failure: Arc<OnceLock<Error>>,
+    handler: Option<FailureHandler>,
     abort: Abort,
-    process: u32,
+    /// To come back by, after the handler.
+    handle: Option<Handle<Self>>,
+    completions: Completions,
+}
+
+struct Call {
+    collective: Collective,
+    last_step: u64,
+    completion: Arc<Completion<Result<()>>>,
 }
 
 impl Proxy {
     pub(super) fn start(
         lane: Lane,
         counters: SharedCounters,
-        outcomes: Arc<Outcomes>,
-    ) -> Result<Self> {
-        let ((sender, orders), abort) = (mpsc::channel(), lane.abort_cell().clone());
-        let serve = move || {
-            let (steps, posts, moved_at) = (VecDeque::new(), BTreeMap::new(), Instant::now());
-            let work = Work {
-                counters,
-                outcomes,
-                orders,
-                steps,
-                posts,
-                moved_at,
-                completed: 0,
-                granted: 0,
-                arrived: 0,
-            };
-            Shift { lane, work }.run();
+        failure: Arc<OnceLock<Error>>,
+        handler: Option<FailureHandler>,
+    ) -> Task<Self> {
+        let signal = lane.signal().clone();
+        let proxy = Self {
+            abort: lane.abort_cell().clone(),
+            pipeline: Some(Pipeline::new(lane)),
+            counters,
+            calls: VecDeque::new(),
+            has_new_call: false,
+            stuck_since: None,
+            failure,
+            handler,
+            handle: None,
+            completions: Completions::default(),
         };
-        let thread = background::spawn("rankwise proxy", serve)?;
-        Ok(Self { running: Some((sender, thread)), abort, process: process::id() })
+        let task = Task::new(signal, proxy);
+        task.lock().handle = Some(task.handle().clone());
+        task
     }
 
-    /// Announces a call's steps. One with no messages is added, which ends the call.
-    pub(super) fn order(&self, mut steps: Vec<Step>) {
-        steps.push(Step::default());
-        // If the thread has ended, the outcomes say why.
-        self.running.iter().for_each(|(orders, _)| _ = orders.send(std::mem::take(&mut steps)));
-    }
-
-    /// Has it notice a failure in the outcomes.
-    pub(super) fn wake(&self) {
-        self.abort.raise("a call on a stream failed");
-        self.order(Vec::new());
-    }
-}
-
-impl Drop for Proxy {
-    fn drop(&mut self) {
-        if self.process != process::id() {
-            // The thread is the parent's.
-            return std::mem::forget(self.running.take());
+    /// Takes on a call's steps. After a failure it refuses, since nothing would hold the stream.
+    pub(super) fn submit(
+        &mut self,
+        collective: Collective,
+        steps: impl Iterator<Item = Step>,
+    ) -> Result<Arc<Completion<Result<()>>>> {
+        if let Some(failure) = self.failure.get() {
+            return Err(failure.clone());
         }
-        if thread::panicking() {
-            self.wake();
-        }
-        if let Some((orders, thread)) = self.running.take() {
-            drop(orders);
-            let _ = thread.join();
-        }
+        let last_step = self.pipeline.as_mut().expect("it has not been stopped").extend(steps);
+        let completion = Arc::<Completion<_>>::default();
+        self.calls.push_back(Call { collective, last_step, completion: completion.clone() });
+        // The stream needn't wait for the worker to wake, for steps that can be granted now.
+        self.poll();
+        self.has_new_call = true;
+        Ok(completion)
     }
-}
 
-/// The thread's life. However it ends, the streams are let go.
-struct Shift {
-    lane: Lane,
-    work: Work,
-}
+    /// Gives up the pipeline, unless something has failed. The calls are over.
+    pub(super) fn stop(&mut self) -> Option<Pipeline> {
+        self.pipeline.take()
+    }
 
-struct Work {
-    counters: SharedCounters,
-    outcomes: Arc<Outcomes>,
-    orders: Receiver<Vec<Step>>,
-    /// Those after the first `completed`. Steps are numbered from 1.
-    steps: VecDeque<Step>,
-    completed: u64,
-    granted: u64,
-    /// How many messages have come for the step after those granted.
-    arrived: usize,
-    posts: BTreeMap<usize, Post>,
-    moved_at: Instant,
-}
+    /// Fails for a cause from outside, which ends the communicator's calls on the host too.
+    pub(super) fn abort(&mut self, cause: Error) {
+        let reason = cause.to_string();
+        self.fail(cause);
+        self.abort.raise(&reason);
+    }
 
-impl Shift {
-    fn run(mut self) {
-        let Self { lane, work } = &mut self;
-        while work.await_order() {
-            if let Err(failure) = lane.drive(|lane| work.advance(lane)) {
-                return work.outcomes.fail(failure);
+    #[cold]
+    fn fail(&mut self, cause: Error) {
+        let Some(mut pipeline) = self.pipeline.take() else { return };
+        // The stream is about to overwrite slots out of turn, so the peers must know first.
+        pipeline.lane.disarm();
+        pipeline.lane.cancel();
+        let cause = self.failure.get_or_init(|| cause).clone();
+        let call = self.calls.front().map(|call| call.collective);
+        let handler = self.handler.take();
+        let handle = self.handle.take().expect("it fails once");
+        self.completions.push(move || {
+            if let Some(handler) = handler {
+                _ = contain(|| handler(StreamFailure { cause: cause.clone(), call }));
             }
-        }
-        // A peer that is lost or too late by now reads nothing that could be trusted.
-        for post in work.posts.values_mut() {
-            let _ = lane.wait_for(|lane| Ok(post.is_read(lane)?.then_some(())));
-        }
-    }
-}
-
-impl Drop for Shift {
-    fn drop(&mut self) {
-        let Work { outcomes, counters, .. } = &self.work;
-        if thread::panicking() {
-            outcomes.fail(transport::Error::Aborted("the proxy panicked".into()).into());
-        }
-        if outcomes.failure().is_some() {
-            // The stream is about to overwrite slots out of turn, so the peers must know first.
-            self.lane.cancel();
-        }
-        (**counters).as_ref().go.store(FOR_GOOD, Release);
-    }
-}
-
-impl Work {
-    /// Returns whether there is another call.
-    fn await_order(&mut self) -> bool {
-        let order = loop {
-            match self.orders.try_recv() {
-                Err(TryRecvError::Empty) if self.moved_at.elapsed() < YIELDING => {
-                    thread::yield_now()
-                }
-                Err(_) => break self.orders.recv().ok(),
-                Ok(order) => break Some(order),
+            if let Some(mut proxy) = handle.lock() {
+                proxy.release(&cause);
             }
-        };
-        self.moved_at = Instant::now();
-        order.map(|steps| self.accept(steps)).is_some()
+        });
     }
 
-    fn accept(&mut self, mut steps: Vec<Step>) {
-        let parcels = steps.iter().flat_map(|step| step.receives.iter().chain(&step.sends));
-        steps[0].firsts = parcels.filter(|it| Post::add(&mut self.posts, it)).copied().collect();
-        self.steps.extend(steps);
+    fn release(&mut self, cause: &Error) {
+        (*self.counters).as_ref().go.store(FOR_GOOD, Release);
+        for call in self.calls.drain(..) {
+            call.completion.finish(Err(cause.clone()), &mut self.completions);
+        }
     }
 
-    fn advance(&mut self, lane: &mut Lane) -> Result<Progress> {
-        lane.abort_cell().check()?;
-        while let Ok(steps) = self.orders.try_recv() {
-            self.accept(steps);
-        }
-        let mut moved = self.complete(lane)?;
-        for post in self.posts.values_mut() {
-            moved |= post.push(lane)?;
-        }
-        let unsent = self.posts.values().filter_map(Post::oldest_unsent).min();
-        let finished = unsent.map_or(self.completed, |step| step - 1);
+    /// The pipeline, while it has work.
+    fn busy_pipeline(&mut self) -> Option<&mut Pipeline> {
+        self.pipeline.as_mut().filter(|_| !self.calls.is_empty())
+    }
+
+    fn advance(&mut self) -> Result<bool> {
+        let Some(pipeline) = &mut self.pipeline else { return Ok(false) };
+        let counters = (*self.counters).as_ref();
+        self.abort.check()?;
+        let mut moved = pipeline.complete(counters)?;
         if moved {
-            self.outcomes.finish(finished);
-        }
-        moved |= self.grant(lane)?;
-        lane.push();
-
-        if moved {
-            self.moved_at = Instant::now();
-        }
-        if self.steps.is_empty() && unsent.is_none() {
-            Ok(Progress::Done(()))
-        } else if moved {
-            Ok(Progress::Moved)
-        } else if self.granted > self.completed {
-            self.await_stream(lane.timeout()).map(|()| Progress::Moved)
-        } else {
-            Ok(Progress::Stuck)
-        }
-    }
-
-    /// Acts on the steps that the stream has done.
-    fn complete(&mut self, lane: &mut Lane) -> Result<bool> {
-        // Acquires what the stream has written to staged slots.
-        let done = (*self.counters).as_ref().done.load(Acquire).min(self.granted);
-        let any = self.completed < done;
-        for Step { receives, sends, .. } in self.steps.drain(..(done - self.completed) as usize) {
-            self.completed += 1;
-            for parcel in receives {
-                Post::of(&mut self.posts, &parcel).consumed(self.completed, lane)?;
-            }
-            for parcel in sends {
-                Post::of(&mut self.posts, &parcel).send(self.completed, parcel);
+            // Before the grants, whose failure concerns only later calls.
+            let finished = pipeline.finished();
+            while let Some(call) = self.calls.pop_front_if(|call| call.last_step <= finished) {
+                call.completion.finish(Ok(()), &mut self.completions);
             }
         }
-        Ok(any)
-    }
-
-    /// Lets the stream go on as far as messages and room allow.
-    fn grant(&mut self, lane: &mut Lane) -> Result<bool> {
-        let mut moved = false;
-        while let Some(step) = self.steps.get((self.granted - self.completed) as usize) {
-            // All of a call's at once, since each channel needs its peer's help to open.
-            let mut ready = true;
-            for parcel in &step.firsts {
-                ready &= Post::of(&mut self.posts, parcel).open(lane)?;
-            }
-            while ready && let Some(parcel) = step.receives.get(self.arrived) {
-                let progress = Post::of(&mut self.posts, parcel).receive(parcel, lane)?;
-                (ready, moved) =
-                    (progress == Progress::Done(()), moved || progress != Progress::Stuck);
-                self.arrived += usize::from(ready);
-            }
-            for parcel in &step.sends {
-                ready = ready && Post::of(&mut self.posts, parcel).has_room(lane)?;
-            }
-            if !ready {
-                break;
-            }
-            step.sends.iter().for_each(|parcel| Post::of(&mut self.posts, parcel).take_room());
-            (self.granted, self.arrived, moved) = (self.granted + 1, 0, true);
-            // Publishes the bytes in staged slots.
-            (*self.counters).as_ref().go.store(self.granted, Release);
+        if pipeline.grant(counters)? {
+            moved = true;
+            // A thread may be waiting in the stream's place.
+            self.completions.wake_waiters();
         }
+        pipeline.lane.push();
         Ok(moved)
     }
+}
 
-    fn await_stream(&self, limit: Duration) -> Result<()> {
-        match self.moved_at.elapsed() {
-            waited if waited < YIELDING => thread::yield_now(),
-            waited if waited < limit => thread::sleep(NAP),
-            _ => return Err(Error::Stalled { after: limit }),
+impl Machine for Proxy {
+    fn poll(&mut self) -> bool {
+        if self.busy_pipeline().is_none() {
+            return false;
         }
-        Ok(())
+        let outcome = contain(|| self.advance())
+            .unwrap_or_else(|_| Err(transport::Error::Aborted("the proxy panicked".into()).into()));
+        let moved = outcome.unwrap_or_else(|cause| {
+            self.fail(cause);
+            true
+        });
+        if moved {
+            self.stuck_since = None;
+        }
+        std::mem::take(&mut self.has_new_call) || moved
+    }
+
+    fn backlog(&self) -> Backlog {
+        let is_idle = self.pipeline.is_none() || self.calls.is_empty();
+        if is_idle { Backlog::None } else { Backlog::Heavy }
+    }
+
+    fn arm(&mut self) -> bool {
+        // A nap is too short to be worth the peers' system calls.
+        self.busy_pipeline().is_some_and(|it| !it.awaits_stream() && it.lane.arm())
+    }
+
+    fn disarm(&mut self) {
+        if let Some(pipeline) = &mut self.pipeline {
+            pipeline.lane.disarm();
+        }
+    }
+
+    fn before_sleep(&mut self) -> Option<Duration> {
+        let pipeline = self.pipeline.as_mut().filter(|_| !self.calls.is_empty())?;
+        let since = *self.stuck_since.get_or_insert_with(Instant::now);
+        let after = pipeline.lane.timeout();
+        let limit = if !pipeline.awaits_stream() {
+            pipeline.lane.sleep_limit(since).map_err(Error::from)
+        } else if since.elapsed() < after {
+            Ok(NAP)
+        } else {
+            Err(Error::Stalled { after })
+        };
+        limit.map_err(|cause| self.fail(cause)).ok()
+    }
+
+    fn completions(&mut self) -> &mut Completions {
+        &mut self.completions
     }
 }

@@ -4,6 +4,7 @@ use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 use std::{env, fs};
 
+use rankwise_platform::above_stdio;
 use sha2::{Digest, Sha256};
 use tempfile::NamedTempFile;
 
@@ -38,7 +39,7 @@ impl Cache {
         // It covers the key too, so an entry under another's name is refused.
         let checksum = |image: &[u8]| key.clone().chain_update(image).finalize();
 
-        let entry = fs::read(&path).unwrap_or_default();
+        let entry = above_stdio(|| fs::read(&path)).unwrap_or_default();
         if let Some((stored, image)) = entry.split_at_checked(Sha256::output_size())
             && *stored == *checksum(image)
         {
@@ -53,7 +54,7 @@ impl Cache {
     /// Renames the entry into place, so that other processes see all of it or nothing.
     fn store(&self, path: &Path, entry: &[u8]) -> io::Result<()> {
         fs::create_dir_all(&self.folder)?;
-        let mut file = NamedTempFile::new_in(&self.folder)?;
+        let mut file = above_stdio(|| NamedTempFile::new_in(&self.folder))?;
         file.write_all(entry)?;
         file.persist(path)?;
         Ok(())
@@ -88,7 +89,8 @@ mod tests {
 
     #[test]
     fn a_damaged_entry_is_replaced() {
-        let (folder, other) = (tempfile::tempdir().unwrap(), tempfile::tempdir().unwrap());
+        let folder = tempfile::tempdir().unwrap();
+        let other = tempfile::tempdir().unwrap();
         get(folder.path(), &["key"], b"image");
         get(other.path(), &["another key"], b"image");
         let path = &entries(folder.path())[0];
@@ -125,7 +127,9 @@ mod tests {
         thread::scope(|scope| {
             for writer in 1..=8 {
                 scope.spawn(move || {
-                    keys().for_each(|key| drop(get(folder, &[&key], &[writer; 9999])))
+                    for key in keys() {
+                        get(folder, &[&key], &[writer; 9999]);
+                    }
                 });
             }
         });

@@ -44,6 +44,12 @@ pub(super) enum Target {
 }
 
 impl Target {
+    /// The best for a GPU of `architecture` among the `known` ones, if any will do.
+    pub(super) fn choose(known: impl Iterator<Item = u32>, architecture: u32) -> Option<Self> {
+        let nearest = known.filter(|it| (OLDEST_ARCHITECTURE..=architecture).contains(it)).max()?;
+        Some(if nearest == architecture { Self::Cubin(nearest) } else { Self::Ptx(nearest) })
+    }
+
     pub(super) fn option(self) -> String {
         match self {
             Self::Cubin(architecture) => format!("--gpu-architecture=sm_{architecture}"),
@@ -80,7 +86,9 @@ impl Nvrtc {
         type TwoNumbers = unsafe extern "C" fn(*mut c_int, *mut c_int) -> Status;
         // SAFETY: the types are those of nvrtc.h, and the list has the length that NVRTC gave.
         unsafe {
-            let (mut major, mut minor, mut known) = (0, 0, 0);
+            let mut major = 0;
+            let mut minor = 0;
+            let mut known = 0;
             library.get::<TwoNumbers>(b"nvrtcVersion")?(&mut major, &mut minor);
             library.get::<OneNumber>(b"nvrtcGetNumSupportedArchs")?(&mut known);
             let mut architectures = vec![0; known as usize];
@@ -106,18 +114,9 @@ impl Nvrtc {
         self.version
     }
 
-    pub(super) fn target(&self, architecture: u32) -> Result<Target> {
-        let known = self.architectures.iter().map(|&it| it as u32);
-        match known.filter(|it| (OLDEST_ARCHITECTURE..=architecture).contains(it)).max() {
-            Some(nearest) if nearest == architecture => Ok(Target::Cubin(nearest)),
-            Some(nearest) => Ok(Target::Ptx(nearest)),
-            None => Err(Error::NoNvrtc {
-                reason: format!(
-                    "NVRTC {} cannot build the kernels for a GPU as old as sm_{architecture}",
-                    self.version.0
-                ),
-            }),
-        }
+    /// The architectures that it can build for.
+    pub(super) fn architectures(&self) -> impl Iterator<Item = u32> {
+        self.architectures.iter().map(|&it| it as u32)
     }
 
     pub(super) fn compile(&self, unit: &Unit, options: &[&str], target: Target) -> Result<Vec<u8>> {
@@ -129,7 +128,8 @@ impl Nvrtc {
         let mut handle = ptr::null_mut();
         // SAFETY: the texts outlive the calls, and the handle is used only until it is destroyed.
         unsafe {
-            let (text, name) = (main.pointers[0], main.pointers[1]);
+            let text = main.pointers[0];
+            let name = main.pointers[1];
             let status =
                 (self.create)(&mut handle, text, name, names.len(), headers.ptr(), names.ptr());
             if status != 0 {

@@ -70,6 +70,7 @@ fn nvrtc_gives_a_future_gpu_ptx_without_fused_products_and_refuses_an_ancient_on
     assert!(ptx.ends_with(b"\0") && holds(&ptx, b".entry fold_two"));
     // The assembler may fuse only operations that name no rounding.
     assert!(holds(&ptx, b"mul.rn.f32") && holds(&ptx, b"add.rn.f32") && !holds(&ptx, b"fma."));
+    assert!(!holds(&ptx, b".ftz"), "an instruction flushes subnormals");
     assert!(matches!(Compiler::new(13, 61), Err(Error::NoNvrtc { .. })));
 }
 

@@ -1,9 +1,12 @@
 //! What is refused, and that the context survives it.
 
 use std::process::Command;
+use std::sync::Arc;
 use std::{env, thread};
 
-use rankwise_gpu::cudarc::driver::{CudaContext, CudaSlice, result};
+use rankwise_gpu::cudarc::driver::{
+    CudaContext, CudaSlice, CudaStream, DevicePtr, DeviceSlice, SyncOnDrop, result,
+};
 use rankwise_gpu::{DataType, Error, Gpu, Op, Scan, devices};
 use rankwise_reduce::{Form, Kernel};
 
@@ -79,7 +82,8 @@ fn spans_must_lie_in_one_device_allocation() {
 fn bad_pointers_are_refused_before_anything_runs() {
     let mut rig = Rig::new();
     let (host, device) = (vec![0u32; 8], rig.in_place(0, &[1; 64]));
-    let (host, at) = (host.as_ptr() as u64, device.address);
+    let host = host.as_ptr() as u64;
+    let at = device.address;
     let mut scan = |from, to, count| {
         // SAFETY: each call is refused.
         unsafe { rig.queue.scan_raw(Scan::Inclusive, DataType::U32, Op::Sum, from, to, count) }
@@ -91,7 +95,8 @@ fn bad_pointers_are_refused_before_anything_runs() {
     assert!(matches!(scan(at, at, usize::MAX), Err(Error::PastAllocation { .. })));
 
     let kernel = Kernel::new(DataType::U32, Op::Sum, 1).unwrap();
-    let (from, to) = ([source(at + 1, Form::Input)], [destination(at + 32, Form::Result)]);
+    let from = [source(at + 1, Form::Input)];
+    let to = [destination(at + 32, Form::Result)];
     // SAFETY: likewise.
     let (reduced, folded) = unsafe {
         let reduced = rig.queue.reduce_raw(DataType::U32, Op::Sum, at, host, 8);
@@ -106,7 +111,8 @@ fn bad_pointers_are_refused_before_anything_runs() {
 #[ignore = "needs a GPU: cargo xtask gpu"]
 fn bad_lengths_operators_and_streams_are_refused() {
     let Rig { gpu, stream, queue, .. } = &mut Rig::alone();
-    let (three, mut two) = (stream.alloc_zeros::<f32>(3).unwrap(), stream.alloc_zeros(2).unwrap());
+    let three = stream.alloc_zeros::<f32>(3).unwrap();
+    let mut two = stream.alloc_zeros(2).unwrap();
     let length = |name, found, expected| Err(Error::Length { name, found, expected });
     assert_eq!(queue.fold(Op::Sum, &[&three], &mut two), length("source", 3, 2));
     assert_eq!(queue.fold(Op::Sum, &[] as &[&CudaSlice<f32>], &mut two), length("sources", 0, 1));
@@ -118,4 +124,47 @@ fn bad_lengths_operators_and_streams_are_refused() {
     assert_eq!(gpu.queue(&gpu.context().per_thread_stream()).unwrap_err(), Error::PerThreadStream);
     let other = CudaContext::new_non_primary(0, 0).unwrap();
     assert_eq!(gpu.queue(&other.default_stream()).unwrap_err(), Error::OtherContext);
+}
+
+/// Safe code may implement cudarc's traits as it likes.
+struct Claim {
+    address: u64,
+    len: usize,
+    stream: Arc<CudaStream>,
+}
+
+impl DeviceSlice<u32> for Claim {
+    fn len(&self) -> usize {
+        self.len
+    }
+
+    fn stream(&self) -> &Arc<CudaStream> {
+        &self.stream
+    }
+}
+
+impl DevicePtr<u32> for Claim {
+    fn device_ptr<'a>(&'a self, _: &'a CudaStream) -> (u64, SyncOnDrop<'a>) {
+        (self.address, SyncOnDrop::Record(None))
+    }
+}
+
+#[test]
+#[ignore = "needs a GPU: cargo xtask gpu"]
+fn a_slice_is_not_taken_at_its_word() {
+    let Rig { stream, queue, .. } = &mut Rig::alone();
+    let claim = |address, len| Claim { address, len, stream: stream.clone() };
+    let host = [0u32; 8];
+    let ptr = host.as_ptr() as u64;
+    let mut device = stream.alloc_zeros::<u32>(9).unwrap();
+    let address = device.device_ptr(stream).0;
+
+    let of_host = queue.fold(Op::Sum, &[&claim(ptr, 8)], &mut device.slice_mut(..8));
+    assert_eq!(of_host, Err(Error::NotDeviceMemory { name: "source", ptr }));
+    let too_long = queue.reduce(Op::Sum, &claim(address, 1 << 40), &mut device.slice_mut(..1));
+    assert!(matches!(too_long, Err(Error::PastAllocation { .. })), "{too_long:?}");
+    let shifted = claim(address + 4, 8);
+    let overlapping = queue.scan(Scan::Inclusive, Op::Sum, &shifted, &mut device.slice_mut(..8));
+    assert_eq!(overlapping, Err(Error::Overlap));
+    stream.synchronize().unwrap();
 }

@@ -16,7 +16,9 @@ fn inexact(count: usize) -> Vec<f32> {
 fn totals(rig: &mut Rig, values: &[f32], offset: usize) -> Vec<f32> {
     let input = rig.input(4 * offset, bytemuck::cast_slice(values));
     let output = rig.output(4 * (offset / 4), 4 + 4 * values.len());
-    let (from, to, count) = (input.address, output.address, values.len());
+    let from = input.address;
+    let to = output.address;
+    let count = values.len();
     // SAFETY: the buffers are this test's, and outlive the work.
     unsafe {
         rig.queue.reduce_raw(DataType::F32, Op::Sum, from, to, count).unwrap();
@@ -42,7 +44,8 @@ fn sums_stay_close_to_those_in_double_precision() {
 #[test]
 #[ignore = "needs a GPU: cargo xtask gpu"]
 fn every_run_gives_the_same_bits_at_any_alignment_and_beside_other_work() {
-    let (mut rig, values) = (Rig::new(), inexact(COUNT));
+    let mut rig = Rig::new();
+    let values = inexact(COUNT);
     let first = totals(&mut rig, &values, 0);
     let mut rival = rig.gpu.queue(&rig.gpu.context().new_stream().unwrap()).unwrap();
     let mut ballast = rival.stream().alloc_zeros::<u32>(1 << 28).unwrap();
@@ -65,4 +68,20 @@ fn negative_zeros_stay_negative_and_any_nan_becomes_the_one() {
     values[9_000] = f32::from_bits(0xffc1_2345);
     let bits: Vec<_> = totals(&mut rig, &values, 0).into_iter().map(f32::to_bits).collect();
     assert!(bits == [vec![0x7fc0_0000], vec![1 << 31; 9_000], vec![0x7fc0_0000; 21_000]].concat());
+}
+
+#[test]
+#[ignore = "needs a GPU: cargo xtask gpu"]
+fn subnormals_are_kept() {
+    let mut rig = Rig::new();
+    let least = f32::from_bits(1);
+    let sums = totals(&mut rig, &[least; 3], 0);
+    assert_eq!(Vec::from_iter(sums.into_iter().map(f32::to_bits)), [3, 1, 2, 3]);
+
+    let source = rig.stream.clone_htod(&[f32::from_bits(6)]).unwrap();
+    let mut output = rig.stream.alloc_zeros::<f32>(1).unwrap();
+    for (op, bits) in [(Op::Sum, 12), (Op::Avg, 6), (Op::ScaledSum(0.25), 4)] {
+        rig.queue.fold(op, &[&source; 2], &mut output).unwrap();
+        assert_eq!(rig.stream.clone_dtoh(&output).unwrap()[0].to_bits(), bits, "{op}");
+    }
 }

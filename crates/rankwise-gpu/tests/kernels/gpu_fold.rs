@@ -77,7 +77,8 @@ impl Case {
 for_each_type!(matches_the_cpu);
 fn matches_the_cpu(data_type: DataType) {
     const SHAPES: [(usize, usize); 7] = [(1, 1), (2, 1), (1, 3), (2, 2), (3, 1), (8, 2), (9, 2)];
-    let (rig, mut random) = (Rig::new(), Rng::with_seed(data_type.code().into()));
+    let rig = Rig::new();
+    let mut random = Rng::with_seed(data_type.code().into());
     for op in ops(data_type, if is_float(data_type) { 0.3 } else { -3.0 }) {
         let round_boundaries = lengths(data_type, 16 << 10).into_iter();
         let long = SHAPES.map(|_| random.usize(3000..9000));
@@ -96,7 +97,8 @@ fn narrow_floats_widen_and_round_like_the_cpus_at_every_value_and_tie() {
         let kernel = Kernel::new(data_type, Op::Sum, 1).unwrap();
         let convert = |from, to, bytes: Vec<u8>| {
             let count = bytes.len() / kernel.size(from);
-            let (sources, destinations) = (vec![(from, 0)], vec![(to, 0)]);
+            let sources = vec![(from, 0)];
+            let destinations = vec![(to, 0)];
             Case { sources, destinations, in_place: None, count }.check_on(
                 &rig,
                 &kernel,
@@ -112,7 +114,8 @@ fn narrow_floats_widen_and_round_like_the_cpus_at_every_value_and_tie() {
 #[test]
 #[ignore = "needs a GPU: cargo xtask gpu"]
 fn bytes_are_copied_between_any_alignments() {
-    let (rig, mut random) = (Rig::new(), Rng::with_seed(1));
+    let rig = Rig::new();
+    let mut random = Rng::with_seed(1);
     for (from, to) in (0..16).flat_map(|from| (0..16).map(move |to| (from, to))) {
         let destinations = vec![(Form::Result, to), (Form::Partial, random.usize(..200))];
         let count = 2048 + random.usize(..160);
@@ -124,7 +127,8 @@ fn bytes_are_copied_between_any_alignments() {
 #[test]
 #[ignore = "needs a GPU: cargo xtask gpu"]
 fn more_operands_than_one_launch_holds() {
-    let (rig, mut random) = (Rig::new(), Rng::with_seed(2));
+    let rig = Rig::new();
+    let mut random = Rng::with_seed(2);
     for (data_type, op) in [(DataType::I64, Op::Avg), (DataType::U16, Op::ScaledSum(3.0))] {
         let kernel = Kernel::new(data_type, op, 7).unwrap();
         for shape in [(192, 192), (193, 1), (382, 2), (383, 1), (2000, 2), (1, 400), (3, 193)] {
@@ -155,7 +159,8 @@ fn mapped_host_memory_is_read_and_written_on_the_default_stream() {
     unsafe {
         let host = result::malloc_host(4 * COUNT, sys::CU_MEMHOSTALLOC_DEVICEMAP).unwrap();
         slice::from_raw_parts_mut(host.cast::<u32>(), COUNT).fill(21);
-        let (from, to) = (source(host as u64, Form::Input), destination(host as u64, Form::Result));
+        let from = source(host as u64, Form::Input);
+        let to = destination(host as u64, Form::Result);
         rig.gpu.fold_raw(&stream, &kernel, &[from, from], &[to], COUNT).unwrap();
         stream.synchronize().unwrap();
         assert_eq!(slice::from_raw_parts(host.cast::<u32>(), COUNT), [42; COUNT]);

@@ -135,3 +135,35 @@ fn slices_are_ordered_between_streams() {
     }
     assert!(queues[0].stream().clone_dtoh(&data).unwrap() == expected);
 }
+
+#[test]
+#[ignore = "needs a GPU: cargo xtask gpu"]
+fn a_graph_may_allocate_its_own_slices() {
+    let Rig { stream, queue, .. } = &mut Rig::alone();
+    let mut chain = Chain::new(queue);
+    chain.fill(queue, 3);
+    chain.enqueue::<2>(queue);
+    stream.begin_capture(sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_GLOBAL).unwrap();
+    let mut doubled = stream.alloc_zeros::<u64>(COUNT).unwrap();
+    queue.fold(Op::Sum, &[&chain.input; 2], &mut doubled).unwrap();
+    queue.reduce(Op::Sum, &doubled, &mut chain.total).unwrap();
+    drop(doubled);
+    stream.end_capture(sys::CUgraphInstantiate_flags(0)).unwrap().unwrap().launch().unwrap();
+    assert_eq!(stream.clone_dtoh(&chain.total).unwrap(), [6 * COUNT as u64]);
+}
+
+#[test]
+#[ignore = "needs a GPU: cargo xtask gpu"]
+fn a_slice_of_another_opening_of_the_gpu_is_ordered_too() {
+    let _turn = Rig::alone();
+    let [first, second] = [(); 2].map(|()| Gpu::open(0).unwrap());
+    let own = first.context().default_stream();
+    let mut queue = second.queue(&second.context().new_stream().unwrap()).unwrap();
+    let mut ballast = queue.stream().alloc_zeros::<u32>(1 << 28).unwrap();
+    let mut counts = own.clone_htod(&[1u32; 3]).unwrap();
+    for _ in 0..100 {
+        queue.scan_in_place(Scan::Inclusive, Op::Sum, &mut ballast).unwrap();
+    }
+    queue.scan_in_place(Scan::Inclusive, Op::Sum, &mut counts).unwrap();
+    assert_eq!(own.clone_dtoh(&counts).unwrap(), [1, 2, 3]);
+}

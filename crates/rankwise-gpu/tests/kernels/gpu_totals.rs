@@ -15,10 +15,13 @@ fn check(rig: &mut Rig, data_type: DataType, op: Op, counts: &[usize]) {
     for &count in counts {
         let bytes = &all[..count * size];
         let mut offset = || size * random.usize(..32).saturating_sub(15);
-        let (from, to, in_place) = (offset(), offset(), offset() > 0);
+        let from = offset();
+        let to = offset();
+        let in_place = offset() > 0;
         let case = format!("{op} of {count} {data_type} from +{from} to +{to}, {in_place}");
 
-        let (input, output) = (rig.input(from, bytes), rig.output(to, size));
+        let input = rig.input(from, bytes);
+        let output = rig.output(to, size);
         // SAFETY: the buffers are this test's, and outlive the work.
         unsafe { rig.queue.reduce_raw(data_type, op, input.address, output.address, count) }
             .unwrap();

@@ -4,8 +4,8 @@ mod create;
 mod grid;
 mod inter;
 mod link;
+mod world;
 
-use std::ffi::c_int;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::Relaxed;
@@ -13,19 +13,19 @@ use std::sync::atomic::Ordering::Relaxed;
 use parking_lot::Mutex;
 use rankwise::Communicator;
 
+pub(crate) use self::grid::Axis;
 use self::grid::Grid;
 use self::link::Link;
-pub(crate) use self::link::end_retired_links;
+pub(crate) use self::world::{drop_world, set_world, world};
 use crate::abi::*;
 use crate::attribute::{Attributes, Name};
 use crate::errhandler::Errhandler;
-use crate::error::{Error, Outcome};
+use crate::error::{Error, Outcome, Recipient};
 use crate::group::Group;
 use crate::handle::{Handle, Object, object};
-use crate::info::Info;
-use crate::message::SendBuffer;
 use crate::pointer::Out;
-use crate::process;
+use crate::send_buffer::SendBuffer;
+use crate::status::Completion;
 
 pub(crate) struct Comm {
     pub(crate) handle: Handle<Comm>,
@@ -46,38 +46,35 @@ pub(crate) struct Comm {
     numbered: AtomicU32,
 }
 
-type CommOut = Out<Handle<Comm>>;
-
-object!(Comm, "communicator", COMM_NULL, ERR_COMM, "MPI_Comm", predefined);
+object!(Comm, "communicator", COMM_NULL, ERR_COMM, predefined);
 
 #[inline]
 fn predefined(handle: usize) -> Option<&'static Arc<Comm>> {
-    process::world().filter(|_| handle == COMM_WORLD)
+    world().filter(|_| handle == COMM_WORLD)
 }
 
 impl Comm {
     /// An intracommunicator without a handle or a link.
     fn new(group: Arc<Group>, rank: usize) -> Self {
-        let (link, attributes, name, buffer, numbered) = Default::default();
         Self {
             handle: Handle::NULL,
             rank,
             peers: group.clone(),
             group,
             first_peer: 0,
-            link,
+            link: Link::default(),
             grid: None,
             errhandler: Mutex::new(Errhandler::fatal()),
-            attributes,
-            name,
-            buffer,
-            numbered,
+            attributes: Attributes::default(),
+            name: Name::default(),
+            buffer: SendBuffer::default(),
+            numbered: AtomicU32::new(0),
         }
     }
 
-    fn over(link: Communicator) -> Self {
+    pub(crate) fn over(link: Communicator) -> Self {
         let comm = Self::new(Group::of(link.job_ranks().iter().copied()), link.rank());
-        Self { link: link.into(), ..comm }
+        Self { link: Link::of(link), ..comm }
     }
 
     pub(crate) fn predefined(handle: usize, name: &str, link: Communicator) -> Arc<Self> {
@@ -85,7 +82,7 @@ impl Comm {
     }
 
     /// Gives it a handle and an error handler.
-    fn register(self, errhandler: Arc<Errhandler>) -> Handle<Self> {
+    pub(crate) fn register(self, errhandler: Arc<Errhandler>) -> Handle<Self> {
         let errhandler = Mutex::new(errhandler);
         Handle::at(
             Self::table()
@@ -94,8 +91,12 @@ impl Comm {
     }
 
     /// Hands the program a communicator that was made from this one, if this rank is in any.
-    fn give(&self, child: Option<Self>, out: CommOut) -> Outcome {
+    pub(crate) fn give(&self, child: Option<Self>, out: Out<Handle<Self>>) -> Outcome {
         out.set(child.map_or(Handle::NULL, |it| it.register(self.errhandler.lock().clone())))
+    }
+
+    pub(crate) fn recipient(&self) -> Recipient {
+        Recipient { comm: self.handle.0, handler: self.errhandler.lock().clone() }
     }
 
     /// Tells a collective call that goes by messages from the others.
@@ -105,14 +106,12 @@ impl Comm {
 
     /// One that serves only for collectives on a new link among the same ranks. All of them call it.
     pub(crate) fn private_twin(&self) -> Outcome<Self> {
-        let mut twin = Self::over(self.link()?.duplicate()?);
-        twin.link.is_private = true;
-        Ok(twin)
+        Ok(Self::over(self.link()?.duplicate()?))
     }
 
     #[inline]
     pub(crate) fn link(&self) -> Outcome<&Communicator> {
-        self.link.cell.get().ok_or_else(|| Error::new(ERR_COMM, "the duplication isn't complete"))
+        self.link.get().ok_or_else(|| Error::new(ERR_COMM, "the duplication isn't complete"))
     }
 
     #[inline]
@@ -125,55 +124,25 @@ impl Comm {
         Ok(self)
     }
 
-    fn inter(&self) -> Outcome<&Self> {
+    pub(crate) fn inter(&self) -> Outcome<&Self> {
         ensure!(self.is_inter(), ERR_COMM, "it takes an intercommunicator");
         Ok(self)
     }
 }
 
-export!(
-    fn MPI_Comm_rank(comm: Handle<Comm>, rank: Out<c_int>) -> Outcome {
-        rank.set(comm.get()?.rank as c_int)
+impl Error {
+    /// Has it go to the handler of `comm`.
+    #[cold]
+    pub(crate) fn on(mut self, comm: Option<&Arc<Comm>>) -> Self {
+        self.0.recipient = comm.map(|it| it.recipient());
+        self
     }
+}
 
-    fn MPI_Comm_size(comm: Handle<Comm>, size: Out<c_int>) -> Outcome {
-        size.set(comm.get()?.group.size() as c_int)
+impl Completion {
+    /// Has any error go to the handler of `comm`.
+    #[inline(always)]
+    pub(crate) fn on(self, comm: Option<&Arc<Comm>>) -> Self {
+        Self { outcome: self.outcome.map_err(|error| error.on(comm)), ..self }
     }
-
-    fn MPI_Comm_group(comm: Handle<Comm>, group: Out<Handle<Group>>) -> Outcome {
-        group.create(comm.get()?.group.clone())
-    }
-
-    fn MPI_Comm_compare(first: Handle<Comm>, second: Handle<Comm>, out: Out<c_int>) -> Outcome {
-        let (a, b) = (first.get()?, second.get()?);
-        // The constants rise with the difference.
-        let worst = a.group.compare(&b.group).max(a.peers.compare(&b.peers));
-        out.set(if first.0 == second.0 { IDENT } else { worst.max(CONGRUENT) })
-    }
-
-    /// No hint is used.
-    fn MPI_Comm_set_info(comm: Handle<Comm>, info: Handle<Info>) -> Outcome {
-        comm.get().and(info.optional().map(drop))
-    }
-
-    fn MPI_Comm_get_info(comm: Handle<Comm>, info: Out<Handle<Info>>) -> Outcome {
-        comm.get().and_then(|_| info.create(Info::default()))
-    }
-
-    /// No process here was spawned.
-    fn MPI_Comm_get_parent(parent: CommOut) -> Outcome {
-        parent.set(Handle::NULL)
-    }
-
-    fn MPI_Comm_free(out: CommOut) -> Outcome {
-        let comm = out.freeable()?;
-        comm.attributes.clear(comm.handle.0).map_err(|error| error.on(Some(&comm)))?;
-        out.free()
-    }
-
-    fn MPI_Comm_disconnect(out: CommOut) -> Outcome {
-        let comm = out.freeable()?;
-        comm.link()?.barrier().map_err(|error| Error::from(error).on(Some(&comm)))?;
-        MPI_Comm_free(out)
-    }
-);
+}

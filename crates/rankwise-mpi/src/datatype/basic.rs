@@ -1,24 +1,18 @@
 //! The predefined datatypes.
 
-use std::ffi::c_int;
-use std::sync::{Arc, LazyLock, OnceLock};
-
-use parking_lot::Mutex;
+use std::sync::{Arc, OnceLock};
 
 use self::Basic::*;
 use self::Element::{Pair, Single};
 use self::Format::*;
-
+use super::Datatype;
 use super::recipe::Recipe;
 use super::shape::{Piece, Shape};
-use super::{Datatype, TypeOut};
 use crate::abi::*;
 use crate::attribute::Name;
-use crate::error::{Error, Outcome};
-use crate::handle::Handle;
 
 /// A kind of floating-point number.
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy, Hash, PartialEq)]
 pub(crate) enum Format {
     Half,
     Float,
@@ -29,7 +23,7 @@ pub(crate) enum Format {
 }
 
 /// A value that has no parts. The numbers are its bytes.
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy, Hash, PartialEq)]
 pub(crate) enum Basic {
     Signed(u8),
     Unsigned(u8),
@@ -40,20 +34,18 @@ pub(crate) enum Basic {
 }
 
 /// What a predefined operator works on.
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy, Hash, PartialEq)]
 pub(crate) enum Element {
     Single(Basic),
     /// A value and its index.
     Pair(Basic, Basic),
 }
 
-const LONG_DOUBLE: Format = if cfg!(target_arch = "x86_64") { Extended } else { Quad };
+pub(crate) const LONG_DOUBLE: Format = if cfg!(target_arch = "x86_64") { Extended } else { Quad };
 const INT: Basic = Signed(4);
-/// The header has it as an extension, which mpi4py uses.
-const TYPECLASS_LOGICAL: c_int = TYPECLASS_INTEGER - 1;
 
 /// Each with its handle, and its name without `MPI_`.
-const TABLE: &[(usize, &str, Element)] = &[
+pub(crate) const TABLE: &[(usize, &str, Element)] = &[
     (0x201, "AINT", Single(Signed(8))),
     (0x202, "COUNT", Single(Signed(8))),
     (0x203, "OFFSET", Single(Signed(8))),
@@ -182,72 +174,3 @@ impl Basic {
         }
     }
 }
-
-/// The last in the table is Fortran's, whose name gives its size.
-fn sized(wanted: impl Fn(Basic) -> bool) -> Outcome<Handle<Datatype>> {
-    let row = TABLE.iter().rfind(|it| matches!(it.2, Single(basic) if wanted(basic)));
-    row.map(|it| Handle::at(it.0)).ok_or_else(no_such_type)
-}
-
-fn no_such_type() -> Error {
-    Error::new(ERR_ARG, "there is no such type")
-}
-
-/// The first of gfortran's kinds with so many digits and such a range of decimal exponents.
-fn real_kind(digits: c_int, range: c_int) -> Outcome<Format> {
-    let kinds = [(Float, 6, 37), (Double, 15, 307), (LONG_DOUBLE, 18, 4931), (Quad, 33, 4931)];
-    let kind = kinds.into_iter().find(|it| digits <= it.1 && range <= it.2);
-    kind.map(|it| it.0).ok_or_else(no_such_type)
-}
-
-/// These count as predefined: the same arguments give the same handle, and no one frees it.
-fn fortran_90(combiner: c_int, arguments: &[c_int], basic: Basic, out: TypeOut) -> Outcome {
-    type Known = Vec<((c_int, Vec<c_int>), Handle<Datatype>)>;
-    static KNOWN: LazyLock<Mutex<Known>> = LazyLock::new(Mutex::default);
-    let (mut known, key) = (KNOWN.lock(), (combiner, arguments.to_vec()));
-    if let Some((_, handle)) = known.iter().find(|it| it.0 == key) {
-        return out.set(*handle);
-    }
-    let recipe = Recipe::new(combiner, [])?.integers(arguments);
-    out.create(Datatype::new(Shape::basic(basic, basic.size()).made_by(recipe), true))?;
-    known.push((key, out.get()?));
-    Ok(())
-}
-
-export!(
-    fn MPI_Type_match_size(class: c_int, size: c_int, out: TypeOut) -> Outcome {
-        let is_of_class = |basic| match basic {
-            Signed(_) => class == TYPECLASS_INTEGER,
-            Logical(_) => class == TYPECLASS_LOGICAL,
-            Real(_) => class == TYPECLASS_REAL,
-            Complex(_) => class == TYPECLASS_COMPLEX,
-            Unsigned(_) | Byte => false,
-        };
-        out.set(sized(|basic| is_of_class(basic) && basic.size() == size as usize)?)
-    }
-
-    fn MPI_Type_get_value_index(
-        value: Handle<Datatype>,
-        index: Handle<Datatype>,
-        out: TypeOut,
-    ) -> Outcome {
-        let elements = [value.shape()?.element, index.shape()?.element];
-        let is_it = |row: &&(usize, &str, Element)| matches!(row.2, Pair(a, b @ Signed(_)) if elements == [Some(Single(a)), Some(Single(b))]);
-        let row =
-            TABLE.iter().find(is_it).filter(|_| value.is_predefined() && index.is_predefined());
-        out.set(row.map_or(Handle::NULL, |it| Handle::at(it.0)))
-    }
-
-    fn MPI_Type_create_f90_integer(range: c_int, out: TypeOut) -> Outcome {
-        let kind = [(1, 2), (2, 4), (4, 9), (8, 18), (16, 38)].into_iter().find(|it| range <= it.1);
-        fortran_90(COMBINER_F90_INTEGER, &[range], Signed(kind.ok_or_else(no_such_type)?.0), out)
-    }
-
-    fn MPI_Type_create_f90_real(digits: c_int, range: c_int, out: TypeOut) -> Outcome {
-        fortran_90(COMBINER_F90_REAL, &[digits, range], Real(real_kind(digits, range)?), out)
-    }
-
-    fn MPI_Type_create_f90_complex(digits: c_int, range: c_int, out: TypeOut) -> Outcome {
-        fortran_90(COMBINER_F90_COMPLEX, &[digits, range], Complex(real_kind(digits, range)?), out)
-    }
-);

@@ -6,7 +6,7 @@ use rustc_apfloat::{Float, FloatConvert};
 use super::basic::{Basic, Format};
 
 /// Converts one value that is in `from`'s representation, and has its length, to the other.
-pub(super) fn convert(basic: Basic, from: &[u8], to: &mut [u8], is_leaving: bool) {
+pub(crate) fn convert(basic: Basic, from: &[u8], to: &mut [u8], is_leaving: bool) {
     let parts = basic.size() / basic.part_size();
     for (from, to) in from.chunks(from.len() / parts).zip(to.chunks_mut(to.len() / parts)) {
         let is_big = |is_external| is_external || cfg!(target_endian = "big");

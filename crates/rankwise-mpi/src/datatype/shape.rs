@@ -26,27 +26,27 @@ pub(crate) struct Shape {
     pub(super) is_run: bool,
     /// The number of basic values, and their bytes in the portable representation.
     pub(super) values: usize,
-    pub(super) external_size: usize,
+    pub(crate) external_size: usize,
     /// It is this, or else made of pieces.
-    pub(super) basic: Option<Basic>,
+    pub(crate) basic: Option<Basic>,
     pub(super) pieces: Vec<Piece>,
-    pub(super) recipe: Recipe,
+    pub(crate) recipe: Recipe,
 }
 
 /// `blocks` blocks, `stride` bytes apart, each of `len` copies of a shape.
-pub(super) struct Piece {
-    pub(super) offset: isize,
-    pub(super) blocks: usize,
-    pub(super) stride: isize,
-    pub(super) len: usize,
-    pub(super) of: Arc<Shape>,
+pub(crate) struct Piece {
+    pub(crate) offset: isize,
+    pub(crate) blocks: usize,
+    pub(crate) stride: isize,
+    pub(crate) len: usize,
+    pub(crate) of: Arc<Shape>,
 }
 
 /// The least and the greatest of some addresses.
 type Bounds = (isize, isize);
 
 impl Piece {
-    pub(super) fn block(offset: isize, len: usize, of: &Arc<Shape>) -> Self {
+    pub(crate) fn block(offset: isize, len: usize, of: &Arc<Shape>) -> Self {
         Self { offset, blocks: 1, stride: 0, len, of: of.clone() }
     }
 
@@ -57,7 +57,8 @@ impl Piece {
     /// The bounds of all its copies, given those of one.
     fn reach(&self, lower: isize, extent: isize) -> Option<Bounds> {
         let span = |count: usize, step: isize| step.checked_mul((count - 1).try_into().ok()?);
-        let (across, within) = (span(self.blocks, self.stride)?, span(self.len, self.of.extent)?);
+        let across = span(self.blocks, self.stride)?;
+        let within = span(self.len, self.of.extent)?;
         let sum = |terms: [isize; 4]| terms.into_iter().try_fold(self.offset, isize::checked_add);
         Some((
             sum([lower, 0, across.min(0), within.min(0)])?,
@@ -79,13 +80,15 @@ fn hull(mut reaches: impl Iterator<Item = Option<Bounds>>) -> Option<(isize, isi
     Some((low, high.checked_sub(low)?))
 }
 
-pub(super) fn too_large() -> Error {
+pub(crate) fn too_large() -> Error {
     Error::new(ERR_VALUE_TOO_LARGE, "the datatype is larger than memory can be")
 }
 
 impl Shape {
-    pub(super) fn basic(basic: Basic, external_size: usize) -> Self {
-        let (size, alignment, element) = (basic.size(), basic.part_size(), Element::Single(basic));
+    pub(crate) fn basic(basic: Basic, external_size: usize) -> Self {
+        let size = basic.size();
+        let alignment = basic.part_size();
+        let element = Element::Single(basic);
         Self {
             size,
             extent: size as isize,
@@ -100,7 +103,7 @@ impl Shape {
         }
     }
 
-    pub(super) fn of(pieces: impl IntoIterator<Item = Piece>) -> Outcome<Self> {
+    pub(crate) fn of(pieces: impl IntoIterator<Item = Piece>) -> Outcome<Self> {
         let counts = |it: &Piece| it.copies() > 0 && (it.of.size > 0 || it.of.is_resized);
         Self::measure(pieces.into_iter().filter(counts).collect()).ok_or_else(too_large)
     }
@@ -138,12 +141,12 @@ impl Shape {
         })
     }
 
-    pub(super) fn repeated(self: &Arc<Self>, count: usize) -> Outcome<Self> {
+    pub(crate) fn repeated(self: &Arc<Self>, count: usize) -> Outcome<Self> {
         Self::of([Piece::block(0, count, self)])
     }
 
     /// With the padding that C puts at the end of a struct.
-    pub(super) fn padded(self) -> Outcome<Self> {
+    pub(crate) fn padded(self) -> Outcome<Self> {
         if self.is_resized {
             return Ok(self);
         }
@@ -151,11 +154,11 @@ impl Shape {
         Ok(Self { extent: extent.try_into().map_err(|_| too_large())?, ..self })
     }
 
-    pub(super) fn resized(self, lower: isize, extent: isize) -> Self {
+    pub(crate) fn resized(self, lower: isize, extent: isize) -> Self {
         Self { lower, extent, is_resized: true, ..self }
     }
 
-    pub(super) fn made_by(self, recipe: Recipe) -> Self {
+    pub(crate) fn made_by(self, recipe: Recipe) -> Self {
         Self { recipe, ..self }
     }
 
@@ -166,7 +169,7 @@ impl Shape {
     }
 
     /// Visits, in order, the largest parts of `count` copies at `address` that `is_whole`.
-    pub(super) fn walk(
+    pub(crate) fn walk(
         &self,
         address: usize,
         count: usize,
@@ -216,12 +219,13 @@ impl Shape {
         to: fn(&Self) -> usize,
     ) -> Option<usize> {
         let Some(copies) = len.checked_div(from(self)) else { return Some(0) };
-        let (mut rest, mut total) = (len % from(self), copies.checked_mul(to(self))?);
+        let mut rest = len % from(self);
+        let mut total = copies.checked_mul(to(self))?;
         for piece in &self.pieces {
             let taken = rest.min(piece.copies() * from(&piece.of));
             if taken > 0 {
-                (rest, total) =
-                    (rest - taken, total.checked_add(piece.of.convert(taken, from, to)?)?);
+                rest -= taken;
+                total = total.checked_add(piece.of.convert(taken, from, to)?)?;
             }
         }
         (rest == 0).then_some(total)

@@ -5,28 +5,25 @@ mod predefined;
 
 use std::ffi::c_int;
 use std::num::NonZeroUsize;
-use std::ptr;
 use std::sync::{Arc, LazyLock};
 
 use rankwise::Reduction;
+use rankwise::raw::Span;
 
 use crate::abi::*;
-use crate::data::{Buffer, Data, Values};
 use crate::datatype::{Datatype, Shape};
 use crate::error::{Error, Outcome};
 use crate::handle::{Handle, object};
-use crate::pointer::Out;
 
-type Function<C> = unsafe extern "C" fn(*const u8, *mut u8, *mut C, *mut Handle<Datatype>);
 /// Applies a program's function to so many elements at two addresses.
-type Apply = dyn Fn(usize, usize, usize, Handle<Datatype>) + Send + Sync;
+pub(crate) type Apply = dyn Fn(usize, usize, usize, Handle<Datatype>) + Send + Sync;
 
 pub(crate) struct Op {
-    commutes: bool,
-    apply: Option<Arc<Apply>>,
+    pub(crate) commutes: bool,
+    pub(crate) apply: Option<Arc<Apply>>,
 }
 
-object!(Op, "operator", OP_NULL, ERR_OP, "MPI_Op", find);
+object!(Op, "operator", OP_NULL, ERR_OP, find);
 
 fn find(handle: usize) -> Option<&'static Arc<Op>> {
     static BOTH: LazyLock<[Arc<Op>; 2]> =
@@ -52,17 +49,21 @@ impl Handle<Op> {
     }
 
     fn made_for(self, datatype: Handle<Datatype>, shape: &Arc<Shape>) -> Outcome<Reduction> {
-        let (op, shape) = (self.get()?, shape.clone());
+        let op = self.get()?;
         let Some(size) = NonZeroUsize::new(shape.size) else {
             return Ok(Reduction::of_bytes(NonZeroUsize::MIN, true, |_, _| {}));
         };
         let Some(apply) = op.apply.clone() else {
             let made = shape.element.and_then(|element| predefined::made(self.0, element));
             return made
+                .map(|it| it.named((self.0, shape.element)))
                 .ok_or_else(|| Error::new(ERR_OP, "the operator isn't defined on the datatype"));
         };
+        // The function gets the handle, which lasts as long as the object does.
+        let object = datatype.get()?;
         Ok(Reduction::of_bytes(size, op.commutes, move |left, right| {
-            laid_out(&shape, left, right, |left, right, count| apply(left, right, count, datatype));
+            let apply = |left, right, count| apply(left, right, count, datatype);
+            laid_out(&object.shape, left, right, apply);
         }))
     }
 }
@@ -79,7 +80,8 @@ fn laid_out(shape: &Shape, left: &[u8], right: &mut [u8], apply: impl Fn(usize, 
         return apply(origins[0], origins[1], count);
     }
     // A function may assign whole structs, with their padding. Copies that overlap go one by one.
-    let (low, high) = (shape.lower.min(shape.true_lower), shape.true_lower + shape.true_extent);
+    let low = shape.lower.min(shape.true_lower);
+    let high = shape.true_lower + shape.true_extent;
     let span = (high.max(shape.lower + shape.extent) - low) as usize;
     let batch = if shape.extent as usize == span { count.max(1) } else { 1 };
     let mut rooms = [(); 2].map(|()| vec![0u128; (batch * span).div_ceil(ALIGNMENT) + 1]);
@@ -91,10 +93,10 @@ fn laid_out(shape: &Shape, left: &[u8], right: &mut [u8], apply: impl Fn(usize, 
     for (left, right) in left.chunks(batch * shape.size).zip(right.chunks_mut(batch * shape.size)) {
         // SAFETY: each room holds the bounds of a batch.
         unsafe {
-            shape.unpack(first, batch, left);
-            shape.unpack(second, batch, right);
+            shape.unpack(first, batch, Span::of(left));
+            shape.unpack(second, batch, Span::of(right));
             apply(first, second, batch);
-            shape.pack(second, batch, right);
+            shape.pack(second, batch, Span::of_mut(right));
         }
     }
 }
@@ -107,42 +109,3 @@ pub(crate) fn combine(reduction: &Reduction, left: &[u8], right: &mut [u8]) -> O
     let outcome = pieces.try_for_each(|(left, right)| reduction.combine(left, right));
     outcome.map_err(|why| Error::new(ERR_OP, why))
 }
-
-export!(
-    fn MPI_Op_create<C>(
-        function: Option<Function<C>>,
-        commutes: c_int,
-        out: Out<Handle<Op>>,
-    ) -> Outcome {
-        let function = function.ok_or_else(|| Error::new(ERR_ARG, "the function is null"))?;
-        let apply = move |left: usize, right: usize, count, mut datatype| {
-            let (left, right) =
-                (ptr::with_exposed_provenance(left), ptr::with_exposed_provenance_mut(right));
-            // SAFETY: the program has given it for this, and both have so many of the datatype.
-            unsafe { function(left, right, &mut C::or_undefined(count), &mut datatype) }
-        };
-        out.create(Op { commutes: commutes != 0, apply: Some(Arc::new(apply)) })
-    }
-
-    fn MPI_Op_free(op: Out<Handle<Op>>) -> Outcome {
-        op.free()
-    }
-
-    fn MPI_Op_commutative(op: Handle<Op>, flag: Out<c_int>) -> Outcome {
-        flag.set(op.get()?.commutes.into())
-    }
-
-    fn MPI_Reduce_local<C>(
-        left: Buffer,
-        right: Buffer,
-        count: C,
-        datatype: Handle<Datatype>,
-        op: Handle<Op>,
-    ) -> Outcome {
-        let (left, right) = (Data::new(left, count, datatype)?, Data::new(right, count, datatype)?);
-        let (reduction, mut result) = (op.on(datatype, left.shape())?, right.contents()?);
-        combine(&reduction, &left.contents_apart_from(&result)?, &mut result)?;
-        right.store(&result, result.len());
-        Ok(())
-    }
-);

@@ -85,7 +85,9 @@ fn each(
     combine: impl Fn(&[u8], &mut [u8]) + Send + Sync + 'static,
 ) -> Option<Reduction> {
     Some(Reduction::of_bytes(NonZeroUsize::new(size)?, true, move |left, right| {
-        left.chunks_exact(size).zip(right.chunks_exact_mut(size)).for_each(|(a, b)| combine(a, b));
+        for (a, b) in left.chunks_exact(size).zip(right.chunks_exact_mut(size)) {
+            combine(a, b);
+        }
     }))
 }
 
@@ -104,7 +106,8 @@ fn logical(op: usize, size: u8) -> Option<Reduction> {
 
 fn arithmetic<T: Number>(op: usize) -> Option<Reduction> {
     each(T::SIZE, move |left, right| {
-        let (a, b) = (T::read(left), T::read(right));
+        let a = T::read(left);
+        let b = T::read(right);
         let result = match op {
             SUM => a.plus(b),
             PROD => a.times(b),

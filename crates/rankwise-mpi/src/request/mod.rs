@@ -1,29 +1,27 @@
 //! Requests. A [`Task`] describes a call, and starting it gives [`Work`], which goes on by itself.
 
-mod general;
-mod wait;
-mod work;
+mod slots;
 
-use std::ffi::c_int;
-use std::sync::Arc;
-use std::task::{Wake, Waker};
+use std::sync::{Arc, LazyLock};
 
-use parking_lot::RwLock;
+use rankwise::raw::Round;
 
-pub(crate) use self::general::aside;
-pub(crate) use self::work::{All, Completion, Watch, Work, underway};
+pub(crate) use self::slots::Slot;
+use self::slots::Slots;
 use crate::abi::*;
 use crate::comm::Comm;
 use crate::error::{Error, Outcome};
-use crate::export::Count;
-use crate::handle::{Handle, Table, object};
+use crate::handle::{FIRST, Held, Table, unknown};
 use crate::pointer::Out;
+use crate::status::Status;
+use crate::work::Work;
+use crate::work::general::{General, Listener, Signal};
 
 /// A call whose arguments have been checked. It may be made any number of times.
 pub(crate) trait Task: Send + Sync + 'static {
-    fn comm(&self) -> &Arc<Comm>;
+    fn comm(&self) -> &Held<Comm>;
     fn run(&self) -> Outcome;
-    fn start(self: Arc<Self>) -> Outcome<Box<dyn Work>>;
+    fn start(&self) -> Outcome<Work>;
 
     /// Keeps a persistent collective from meeting others, since each rank may start them in its own
     /// order.
@@ -32,117 +30,191 @@ pub(crate) trait Task: Send + Sync + 'static {
     }
 }
 
+#[derive(Default)]
 pub(crate) struct Request {
-    comm: Option<Arc<Comm>>,
+    /// An active request has some.
+    pub(crate) work: Option<Work>,
     /// A persistent request has one.
-    task: Option<Arc<dyn Task>>,
-    /// An active request has some. A waiter only reads it, so that another thread can cancel.
-    work: RwLock<Option<Box<dyn Work>>>,
+    task: Option<Box<dyn Task>>,
+    comm: Option<Held<Comm>>,
 }
 
-pub(crate) type RequestOut = Out<Handle<Request>>;
+#[derive(Clone, Copy)]
+#[repr(transparent)]
+pub(crate) struct RequestHandle(usize);
 
-object!(Request, "request", REQUEST_NULL, ERR_REQUEST, "MPI_Request");
+pub(crate) type RequestOut = Out<RequestHandle>;
 
+/// A waiter only reads its request, so that another thread can cancel.
+static REQUESTS: Slots<Request> = Slots::new();
+/// What [`RequestHandle::SUCCEEDED`] names. Nothing empties it.
+static SUCCESS_SLOT: LazyLock<Slot<Request>> =
+    LazyLock::new(|| Slot::apart(Request { work: Some(Work::NONE), task: None, comm: None }));
 /// Those that were freed while active.
-static ORPHANS: Table<Request> = Table::new();
+static ORPHANS: Table<Orphan> = Table::new();
+/// By the handles of generalized requests, which may have been freed.
+static UNFINISHED: Table<Signal> = Table::new();
 
-pub(crate) fn forget_orphans() {
-    ORPHANS.drain();
+impl RequestHandle {
+    pub(crate) const NULL: Self = Self(REQUEST_NULL);
+    /// Stands for each call that has succeeded by the time that it is started, and has no status to
+    /// give. A slot would cost as much as a small call.
+    const SUCCEEDED: Self = Self(FIRST - 1);
+
+    #[inline(always)]
+    pub(crate) fn has_succeeded(self) -> bool {
+        self.0 == Self::SUCCEEDED.0
+    }
+
+    #[inline(always)]
+    fn get(self) -> Outcome<&'static Slot<Request>> {
+        if self.has_succeeded() {
+            return Ok(&SUCCESS_SLOT);
+        }
+        REQUESTS.get(self.0).ok_or_else(|| unknown("request", ERR_REQUEST, self.0, REQUEST_NULL))
+    }
+
+    #[inline(always)]
+    pub(crate) fn optional(self) -> Outcome<Option<&'static Slot<Request>>> {
+        if self.0 == REQUEST_NULL { Ok(None) } else { self.get().map(Some) }
+    }
+
+    /// The handle whose lower half is `number`, if one is in use.
+    pub(crate) fn widen(number: usize) -> Option<usize> {
+        REQUESTS.widen(number)
+    }
+
+    #[inline]
+    pub(crate) fn start(self) -> Outcome {
+        let request = &mut *self.get()?.value.write();
+        request.restart().map_err(|error| error.on(request.comm.as_deref()))
+    }
+
+    pub(crate) fn cancel(self) -> Outcome {
+        let request = self.get()?.value.read_recursive();
+        let outcome = request.work.as_ref().map_or(Ok(()), Work::cancel);
+        outcome.map_err(|error| error.on(request.comm.as_deref()))
+    }
+
+    /// Ends the handle. Any work goes on.
+    pub(crate) fn free(self) -> Outcome {
+        if self.has_succeeded() {
+            return Ok(());
+        }
+        let request = REQUESTS.remove_if(self.get()?, |it| (std::mem::take(it), true));
+        if let Some(work) = request.work {
+            Orphan { work, _comm: request.comm }.adopt();
+        }
+        Ok(())
+    }
+
+    /// Says that a generalized request is over.
+    pub(crate) fn complete(self) -> Outcome {
+        let refusal = || Error::new(ERR_REQUEST, "it is no unfinished generalized request");
+        UNFINISHED.remove(self.0).map(|signal| signal.raise()).ok_or_else(refusal)
+    }
+}
+
+/// Gives the freed receives what has come for them, and ends all requests.
+pub(crate) fn end_all() {
+    for orphan in ORPHANS.drain() {
+        orphan.work.test(&mut Round::default());
+    }
+    REQUESTS.drain();
 }
 
 impl Request {
-    pub(crate) fn of(comm: Option<Arc<Comm>>, work: Box<dyn Work>) -> Self {
-        Self { comm, task: None, work: Some(work).into() }
+    /// Hands the program a request for `work`. Check `out` before starting that.
+    #[inline(always)]
+    pub(crate) fn give(comm: Option<Held<Comm>>, work: Work, out: RequestOut) -> Outcome {
+        if work.is_plain_success() {
+            return out.set(RequestHandle::SUCCEEDED);
+        }
+        out.set(RequestHandle(REQUESTS.insert(Self { work: Some(work), task: None, comm })))
     }
 
+    #[inline(always)]
     pub(crate) fn started(task: impl Task, out: RequestOut) -> Outcome {
-        out.checked()?.create(Self::of(Some(task.comm().clone()), Arc::new(task).start()?))
+        let out = out.checked()?;
+        let work = task.start()?;
+        Self::give(Some(task.comm().clone()), work, out)
     }
 
     pub(crate) fn persistent(mut task: impl Task, out: RequestOut) -> Outcome {
-        let (comm, out) = (Some(task.comm().clone()), out.checked()?);
+        let out = out.checked()?;
+        let comm = Some(task.comm().clone());
         task.isolate()?;
-        out.create(Self { comm, task: Some(Arc::new(task)), work: None.into() })
+        let request = Self { work: None, task: Some(Box::new(task)), comm };
+        out.set(RequestHandle(REQUESTS.insert(request)))
     }
 
-    fn is_active(&self) -> bool {
-        self.work.read().is_some()
+    pub(crate) fn generalized(general: General, out: RequestOut) -> Outcome {
+        let signal = general.signal.clone();
+        Self::give(None, Work::General(general.into()), out.checked()?)?;
+        out.get().map(|handle| UNFINISHED.put(handle.0, signal))
     }
 
-    fn is_over(&self) -> bool {
-        self.work.read().as_ref().is_none_or(|work| work.is_over())
-    }
-
-    fn settle(&self) {
-        self.work.read().iter().for_each(|work| work.settle());
-    }
-
-    /// How it has ended, once it is over. It stays active.
-    fn completion(&self) -> Completion {
-        self.blamed(self.work.write().as_mut().map_or(Completion::EMPTY, |work| work.completion()))
-    }
-
-    /// As [`completion`](Self::completion), but it becomes inactive.
-    fn conclude(&self) -> Completion {
-        let work = self.work.write().take();
-        self.blamed(work.map_or(Completion::EMPTY, |work| work.release()))
-    }
-
-    fn blamed(&self, completion: Completion) -> Completion {
-        Completion { outcome: completion.outcome.map_err(|it| self.own(it)), ..completion }
-    }
-
-    fn own(&self, error: Error) -> Error {
-        error.on(self.comm.as_ref())
-    }
-
-    fn restart(&self) -> Outcome {
-        let task = self.task.clone().filter(|_| !self.is_active());
+    fn restart(&mut self) -> Outcome {
+        let task = self.task.as_ref().filter(|_| self.work.is_none());
         let task = task
             .ok_or_else(|| Error::new(ERR_REQUEST, "the request is active, or isn't persistent"))?;
-        task.start().map(|work| *self.work.write() = Some(work))
+        self.work = Some(task.start()?);
+        Ok(())
     }
 }
 
-/// Concludes an orphan as soon as it is over, since its data may have to be unpacked.
-struct Undertaker(usize);
+impl Slot<Request> {
+    /// Reports how it has ended, if it is active and once it is over. It stays active.
+    pub(crate) fn peek(&self, status: Out<Status>) -> Option<Outcome> {
+        let request = &mut *self.value.write();
+        Some(request.work.as_mut()?.completion().on(request.comm.as_deref()).report(status))
+    }
 
-impl Wake for Undertaker {
-    fn wake(self: Arc<Self>) {
-        let (number, waker) = (self.0, Waker::from(self));
-        let is_over = |it: Arc<Request>| {
-            it.work.read_recursive().iter().all(|it| it.watch()(&waker).is_break())
-        };
-        if ORPHANS.get(number).is_some_and(is_over) {
-            ORPHANS.remove(number).map(|request| request.conclude());
-        }
+    /// The same, but it becomes inactive, and loses its handle unless it is persistent.
+    #[inline(always)]
+    pub(crate) fn conclude(&self, handle: RequestOut, status: Out<Status>) -> Option<Outcome> {
+        // All is done in place, since moving a request costs as much as the rest.
+        REQUESTS.remove_if(self, |request| {
+            let completion = request.work.as_mut().map(Work::finish);
+            let outcome = completion.map(|it| it.on(request.comm.as_deref()).report(status));
+            request.work = None;
+            let is_ended = request.task.is_none();
+            if is_ended {
+                request.comm = None;
+                _ = handle.set(RequestHandle::NULL);
+            }
+            (outcome, is_ended)
+        })
     }
 }
 
-export!(
-    fn MPI_Start(request: RequestOut) -> Outcome {
-        let request = request.get()?.get()?;
-        request.restart().map_err(|error| request.own(error))
-    }
+/// It is dropped as soon as it is over, since its data may have to be unpacked.
+struct Orphan {
+    work: Work,
+    _comm: Option<Held<Comm>>,
+}
 
-    fn MPI_Startall(count: c_int, requests: RequestOut) -> Outcome {
-        (0..count.count()?).try_for_each(|index| MPI_Start(requests.at(index)))
-    }
-
-    fn MPI_Cancel(request: RequestOut) -> Outcome {
-        let request = request.get()?.get()?;
-        let outcome = request.work.read_recursive().iter().try_for_each(|work| work.cancel());
-        outcome.map_err(|error| request.own(error))
-    }
-
-    fn MPI_Request_free(out: RequestOut) -> Outcome {
-        let request = out.freeable()?.into_owned();
-        if !request.is_over() {
-            Arc::new(Undertaker(ORPHANS.insert(|_| request))).wake();
-        } else {
-            request.conclude();
+impl Orphan {
+    fn adopt(self) {
+        if self.work.is_over() {
+            return;
         }
-        out.free()
+        let orphan = Arc::new(self);
+        let number = ORPHANS.insert(|_| orphan.clone());
+        let listener: Listener = Arc::new(move || {
+            if ORPHANS.get(number).is_some_and(|orphan| orphan.work.is_over()) {
+                ORPHANS.remove(number);
+            }
+        });
+        orphan.work.on_completion(&listener);
     }
-);
+}
+
+impl Drop for Orphan {
+    fn drop(&mut self) {
+        // No one would hear of an error, and finding its cause would hold up the progress thread.
+        if self.work.is_over() && !self.work.has_failed() {
+            self.work.finish();
+        }
+    }
+}

@@ -35,6 +35,8 @@ pub enum Completion {
 /// Why a work request failed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Failure {
+    /// The request's `id`, or zero for a receive.
+    pub id: u64,
     /// The cause, as far as a caller can act on it.
     pub kind: FailureKind,
     /// The device's own code.
@@ -57,14 +59,14 @@ pub enum FailureKind {
 
 impl Failure {
     #[cold]
-    fn new(library: &Library, status: ibv_wc_status::Type, vendor_code: u32) -> Self {
+    fn new(library: &Library, id: u64, status: ibv_wc_status::Type, vendor_code: u32) -> Self {
         let kind = match status {
             ibv_wc_status::IBV_WC_WR_FLUSH_ERR => FailureKind::Flushed,
             ibv_wc_status::IBV_WC_RETRY_EXC_ERR => FailureKind::RetriesExceeded,
             ibv_wc_status::IBV_WC_REM_ACCESS_ERR => FailureKind::RemoteAccess,
             _ => FailureKind::Other,
         };
-        Self { kind, vendor_code, status: library.status_text(status) }
+        Self { id, kind, vendor_code, status: library.status_text(status) }
     }
 }
 
@@ -96,14 +98,15 @@ impl CompletionQueue {
         let library = context.library;
         // SAFETY: the context is open, and the channel is new.
         let channel = unsafe {
-            let channel = (library.ibv_create_comp_channel)(context.as_ptr());
-            Owned::new("ibv_create_comp_channel", channel, library.ibv_destroy_comp_channel)
+            let make = || (library.ibv_create_comp_channel)(context.as_ptr());
+            Owned::new("ibv_create_comp_channel", make, library.ibv_destroy_comp_channel)
         }?;
         // SAFETY: the channel outlives the new queue, and each device has a vector 0.
         let queue = unsafe {
-            let (context, channel) = (context.as_ptr(), channel.as_ptr());
-            let queue = (library.ibv_create_cq)(context, depth, ptr::null_mut(), channel, 0);
-            Owned::new("ibv_create_cq", queue, library.ibv_destroy_cq)
+            let context = context.as_ptr();
+            let channel = channel.as_ptr();
+            let make = || (library.ibv_create_cq)(context, depth, ptr::null_mut(), channel, 0);
+            Owned::new("ibv_create_cq", make, library.ibv_destroy_cq)
         }?;
         let completions = Self {
             library,
@@ -153,7 +156,12 @@ impl CompletionQueue {
     fn decode(&self, entry: &sys::ibv_wc) -> io::Result<Completion> {
         // A failed entry has no valid opcode, so it doesn't even tell its direction.
         if let Some((status, vendor_code)) = entry.error() {
-            return Ok(Completion::Failed(Failure::new(self.library, status, vendor_code)));
+            return Ok(Completion::Failed(Failure::new(
+                self.library,
+                entry.wr_id(),
+                status,
+                vendor_code,
+            )));
         }
         if entry.opcode() & ibv_wc_opcode::IBV_WC_RECV == 0 {
             return Ok(Completion::Sent { id: entry.wr_id() });
@@ -171,7 +179,8 @@ impl CompletionQueue {
     }
 
     fn take_event(&mut self) -> io::Result<bool> {
-        let (mut queue, mut label) = (ptr::null_mut(), ptr::null_mut());
+        let mut queue = ptr::null_mut();
+        let mut label = ptr::null_mut();
         let channel = self.channel.as_ptr();
         // SAFETY: the channel and its one queue are alive.
         let status = unsafe { (self.library.ibv_get_cq_event)(channel, &mut queue, &mut label) };

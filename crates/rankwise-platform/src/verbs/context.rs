@@ -9,8 +9,13 @@ use std::{io, slice};
 
 use ibverbs_sys as sys;
 
-use super::library::{Library, check, explain, last_error};
+use super::library::{Library, check, explain, failed, last_error};
 use super::owned::Owned;
+use crate::thread::without_signals;
+use crate::{PollWaker, above_stdio};
+
+/// More than listing, opening and querying a device have open at once.
+const SPARE_DESCRIPTORS: usize = 6;
 
 /// The devices for which the library has a driver.
 pub(super) struct DeviceList {
@@ -21,20 +26,22 @@ pub(super) struct DeviceList {
 
 impl DeviceList {
     pub(super) fn get() -> io::Result<Self> {
+        check_spare_descriptors()?;
         let library = Library::get()?;
         let mut count = 0;
-        // SAFETY: it only writes the count.
-        let devices = unsafe { (library.ibv_get_device_list)(&mut count) };
-        if devices.is_null() {
-            let error = last_error("ibv_get_device_list");
-            return Err(match error.kind() {
-                io::ErrorKind::Unsupported => {
-                    explain(error, "the kernel has no RDMA support, or ib_uverbs isn't loaded")
-                }
-                _ => error,
-            });
+        // The first call loads the drivers.
+        let list = || {
+            // SAFETY: it only writes the count.
+            let devices = unsafe { (library.ibv_get_device_list)(&mut count) };
+            if devices.is_null() { Err(last_error("ibv_get_device_list")) } else { Ok(devices) }
+        };
+        match without_signals(|| above_stdio(list)) {
+            Ok(devices) => Ok(Self { library, devices, count: count as usize }),
+            Err(error) if error.kind() == io::ErrorKind::Unsupported => {
+                Err(explain(error, "the kernel has no RDMA support, or ib_uverbs isn't loaded"))
+            }
+            Err(error) => Err(error),
         }
-        Ok(Self { library, devices, count: count as usize })
     }
 
     pub(super) fn iter(&self) -> impl Iterator<Item = Listed<'_>> {
@@ -42,6 +49,12 @@ impl DeviceList {
         let devices = unsafe { slice::from_raw_parts(self.devices, self.count) };
         devices.iter().map(|&device| Listed { list: self, device })
     }
+}
+
+/// The library takes a file that it can't open for a missing driver, device or kernel module.
+fn check_spare_descriptors() -> io::Result<()> {
+    let spares: io::Result<Vec<_>> = (0..SPARE_DESCRIPTORS).map(|_| PollWaker::new()).collect();
+    spares.map(drop).map_err(|cause| failed("ibv_get_device_list", cause))
 }
 
 impl Drop for DeviceList {
@@ -86,8 +99,8 @@ impl Listed<'_> {
         let library = self.list.library;
         // SAFETY: the list keeps the device alive, and the context is new.
         let raw = unsafe {
-            let context = (library.ibv_open_device)(self.device);
-            Owned::new("ibv_open_device", context, library.ibv_close_device)
+            let make = || without_signals(|| (library.ibv_open_device)(self.device));
+            Owned::new("ibv_open_device", make, library.ibv_close_device)
         }?;
         Ok(Context { library, raw })
     }
@@ -135,6 +148,15 @@ impl Context {
             let status = (self.library.ibv_query_gid)(self.as_ptr(), port, index.into(), &mut gid);
             (status == 0).then(|| gid.raw.into())
         }
+    }
+
+    /// An entry of a port's table of partition keys.
+    pub(super) fn pkey(&self, port: u8, index: u16) -> Option<u16> {
+        let mut key = 0;
+        // SAFETY: the context is open.
+        let status =
+            unsafe { (self.library.ibv_query_pkey)(self.as_ptr(), port, index.into(), &mut key) };
+        (status == 0).then_some(u16::from_be(key))
     }
 }
 

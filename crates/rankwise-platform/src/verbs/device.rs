@@ -10,7 +10,13 @@ use super::context::{Context, DeviceList};
 use super::event::Event;
 use super::library::refused;
 use super::owned::{Owned, set_nonblocking};
+use super::sysfs;
 use crate::Span;
+
+/// The PCI vendor of Azure's MANA.
+const MICROSOFT: u32 = 0x1414;
+/// `IBV_ACCESS_RELAXED_ORDERING`.
+const RELAXED_ORDERING: u32 = 1 << 20;
 
 /// An open device with one protection domain, so each of its keys works on each of its queue pairs.
 ///
@@ -18,6 +24,8 @@ use crate::Span;
 #[derive(Debug)]
 pub struct Device {
     name: String,
+    /// MANA grants any inline size, and then ignores the flag and reads by the key.
+    pub(super) can_inline: bool,
     pub(super) limits: sys::ibv_device_attr,
     pub(super) domain: Owned<sys::ibv_pd>,
     pub(super) context: Context,
@@ -37,10 +45,15 @@ impl Device {
         let limits = context.limits()?;
         // SAFETY: the context is open, and outlives the new domain.
         let domain = unsafe {
-            let domain = (library.ibv_alloc_pd)(context.as_ptr());
-            Owned::new("ibv_alloc_pd", domain, library.ibv_dealloc_pd)
+            let make = || (library.ibv_alloc_pd)(context.as_ptr());
+            Owned::new("ibv_alloc_pd", make, library.ibv_dealloc_pd)
         }?;
-        Ok(Arc::new(Self { name: name.to_owned(), limits, domain, context }))
+        // Its first drivers leave the vendor out, and udev may rename a device.
+        let is_mana = limits.vendor_id == MICROSOFT
+            || name.starts_with("mana")
+            || sysfs::attribute(listed.folder(), "device/vendor")
+                == Some(format!("{MICROSOFT:#x}"));
+        Ok(Arc::new(Self { name: name.to_owned(), can_inline: !is_mana, limits, domain, context }))
     }
 
     /// The name by which it was opened.
@@ -70,18 +83,28 @@ impl Device {
         self: &Arc<Self>,
         span: Span,
         rights: RemoteAccess,
+        order: WriteOrder,
     ) -> io::Result<MemoryRegion> {
         // Drivers differ on this, and some go by the address.
         if span.len == 0 {
             return Err(refused("ibv_reg_mr", "the range is empty"));
         }
         let library = self.context.library;
-        let flags = (rights.flags() | Flags::IBV_ACCESS_LOCAL_WRITE).0 as _;
+        let domain = self.domain.as_ptr();
+        let flags = (rights.flags() | Flags::IBV_ACCESS_LOCAL_WRITE).0;
         // SAFETY: the caller vouches for the bytes, and the new region keeps the domain alive.
         unsafe {
-            let raw = (library.ibv_reg_mr)(self.domain.as_ptr(), span.ptr.cast(), span.len, flags);
-            let _raw = Owned::new("ibv_reg_mr", raw, library.ibv_dereg_mr)?;
-            Ok(MemoryRegion { lkey: (*raw).lkey, rkey: (*raw).rkey, _raw, _device: self.clone() })
+            let make = || match library.ibv_reg_mr_iova2 {
+                Some(register) if order == WriteOrder::Relaxed => {
+                    let address = span.ptr.addr() as u64;
+                    register(domain, span.ptr.cast(), span.len, address, flags | RELAXED_ORDERING)
+                }
+                _ => (library.ibv_reg_mr)(domain, span.ptr.cast(), span.len, flags as _),
+            };
+            let owned = Owned::new("ibv_reg_mr", make, library.ibv_dereg_mr)?;
+            let raw = owned.as_ptr();
+            let _device = self.clone();
+            Ok(MemoryRegion { lkey: (*raw).lkey, rkey: (*raw).rkey, _raw: owned, _device })
         }
     }
 }
@@ -90,6 +113,16 @@ impl AsFd for Device {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.context.as_fd()
     }
+}
+
+/// The order in which a device's writes reach a region.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum WriteOrder {
+    /// That of the requests.
+    Strict,
+    /// Any, which is far quicker on some hosts. A completion still shows that all earlier writes
+    /// have landed. Where the system lacks this, the order is strict.
+    Relaxed,
 }
 
 /// What peers may do to a region. The default is nothing.

@@ -8,7 +8,12 @@ use std::sync::OnceLock;
 use ibverbs_sys::*;
 use libloading::os::unix::{Library as Object, RTLD_LOCAL, RTLD_NOW};
 
+use crate::above_stdio;
+
 const FILE: &str = "libibverbs.so.1";
+
+/// `ibv_reg_mr_iova2`, the only way to pass optional flags. It drops those that the kernel lacks.
+type RegisterAt = unsafe extern "C" fn(*mut ibv_pd, *mut c_void, usize, u64, c_uint) -> *mut ibv_mr;
 
 macro_rules! library {
     ($($name:ident: fn($($parameter:ty),*) $(-> $result:ty)?;)*) => {
@@ -16,6 +21,8 @@ macro_rules! library {
         #[derive(Debug)]
         pub(super) struct Library {
             $(pub(super) $name: unsafe extern "C" fn($($parameter),*) $(-> $result)?,)*
+            /// Libraries from before 2020 lack it.
+            pub(super) ibv_reg_mr_iova2: Option<RegisterAt>,
             /// What `ibv_fork_init` returned, or zero if it wasn't needed.
             fork_status: c_int,
             object: Object,
@@ -24,6 +31,8 @@ macro_rules! library {
         // Holds each signature to the header's. An unused constant links to nothing.
         $(const _: unsafe extern "C" fn($($parameter),*) $(-> $result)? = ibverbs_sys::$name;)*
 
+        const _: RegisterAt = ibverbs_sys::ibv_reg_mr_iova2;
+
         impl Library {
             /// Many verbs also exist in a version 1.0, with other layouts. A look-up by bare name
             /// gives the default version, which the header describes.
@@ -31,6 +40,8 @@ macro_rules! library {
                 Ok(Self {
                     // SAFETY: the signature is the header's, and `object` keeps the code loaded.
                     $($name: *unsafe { object.get(stringify!($name).as_bytes()) }?,)*
+                    // SAFETY: the same.
+                    ibv_reg_mr_iova2: unsafe { object.get(b"ibv_reg_mr_iova2") }.ok().map(|it| *it),
                     fork_status: 0,
                     object,
                 })
@@ -63,6 +74,7 @@ library! {
     ibv_open_device: fn(*mut ibv_device) -> *mut ibv_context;
     ibv_query_device: fn(*mut ibv_context, *mut ibv_device_attr) -> c_int;
     ibv_query_gid: fn(*mut ibv_context, u8, c_int, *mut ibv_gid) -> c_int;
+    ibv_query_pkey: fn(*mut ibv_context, u8, c_int, *mut u16) -> c_int;
     ibv_query_port: fn(*mut ibv_context, u8, *mut _compat_ibv_port_attr) -> c_int;
     ibv_reg_mr: fn(*mut ibv_pd, *mut c_void, usize, c_int) -> *mut ibv_mr;
     ibv_wc_status_str: fn(ibv_wc_status::Type) -> *const c_char;
@@ -72,7 +84,7 @@ impl Library {
     /// Loads the library on the first call. It is never unloaded.
     pub(super) fn get() -> io::Result<&'static Self> {
         static LIBRARY: OnceLock<Result<Library, libloading::Error>> = OnceLock::new();
-        LIBRARY.get_or_init(Self::load).as_ref().map_err(|cause| {
+        LIBRARY.get_or_init(|| above_stdio(Self::load)).as_ref().map_err(|cause| {
             let text = format!("can't load {FILE}, which comes with rdma-core: {cause}");
             io::Error::new(io::ErrorKind::NotFound, text)
         })
@@ -151,8 +163,23 @@ pub(super) fn last_error(verb: &str) -> io::Error {
 }
 
 #[cold]
-fn failed(verb: &str, cause: io::Error) -> io::Error {
-    io::Error::new(cause.kind(), format!("{verb}: {cause}"))
+pub(super) fn failed(verb: &str, cause: io::Error) -> io::Error {
+    match cause.raw_os_error() {
+        // These have no kind of their own.
+        Some(libc::EMFILE | libc::ENFILE) => {
+            let text =
+                format!("{verb}: {cause}; the process is out of descriptors, see `ulimit -n`");
+            io::Error::new(io::ErrorKind::QuotaExceeded, text)
+        }
+        _ => io::Error::new(cause.kind(), format!("{verb}: {cause}")),
+    }
+}
+
+/// Whether an error in making some object says that this process is out of descriptors or memory.
+/// It may be a verb's or the system's own.
+pub fn is_shortage(error: &io::Error) -> bool {
+    matches!(error.kind(), io::ErrorKind::QuotaExceeded | io::ErrorKind::OutOfMemory)
+        || matches!(error.raw_os_error(), Some(libc::EMFILE | libc::ENFILE))
 }
 
 /// The error for arguments that we don't pass on to `verb`.
@@ -178,5 +205,13 @@ mod tests {
             assert_eq!(error.kind(), io::ErrorKind::OutOfMemory);
             assert!(error.to_string().starts_with("ibv_example: "), "{error}");
         }
+    }
+
+    #[test]
+    fn a_shortage_is_told_from_a_fault_of_the_device() {
+        let errors = [libc::EMFILE, libc::ENFILE, libc::ENOMEM, libc::EIO, libc::ETIMEDOUT];
+        let errors = errors.map(|errno| check("ibv_example", errno).unwrap_err());
+        assert_eq!(errors.each_ref().map(is_shortage), [true, true, true, false, false]);
+        assert!(errors[0].to_string().ends_with("see `ulimit -n`"), "{}", errors[0]);
     }
 }

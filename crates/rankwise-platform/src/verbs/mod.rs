@@ -14,6 +14,7 @@
 //! use, so a program starts where the library is missing.
 //!
 //! Each error names the verb that failed and has the [`ErrorKind`](std::io::ErrorKind) of its errno.
+//! [`is_shortage`] tells which of them are the process's own.
 //!
 //! # Forks
 //!
@@ -32,11 +33,13 @@ mod path;
 mod queue_pair;
 mod request;
 mod survey;
+mod sysfs;
 
 pub use completion::{Completion, Failure, FailureKind};
-pub use device::{Device, MemoryRegion, RemoteAccess};
+pub use device::{Device, MemoryRegion, RemoteAccess, WriteOrder};
 pub use event::{Event, EventScope};
+pub use library::is_shortage;
 pub use path::{GlobalRoute, Path};
 pub use queue_pair::{Depths, QueuePair};
 pub use request::{Verb, WorkRequest};
-pub use survey::{DeviceInfo, Gid, GidKind, LinkLayer, PortInfo, devices};
+pub use survey::{DeviceInfo, Gid, GidKind, LinkLayer, PartitionKey, PortInfo, devices};

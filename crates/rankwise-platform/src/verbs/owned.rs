@@ -7,7 +7,8 @@ use std::{fmt, io, process};
 
 use nix::fcntl::{FcntlArg, OFlag, fcntl};
 
-use super::library::last_error;
+use super::library::{explain, last_error};
+use crate::above_stdio;
 
 /// An object that a verb made. Drop destroys it, so a struct declares it before those it needs.
 pub(super) struct Owned<T> {
@@ -22,17 +23,24 @@ unsafe impl<T> Send for Owned<T> {}
 unsafe impl<T> Sync for Owned<T> {}
 
 impl<T> Owned<T> {
-    /// Takes what `verb` has just returned: an object, or null with `errno` set.
+    /// Takes what `make` gets from `verb`: an object, or null with `errno` set. A driver may open
+    /// descriptors for any kind of object.
     ///
     /// # Safety
     /// Nothing else owns the object, and `destroy` is the verb that ends it.
     pub(super) unsafe fn new(
         verb: &str,
-        object: *mut T,
+        make: impl FnOnce() -> *mut T,
         destroy: unsafe extern "C" fn(*mut T) -> c_int,
     ) -> io::Result<Self> {
-        let object = NonNull::new(object).ok_or_else(|| last_error(verb))?;
-        Ok(Self { object, destroy, creator: process::id() })
+        match above_stdio(|| NonNull::new(make()).ok_or_else(|| last_error(verb))) {
+            Ok(object) => Ok(Self { object, destroy, creator: process::id() }),
+            Err(error) if error.kind() == io::ErrorKind::OutOfMemory => Err(explain(
+                error,
+                "the process is out of locked memory or address space, see `ulimit -l` and `ulimit -v`",
+            )),
+            Err(error) => Err(error),
+        }
     }
 
     /// Never a reference: the objects hold locks and counters that other threads change.

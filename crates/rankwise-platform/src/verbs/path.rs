@@ -26,7 +26,7 @@ pub struct Path {
     pub own_psn: u32,
     /// The peer's `own_psn`.
     pub peer_psn: u32,
-    /// The LID of the peer's port, on InfiniBand.
+    /// On InfiniBand, the LID of the peer's port, or its FLID if it is in another subnet.
     pub lid: u16,
     /// Needed on Ethernet, between InfiniBand subnets and by some virtual InfiniBand ports.
     pub route: Option<GlobalRoute>,
@@ -80,12 +80,12 @@ impl Transition {
         }
     }
 
-    pub(super) fn init(port: u8) -> Self {
+    pub(super) fn init(port: u8, pkey_index: u16) -> Self {
         Self {
             verb: "ibv_modify_qp to INIT",
             attributes: Attributes {
                 qp_state: ibv_qp_state::IBV_QPS_INIT,
-                pkey_index: 0,
+                pkey_index,
                 port_num: port,
                 // Each region narrows this.
                 qp_access_flags: RemoteAccess { read: true, write: true }.flags().0,

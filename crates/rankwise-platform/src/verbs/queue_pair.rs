@@ -15,11 +15,10 @@ use super::library::{check, refused};
 use super::owned::Owned;
 use super::path::{Path, Transition};
 use super::request::{Chain, Verb, WorkRequest};
+use crate::above_stdio;
 
 /// Each read in flight takes resources at the peer, and more than this gain little.
 const MOST_READS: c_int = 16;
-
-const CONNECT_TRIES: u32 = 10;
 
 /// The most receives in one call of the driver. Their list lies on the stack.
 const RECEIVE_BATCH: usize = 32;
@@ -60,8 +59,14 @@ pub struct QueuePair {
 }
 
 impl QueuePair {
-    /// Makes a queue pair on `port`. It takes receives at once, and requests once it is connected.
-    pub fn new(device: &Arc<Device>, port: u8, depths: Depths) -> io::Result<Self> {
+    /// Makes a queue pair on `port`, in the partition at `pkey_index` of the port's table. It takes
+    /// receives at once, and requests once it is connected.
+    pub fn new(
+        device: &Arc<Device>,
+        port: u8,
+        pkey_index: u16,
+        depths: Depths,
+    ) -> io::Result<Self> {
         let context = &device.context;
         let message_limit = context.port(port)?.max_msg_sz as usize;
         let entries = completion_entries(&device.limits, depths)?;
@@ -85,7 +90,7 @@ impl QueuePair {
             completions,
             device: device.clone(),
         };
-        pair.modify(Transition::init(port))?;
+        pair.modify(Transition::init(port, pkey_index))?;
         Ok(pair)
     }
 
@@ -108,18 +113,8 @@ impl QueuePair {
 
     /// Aims it at a peer, once. Packets that reach the peer before it has connected too are lost,
     /// and use up retries. On Ethernet this blocks while the kernel resolves the peer's address.
+    /// It gives `TimedOut` if that takes about a second, and may then be called again.
     pub fn connect(&mut self, path: &Path) -> io::Result<()> {
-        // Resolving can time out while many ranks connect at once.
-        let timed_out = |cause: &io::Error| cause.kind() == io::ErrorKind::TimedOut;
-        let mut tries = std::iter::repeat_with(|| self.connect_once(path)).zip(1..);
-        let last =
-            tries.find(|(it, turn)| *turn == CONNECT_TRIES || !it.as_ref().is_err_and(timed_out));
-        last.expect("the tries never end").0
-    }
-
-    /// As [`connect`](Self::connect), but it gives `TimedOut` if the address isn't resolved in about a
-    /// second. It may then be called again.
-    pub fn connect_once(&mut self, path: &Path) -> io::Result<()> {
         path.transitions(self.port)?.into_iter().try_for_each(|step| self.modify(step))
     }
 
@@ -130,10 +125,13 @@ impl QueuePair {
 
     fn modify(&mut self, mut step: Transition) -> io::Result<()> {
         let modify_qp = self.device.context.library.ibv_modify_qp;
-        // SAFETY: the object is alive, and the attributes hold no pointers.
-        let status =
-            unsafe { modify_qp(self.raw.as_ptr(), &mut step.attributes, step.mask.0 as _) };
-        check(step.verb, status)
+        // Some drivers resolve the peer's address over a netlink socket of their own.
+        above_stdio(|| {
+            // SAFETY: the object is alive, and the attributes hold no pointers.
+            let status =
+                unsafe { modify_qp(self.raw.as_ptr(), &mut step.attributes, step.mask.0 as _) };
+            check(step.verb, status)
+        })
     }
 
     /// Lets the peer make `count` more writes with an immediate. If that would pass the depth, it
@@ -212,7 +210,11 @@ impl QueuePair {
     /// Takes the oldest completion, if there is one. Never blocks.
     #[inline]
     pub fn poll(&mut self) -> io::Result<Option<Completion>> {
-        Ok(self.completions.poll()?.inspect(|completion| self.ledger.settle(completion)))
+        let completion = self.completions.poll()?;
+        if let Some(completion) = &completion {
+            self.ledger.settle(completion);
+        }
+        Ok(completion)
     }
 
     /// Silences the descriptor, and has the next completion make it readable. Completions from
@@ -241,8 +243,10 @@ impl Drop for QueuePair {
 
 /// The size of a completion queue with an entry for each place in both queues.
 fn completion_entries(limits: &sys::ibv_device_attr, depths: Depths) -> io::Result<c_int> {
-    let (sends, receives) = (i64::from(depths.sends), i64::from(depths.receives));
-    let (each, both) = (limits.max_qp_wr, limits.max_cqe);
+    let sends = i64::from(depths.sends);
+    let receives = i64::from(depths.receives);
+    let each = limits.max_qp_wr;
+    let both = limits.max_cqe;
     if sends.max(receives) > each.into() || sends + receives > both.into() {
         let need = format!("depths of {sends} and {receives}");
         let reason = format!("{need}, over the device's {each} each and {both} in all");
@@ -262,7 +266,7 @@ unsafe fn create(
     depths: Depths,
 ) -> io::Result<(Owned<ibv_qp>, usize)> {
     let library = device.context.library;
-    let mut inline = depths.inline;
+    let mut inline = if device.can_inline { depths.inline } else { 0 };
     loop {
         let mut attributes = sys::ibv_qp_init_attr {
             qp_type: sys::ibv_qp_type::IBV_QPT_RC,
@@ -281,8 +285,8 @@ unsafe fn create(
         };
         // SAFETY: the domain and the queue are alive, and the object is new.
         let created = unsafe {
-            let raw = (library.ibv_create_qp)(device.domain.as_ptr(), &mut attributes);
-            Owned::new("ibv_create_qp", raw, library.ibv_destroy_qp)
+            let make = || (library.ibv_create_qp)(device.domain.as_ptr(), &mut attributes);
+            Owned::new("ibv_create_qp", make, library.ibv_destroy_qp)
         };
         match created {
             Ok(raw) => return Ok((raw, inline.min(attributes.cap.max_inline_data) as usize)),

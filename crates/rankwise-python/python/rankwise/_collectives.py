@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from typing_extensions import Buffer
 
 Op = Literal["sum", "prod", "min", "max", "avg", "and", "or", "xor"]
+WireType = Literal["f32", "bf16", "f16"]
 Counts = Sequence[int] | None
 Result = TypeVar("Result")
 
@@ -24,21 +25,35 @@ class Collectives(ABC, Generic[Result]):
     """Buffers are C-contiguous, and their shapes don't matter.
 
     Where there is an `out`, a call without one works in place. Where one buffer has a block for
-    each rank, `counts` gives each block its own number of elements.
+    each rank, `counts` gives each block its own number of elements. With a narrow `wire_type`, a
+    sum or average of float32 that crosses hosts has its inputs and its result rounded to that.
     """
 
     @abstractmethod
     def _issue(self, call: Call, input: Memory | None, output: Memory) -> Result: ...
 
-    def all_reduce(self, buffer: Buffer, op: Op = "sum", *, out: Buffer | None = None) -> Result:
+    def all_reduce(
+        self,
+        buffer: Buffer,
+        op: Op = "sum",
+        *,
+        out: Buffer | None = None,
+        wire_type: WireType | None = None,
+    ) -> Result:
         """Gives each rank the reduction of each element over all ranks."""
-        return self._on_vector("all_reduce", buffer, out, op)
+        return self._on_vector("all_reduce", buffer, out, op, wire_type=wire_type)
 
     def reduce(
-        self, buffer: Buffer, op: Op = "sum", root: int = 0, *, out: Buffer | None = None
+        self,
+        buffer: Buffer,
+        op: Op = "sum",
+        root: int = 0,
+        *,
+        out: Buffer | None = None,
+        wire_type: WireType | None = None,
     ) -> Result:
         """Gives the root alone that reduction."""
-        return self._on_vector("reduce", buffer, out, op, root)
+        return self._on_vector("reduce", buffer, out, op, root, wire_type)
 
     def scan(self, buffer: Buffer, op: Op = "sum", *, out: Buffer | None = None) -> Result:
         """Gives rank r the reduction over ranks 0 to r."""
@@ -59,10 +74,16 @@ class Collectives(ABC, Generic[Result]):
         return self._apart("all_gather", input, output, counts=counts)
 
     def reduce_scatter(
-        self, input: Buffer, output: Buffer, op: Op = "sum", *, counts: Counts = None
+        self,
+        input: Buffer,
+        output: Buffer,
+        op: Op = "sum",
+        *,
+        counts: Counts = None,
+        wire_type: WireType | None = None,
     ) -> Result:
         """Reduces `input` over all ranks, and gives each rank its block of the result."""
-        return self._apart("reduce_scatter", input, output, op, counts=counts)
+        return self._apart("reduce_scatter", input, output, op, counts=counts, wire_type=wire_type)
 
     def all_to_all(
         self,
@@ -92,12 +113,19 @@ class Collectives(ABC, Generic[Result]):
         return self._issue(BARRIER, None, NOTHING)
 
     def _on_vector(
-        self, collective: str, buffer: Buffer, out: Buffer | None, op: Op | None, root: int = 0
+        self,
+        collective: str,
+        buffer: Buffer,
+        out: Buffer | None,
+        op: Op | None,
+        root: int = 0,
+        wire_type: WireType | None = None,
     ) -> Result:
         if out is not None and out is not buffer:
-            return self._apart(collective, buffer, out, op, root)
+            return self._apart(collective, buffer, out, op, root, wire_type=wire_type)
         both = Memory(buffer)
-        return self._issue(Call(collective, both.element, op, root=root), None, both)
+        call = Call(collective, both.element, op, root=root)
+        return self._issue(call if wire_type is None else call.on_wire(wire_type), None, both)
 
     def _apart(
         self,
@@ -108,10 +136,11 @@ class Collectives(ABC, Generic[Result]):
         root: int = 0,
         counts: Counts = None,
         receive_counts: Counts = None,
+        wire_type: WireType | None = None,
     ) -> Result:
         source, target = (NOTHING if it is None else Memory(it) for it in (input, output))
         element = (target if input is None else source).element
         if input is not None and output is not None and target.element != element:
             raise ArgumentError(f"the input has {element[1]}, but the output {target.element[1]}")
         call = Call(collective, element, op, 1.0, root, counts, receive_counts)
-        return self._issue(call, source, target)
+        return self._issue(call if wire_type is None else call.on_wire(wire_type), source, target)

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from types import TracebackType
 from typing import TYPE_CHECKING, Protocol, Self
 
-from ._collectives import Collectives
-from ._ending import close_at_exit, reason_for
+from ._collectives import Collectives, WireType
+from ._ending import abort_with_worker, close_at_exit, reason_for
 from ._native import Call, Core, Memory
 from ._request import MessageRequest, Request, Status
 
@@ -47,13 +47,14 @@ class Starter(Collectives[Request]):
     def send(self, buffer: Buffer, destination: int, tag: int = 0) -> MessageRequest:
         """Starts `Communicator.send`."""
         pending = self._core.send(Memory(buffer), destination, tag)
-        return MessageRequest(self._core, pending, destination)
+        return MessageRequest(self._core, pending)
 
     def receive(
         self, buffer: Buffer, source: int | None = None, tag: int | None = None
     ) -> MessageRequest:
         """Starts `Communicator.receive`."""
-        return MessageRequest(self._core, self._core.receive(Memory(buffer), source, tag), source)
+        pending = self._core.receive(Memory(buffer), source, tag, is_detached=False)
+        return MessageRequest(self._core, pending)
 
 
 class Communicator(Collectives[None]):
@@ -86,6 +87,7 @@ class Communicator(Collectives[None]):
 
     def _adopt(self, core: Core) -> None:
         self._core = close_at_exit(core)
+        abort_with_worker(self, core)
         self._size = len(core.job_ranks)
         self.start = Starter(core)
 
@@ -120,8 +122,20 @@ class Communicator(Collectives[None]):
             return request.wait()
         except BaseException:
             if not request.test():
-                self.abort("a signal interrupted its call")
+                self._core.interrupt("a signal interrupted its call")
             raise
+
+    def set_wire_type(self, wire_type: WireType) -> None:
+        """Has its later sums and averages of float32 cross hosts so. All ranks call it."""
+        self._core.set_wire_type(wire_type)
+
+    def drain_interface(self, name: str) -> None:
+        """Moves this rank's TCP traffic off a network interface, where it has another way."""
+        self._core.drain_interface(name)
+
+    def restore_interface(self, name: str) -> None:
+        """Undoes `drain_interface`."""
+        self._core.restore_interface(name)
 
     def alloc(self, nbytes: int) -> memoryview:
         """Zeroed bytes that peers read in place, which saves a copy. See `numpy.frombuffer`."""
@@ -146,7 +160,12 @@ class Communicator(Collectives[None]):
         self._core.abort(reason)
 
     def close(self) -> None:
-        """Waits for what is under way, and leaves. The end of the program does that too."""
+        """Waits for what is under way, and leaves.
+
+        It raises an error if something that was sent may have been lost, unless the program has
+        aborted or shrunk it, or has already met that fault. The end of the program closes too, and
+        raises nothing.
+        """
         self._core.close()
 
     def __enter__(self) -> Self:
@@ -158,9 +177,12 @@ class Communicator(Collectives[None]):
         exception: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        if exception is not None and not isinstance(exception, SystemExit):
-            self.abort(reason_for(exception))
-        self.close()
+        if exception is None or isinstance(exception, SystemExit):
+            self.close()
+        else:
+            # The program's exception must not give way to the abort's.
+            self._core.interrupt(reason_for(exception))
+            self._core.release()
 
     def __repr__(self) -> str:
         return f"Communicator(rank {self.rank} of {self.size})"

@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 
-from ._errors import StalledError
 from ._native import Core, Pending
 
 
@@ -18,10 +17,11 @@ class Status:
 class Request:
     """A collective or a message that advances in the background.
 
-    Leave its buffers alone until it is over. Dropping it is safe, and doesn't end it.
+    Leave its buffers alone until it is over. Dropping it is safe, and ends only a receive.
     """
 
     def __init__(self, core: Core, pending: Pending) -> None:
+        # Dropping the communicator would wait for this.
         self._core = core
         self._pending = pending
 
@@ -35,28 +35,15 @@ class Request:
         `TimeoutError`, after `timeout` seconds, and `KeyboardInterrupt` leave it under way.
         """
         if timeout is not None and not self._pending.ends_within(timeout):
-            raise TimeoutError(f"the request did not end within {timeout:g} s")
+            raise TimeoutError(f"the wait timed out: the request did not end within {timeout:g} s")
         status = self._pending.result()
         return None if status is None else Status(*status)
 
 
 class MessageRequest(Request):
-    """Unlike a collective, a message in the background keeps no time itself."""
-
-    def __init__(self, core: Core, pending: Pending, peer: int | None) -> None:
-        super().__init__(core, pending)
-        self._peer = peer
+    """A message. It has the time limit only while a thread waits for it."""
 
     def wait(self, timeout: float | None = None) -> Status:
-        core = self._core
-        if timeout is None and not self._pending.ends_within(core.timeout):
-            peers = [] if self._peer is None else [core.job_ranks[self._peer]]
-            whom = f"rank {peers[0]}" if peers else "any rank"
-            reason = f"its message waited {core.timeout:g} s for {whom}"
-            core.abort(reason)
-            # No peer writes to the buffer once this has returned.
-            self._pending.ends_within(float("inf"))
-            raise StalledError(f"rank {core.job_ranks[core.rank]} failed: {reason}", peers)
         status = super().wait(timeout)
         assert status is not None
         return status

@@ -177,6 +177,11 @@ def check_messages(rank, size):
         for work in dist.batch_isend_irecv([sending, dist.P2POp(dist.irecv, got, before)]):
             work.wait()
         assert_close(got, values(before, shape))
+    # A receive whose work is dropped still takes its message.
+    dist.irecv(first := torch.zeros(1), before, tag=4)
+    sends = [dist.isend(torch.tensor([value]), after, tag=4) for value in (1.0, 2.0)]
+    dist.recv(second := torch.zeros(1), before, tag=4)
+    assert all(it.wait() for it in sends) and (first.item(), second.item()) == (1, 2)
     if rank == 0:
         got = torch.zeros(1)
         senders = [(dist.recv(got, tag=5), got.item()) for _ in range(1, size)]

@@ -15,6 +15,7 @@ from torch.nn.parallel import DistributedDataParallel
 import rankwise.torch
 
 folder, device = sys.argv[1:]
+os.environ["RANKWISE_GPU_WATCHDOG"] = "off"
 dist.init_process_group("rankwise", timeout=timedelta(seconds=90))
 rank, findings = dist.get_rank(), {}
 # torchrun ends the survivors as soon as it sees the death.

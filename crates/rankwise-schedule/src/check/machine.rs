@@ -54,7 +54,8 @@ pub(super) fn run(task: &Task, ranks: &[(&Plan, bool)], count: usize) -> Result<
     let lens: Vec<_> =
         (0..outline.pieces()).map(|piece| outline.piece(piece, count).len()).collect();
     let tiles = outline.longest_piece(count).max(1);
-    let (memory, sums) = (Memory::new(task, ranks), Sums::among(task.size()));
+    let memory = Memory::new(task, ranks);
+    let sums = Sums::among(task.size());
     let channels = vec![VecDeque::new(); task.size() * task.size()];
     let mut machine = Machine { task, ranks, lens, memory, sums, channels };
 
@@ -70,7 +71,8 @@ pub(super) fn run(task: &Task, ranks: &[(&Plan, bool)], count: usize) -> Result<
         cursors.push(plan.strands().iter().zip(&mut numbers).map(start).collect());
     }
     loop {
-        let (mut moved, mut stuck) = (false, None);
+        let mut moved = false;
+        let mut stuck = None;
         for (rank, cursors) in cursors.iter_mut().enumerate() {
             for strand in 0..cursors.len() {
                 moved |= machine.advance(rank, cursors, strand, tiles, &mut stuck)?;
@@ -93,7 +95,8 @@ impl<'a> Machine<'a> {
         stuck: &mut Option<Flaw>,
     ) -> Result<bool, Flaw> {
         let plan = self.ranks[rank].0;
-        let (actions, tile) = (&plan.strands()[strand].actions, cursors[strand].finished.len());
+        let actions = &plan.strands()[strand].actions;
+        let tile = cursors[strand].finished.len();
         if tile == tiles || !plan.may_start(strand, tiles, |it| cursors[it].finished.len()) {
             return Ok(false);
         }
@@ -121,7 +124,8 @@ impl<'a> Machine<'a> {
     }
 
     fn obstacle(&self, site: Site) -> Option<FlawKind> {
-        let (action, peers) = (self.action(site), self.ranks[site.rank].0.peers());
+        let action = self.action(site);
+        let peers = self.ranks[site.rank].0.peers();
         let len = |from, to| self.channels[self.task.pair(from, to)].len();
         let silent = action.receives.iter().find(|&&it| len(peers[it], site.rank) == 0);
         let full = action.sends.iter().find(|&&it| len(site.rank, peers[it]) == SLOTS);
@@ -130,7 +134,8 @@ impl<'a> Machine<'a> {
     }
 
     fn execute(&mut self, site: Site, clock: &mut Clock) -> Result<(), Flaw> {
-        let (action, peers) = (self.action(site), self.ranks[site.rank].0.peers());
+        let action = self.action(site);
+        let peers = self.ranks[site.rank].0.peers();
         let chunks: Vec<usize> = self.chunks(site).collect();
         let mut received = Vec::new();
         clock.tick();
@@ -225,7 +230,8 @@ impl<'a> Machine<'a> {
         if let Some((index, left)) = self.channels.iter().enumerate().find(|it| !it.1.is_empty()) {
             return Err(self.flaw(left[0].sender, None, FlawKind::Unreceived(index % size)));
         }
-        let (collective, pieces) = (self.task.collective(), self.lens.len());
+        let collective = self.task.collective();
+        let pieces = self.lens.len();
         let mut first_results = FxHashMap::default();
         for rank in 0..size {
             self.audit_directness(rank)?;
@@ -250,7 +256,8 @@ impl<'a> Machine<'a> {
     }
 
     fn audit_output(&mut self, rank: usize, chunk: usize, tile: usize) -> Result<Symbol, FlawKind> {
-        let (collective, size) = (self.task.collective(), self.task.size());
+        let collective = self.task.collective();
+        let size = self.task.size();
         let symbol =
             self.memory.last_symbol(self.memory.address(rank, Operand::Output, chunk, tile));
         let whole =

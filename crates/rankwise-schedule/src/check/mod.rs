@@ -114,7 +114,8 @@ fn prove(task: &Task, steps: &[Steps]) -> Result<usize, Counterexample> {
     let pieces = steps[0].outline().pieces();
     let window = plans.iter().flatten().map(Plan::window).max().unwrap_or(1);
     // A tile is one element of each chunk. The long count reuses scratch, and ends in a ragged tile.
-    let (short, long) = (pieces - pieces / 2, pieces * window + pieces.div_ceil(2));
+    let short = pieces - pieces / 2;
+    let long = pieces * window + pieces.div_ceil(2);
     let cases = [
         ("out of place", [false, false], long),
         ("in place", [true, true], long),
@@ -126,6 +127,12 @@ fn prove(task: &Task, steps: &[Steps]) -> Result<usize, Counterexample> {
             in_place.map(|(rank, it)| (&plans[usize::from(it)][rank], it)).collect();
         machine::run(task, &ranks, count)
             .map_err(blame(task, &format!(", {name}, count {count}")))?;
+    }
+    if steps[0].lags().len() > 1 {
+        // On the host a tile takes the stages one after another, and depends on no other tile.
+        let plans = Vec::from_iter(plans[1].iter().map(Plan::in_one_stage));
+        let ranks = Vec::from_iter(plans.iter().map(|plan| (plan, true)));
+        machine::run(task, &ranks, pieces).map_err(blame(task, ", one stage after another"))?;
     }
     Ok(cases.len())
 }

@@ -38,7 +38,8 @@ impl Sums {
 
     pub(super) fn reduce(&mut self, left: Sum, right: Sum) -> Sum {
         *self.known.entry((left, right)).or_insert_with(|| {
-            let (a, b) = (&self.facts[left.0], &self.facts[right.0]);
+            let a = &self.facts[left.0];
+            let b = &self.facts[right.0];
             let order = if a.ends.1 >= b.ends.0 {
                 Order::Any
             } else if b.ends.0 == b.ends.1 {

@@ -150,6 +150,17 @@ fn a_read_that_races_with_a_stage_of_equal_lag() {
 }
 
 #[test]
+fn stages_that_get_through_only_side_by_side() {
+    let crossed = Planted(AllGather, Outline::whole(), |s| {
+        s.receive([s.after(1)], s.after(1));
+        s.stage(0);
+        s.send([s.rank()], s.after(1));
+    });
+    let counterexample = verify(&crossed, 2..=2).unwrap_err();
+    assert!(counterexample.call.ends_with("one stage after another"), "{counterexample}");
+}
+
+#[test]
 fn an_output_that_never_comes() {
     assert_eq!(
         found(Planted(AllGather, Outline::whole(), |_| {}), 2),

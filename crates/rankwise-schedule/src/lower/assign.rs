@@ -124,7 +124,8 @@ impl Assigner<'_> {
                 segments.iter().position(|it: &Segment| it.sources.iter().any(is_result))
         {
             let kind = FlawKind::Malformed("one message holds both results and unfinished chunks");
-            let (step, chunk) = (Some(next.step), Some(next.parts[at].chunk));
+            let step = Some(next.step);
+            let chunk = Some(next.parts[at].chunk);
             return Err(Flaw { rank: self.steps.rank(), step, chunk, kind });
         }
         let held_alike = sent.iter().all(|&(_, other)| other == holder);
@@ -159,9 +160,10 @@ impl Assigner<'_> {
             self.homes[number] = Operand::Output;
             destinations.push(Operand::Output);
         }
-        let needs_cell = match delivered {
-            true => value.readers > 0 && self.form_at(Operand::Output) != Some(form),
-            false => value.readers > 0 || value.is_output,
+        let needs_cell = if delivered {
+            value.readers > 0 && self.form_at(Operand::Output) != Some(form)
+        } else {
+            value.readers > 0 || value.is_output
         };
         if needs_cell {
             let cell = self.free_cells.pop().unwrap_or_else(|| {
@@ -176,7 +178,8 @@ impl Assigner<'_> {
 
     /// The form in which a new value is kept and sent.
     fn form_of_new(&self, value: usize) -> Form {
-        let (value, collective) = (&self.trace.values[value], self.steps.collective());
+        let value = &self.trace.values[value];
+        let collective = self.steps.collective();
         if !collective.reduces() {
             Form::Input
         // One rank's result in a scan is only a part of the next one's.
@@ -198,7 +201,8 @@ impl Assigner<'_> {
 
     /// The form of a value that is sent from its home, and that home if it may be lent.
     fn resent(&self, number: usize) -> (Form, Option<Operand>) {
-        let (value, home) = (&self.trace.values[number], self.homes[number]);
+        let value = &self.trace.values[number];
+        let home = self.homes[number];
         // A result that includes this input can't arrive before its only reader has read it.
         let read_in_time = value.readers == 1
             && matches!(self.steps.collective(), AllReduce | Reduce | ReduceScatter | Scan);

@@ -72,9 +72,6 @@ pub(super) fn trace(steps: &Steps, in_place: bool) -> Result<Trace, Flaw> {
     tracer.trace.moves.reserve(steps.list().len());
     tracer.held.reserve(mentions / 2);
     let flaw = |step, chunk, kind| Flaw { rank: steps.rank(), step, chunk, kind };
-    if !steps.lags().is_sorted() {
-        return Err(flaw(None, None, FlawKind::Malformed("the lags of the stages fall")));
-    }
     for (number, step) in steps.list().iter().enumerate() {
         if let Some(rule) = broken_rule(steps, step) {
             return Err(flaw(
@@ -93,13 +90,14 @@ pub(super) fn trace(steps: &Steps, in_place: bool) -> Result<Trace, Flaw> {
 
 fn broken_rule(steps: &Steps, step: &Step) -> Option<&'static str> {
     let chunks = steps.collective().blocks(steps.size()) * steps.outline().pieces();
-    let (from, to) = (peers(&step.sources), peers(&step.destinations));
+    let from = peers(&step.sources);
+    let to = peers(&step.destinations);
     let combines = steps.collective().reduces() || steps.collective() == crate::Collective::Barrier;
     Some(if step.sources.is_empty() {
         "the step has no source"
     } else if step.sources.len() > 1 && !combines {
         "the step reduces, in a collective that has no operator"
-    } else if step.chunks.iter().any(|&chunk| chunk >= chunks) {
+    } else if step.chunks.iter().any(|&chunk| chunk >= chunks.min(MOST_CHUNKS)) {
         "the step names a chunk that the outline doesn't have"
     } else if from.iter().chain(&to).any(|&peer| peer >= steps.size() || peer == steps.rank()) {
         "a peer of the step is not another rank"
@@ -111,6 +109,9 @@ fn broken_rule(steps: &Steps, step: &Step) -> Option<&'static str> {
         return None;
     })
 }
+
+/// So many fit a [`variable`].
+const MOST_CHUNKS: usize = 1 << 55;
 
 /// One word for a local place and a chunk.
 fn variable(place: Place, chunk: usize) -> usize {
@@ -134,7 +135,8 @@ fn repeats(numbers: &[usize]) -> bool {
 impl Tracer<'_> {
     /// Fails with a place and a chunk that hold nothing.
     fn follow(&mut self, number: usize, step: &Step) -> Result<(), (Place, usize)> {
-        let (receives, sends) = (peers(&step.sources), peers(&step.destinations));
+        let receives = peers(&step.sources);
+        let sends = peers(&step.destinations);
         let only_copies = step.sources.len() == 1 && receives.is_empty();
         let index = self.trace.moves.len() as u32;
         let mut parts = SmallVec::with_capacity(step.chunks.len());

@@ -15,8 +15,7 @@ const SETTLED: usize = 8;
 /// A template's plans for one task, ready to be timed at any size.
 ///
 /// Each rank has a core, or its share of one, on which it handles messages and reduces. Each host
-/// has one link to the network in each direction, on which its ranks' messages queue. Each channel
-/// has four slots.
+/// has one link to the network in each direction, on which its ranks' messages queue.
 pub struct Simulation<'a> {
     model: &'a Model,
     script: Script,
@@ -57,11 +56,16 @@ impl<'a> Simulation<'a> {
         let tiles = outline.longest_piece(volume.block_len).div_ceil(tile).max(1);
         let elements = volume.block_len as f64 / tiles as f64;
         let sizes = [volume.element_size, volume.partial_size].map(|size| elements * size as f64);
-        let time = |tiles| run::time(self.model, &self.script, sizes, tiles);
+        let play = |tiles| run::play(self.model, &self.script, sizes, tiles);
         if tiles <= 2 * SETTLED {
-            return time(tiles);
+            return Some(play(tiles)?.time);
         }
-        let (early, late) = (time(SETTLED)?, time(2 * SETTLED)?);
-        Some(late + (late - early) * (tiles - 2 * SETTLED) as f64 / SETTLED as f64)
+        let early = play(SETTLED)?;
+        let late = play(2 * SETTLED)?;
+        let more = (tiles - 2 * SETTLED) as f64 / SETTLED as f64;
+        // So few tiles may not yet have filled a long link.
+        let on_wire = late.on_wire + (late.on_wire - early.on_wire) * more;
+        let link = self.model.costs.at(self.script.farthest);
+        Some((late.time + (late.time - early.time) * more).max(on_wire + link.latency_ns))
     }
 }

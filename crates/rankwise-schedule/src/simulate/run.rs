@@ -1,4 +1,6 @@
 //! Plays a script as discrete events.
+//!
+//! As in the engine, each act takes the tiles in order, and a tile takes the acts in order.
 
 use std::cmp::Reverse;
 use std::collections::{BinaryHeap, VecDeque};
@@ -7,17 +9,16 @@ use rankwise_topology::Level;
 
 use super::script::Script;
 use crate::Model;
-use crate::plan::prerequisites;
 
+/// The messages that an act may be ahead of its receiver, unless windows grow.
 const SLOTS: usize = 4;
 
+/// How far one act has come.
 #[derive(Clone, Default)]
 struct Cursor {
-    /// Counted from the strand's first.
-    act: usize,
     /// When each finished tile ended.
     finished: Vec<f64>,
-    /// How many of the act's messages and slots are known to come, and when the last of those does.
+    /// How many of the next tile's messages and slots are known to come, and when the last of those does.
     secured: usize,
     ready: f64,
     is_queued: bool,
@@ -39,12 +40,27 @@ struct Core {
     last_actor: Option<usize>,
 }
 
+/// One direction of a host's link to the network.
+#[derive(Clone, Copy, Default)]
+struct Link {
+    free: f64,
+    busy: f64,
+}
+
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
 enum Event {
     /// The first byte of a channel's next message reaches the receiving host.
     Landing { channel: usize },
-    /// A strand's next act has all that it needs.
-    Ready { actor: usize, strand: usize },
+    /// An act has all that it needs for its next tile.
+    Ready { tile: usize, actor: usize, act: usize },
+}
+
+/// In nanoseconds.
+#[derive(Clone, Copy)]
+pub(super) struct Outcome {
+    pub(super) time: f64,
+    /// For how much of that the busiest link to the network was in use.
+    pub(super) on_wire: f64,
 }
 
 struct Run<'a> {
@@ -56,73 +72,84 @@ struct Run<'a> {
     cursors: Vec<Vec<Cursor>>,
     traffic: Vec<Traffic>,
     cores: Vec<Core>,
-    /// When each host's link is next free, outward and inward.
-    links: Vec<[f64; 2]>,
+    /// Each host's, outward and inward.
+    links: Vec<[Link; 2]>,
     /// Events by time. Times aren't negative, so their bits sort as they do.
     queue: BinaryHeap<Reverse<(u64, Event)>>,
 }
 
-/// `None` if some strand never finishes.
-pub(super) fn time(
+/// `None` if some act never finishes.
+pub(super) fn play(
     model: &Model,
     script: &Script,
     block_bytes: [f64; 2],
     tiles: usize,
-) -> Option<f64> {
+) -> Option<Outcome> {
     let actors = script.actors.len();
     let cores = (actors as f64 / model.crowding.max(1.0)).round().max(1.0) as usize;
-    let idle = Traffic {
-        under_way: VecDeque::new(),
-        messages: VecDeque::new(),
-        slots: [0.0; SLOTS].into(),
-    };
+    let slots = vec![0.0; if model.overlaps_tiles() { tiles } else { SLOTS.min(tiles) }].into();
+    let idle = Traffic { under_way: VecDeque::new(), messages: VecDeque::new(), slots };
     let mut run = Run {
         model,
         script,
         block_bytes,
         tiles,
-        cursors: script.actors.iter().map(|it| vec![Cursor::default(); it.strands.len()]).collect(),
+        cursors: script.actors.iter().map(|it| vec![Cursor::default(); it.acts.len()]).collect(),
         traffic: vec![idle; script.channels.len()],
         cores: vec![Core { free: 0.0, last_actor: None }; cores],
-        links: vec![[0.0; 2]; model.topology.hosts().len()],
+        links: vec![Default::default(); model.topology.hosts().len()],
         queue: BinaryHeap::new(),
     };
-    (0..actors).for_each(|actor| run.wake(actor));
+    (0..actors).for_each(|actor| run.wake(actor, 0));
     while let Some(Reverse((time, event))) = run.queue.pop() {
         match event {
             Event::Landing { channel } => run.land(channel, f64::from_bits(time)),
-            Event::Ready { actor, strand } => run.execute(actor, strand),
+            Event::Ready { actor, act, .. } => run.execute(actor, act),
         }
     }
     let mut ends = run.cursors.iter().flatten().map(|cursor| cursor.finished.get(tiles - 1));
-    ends.try_fold(0.0, |latest: f64, end| Some(latest.max(*end?)))
+    let time = ends.try_fold(0.0, |latest: f64, end| Some(latest.max(*end?)))?;
+    let on_wire = run.links.iter().flatten().map(|link| link.busy).fold(0.0, f64::max);
+    Some(Outcome { time, on_wire })
+}
+
+impl Link {
+    /// Takes it for so long from `now` or once it is free, and gives that moment.
+    fn occupy(&mut self, now: f64, time: f64) -> f64 {
+        let start = now.max(self.free);
+        self.free = start + time;
+        self.busy += time;
+        start
+    }
 }
 
 impl Run<'_> {
-    /// Queues each of an actor's strands whose next act has all that it needs.
-    fn wake(&mut self, actor: usize) {
-        for strand in 0..self.cursors[actor].len() {
-            if let Some(ready) = self.readiness(actor, strand) {
-                self.cursors[actor][strand].is_queued = true;
-                self.queue.push(Reverse((ready.to_bits(), Event::Ready { actor, strand })));
-            }
+    /// Queues an act if there is one, and it has all that it needs.
+    fn wake(&mut self, actor: usize, act: usize) {
+        if let Some(ready) = self.readiness(actor, act) {
+            let cursor = &mut self.cursors[actor][act];
+            cursor.is_queued = true;
+            let tile = cursor.finished.len();
+            self.queue.push(Reverse((ready.to_bits(), Event::Ready { tile, actor, act })));
         }
     }
 
-    fn readiness(&mut self, actor: usize, strand: usize) -> Option<f64> {
-        let (cursors, part) = (&mut self.cursors[actor], &self.script.actors[actor]);
-        let tile = cursors[strand].finished.len();
-        if cursors[strand].is_queued || tile == self.tiles {
+    fn readiness(&mut self, actor: usize, index: usize) -> Option<f64> {
+        let cursors = &mut self.cursors[actor];
+        let part = &self.script.actors[actor];
+        let tile = cursors.get(index)?.finished.len();
+        if cursors[index].is_queued || tile == self.tiles {
             return None;
         }
-        let mut ready = cursors[strand].ready;
-        for (other, needed) in prerequisites(&part.strands, strand, tile, self.tiles) {
-            ready =
-                ready.max(cursors[other].finished.get(..needed)?.last().copied().unwrap_or(0.0));
-        }
-        let cursor = &mut cursors[strand];
-        let act = &part.acts[part.strands[strand].actions.start + cursor.act];
-        cursor.ready = ready;
+        let awaited = tile.checked_sub(1).filter(|_| !self.model.overlaps_tiles());
+        let before = match (index.checked_sub(1), awaited) {
+            (Some(previous), _) => *cursors[previous].finished.get(tile)?,
+            (None, Some(awaited)) => *cursors.last()?.finished.get(awaited)?,
+            (None, None) => 0.0,
+        };
+        let cursor = &mut cursors[index];
+        let act = &part.acts[index];
+        cursor.ready = cursor.ready.max(before);
         while cursor.secured < act.receives.len() + act.sends.len() {
             let time = match cursor.secured.checked_sub(act.receives.len()) {
                 None => self.traffic[act.receives[cursor.secured] as usize].messages.front()?.0,
@@ -134,16 +161,16 @@ impl Run<'_> {
         Some(cursor.ready)
     }
 
-    fn execute(&mut self, actor: usize, strand: usize) {
-        let (script, costs) = (self.script, &self.model.costs);
-        let (cursor, part) = (&self.cursors[actor][strand], &script.actors[actor]);
-        let actions = &part.strands[strand].actions;
-        let act = &part.acts[actions.start + cursor.act];
+    fn execute(&mut self, actor: usize, index: usize) {
+        let script = self.script;
+        let costs = &self.model.costs;
+        let acts = &script.actors[actor].acts;
+        let act = &acts[index];
         let core = actor % self.cores.len();
         let Core { free, last_actor } = self.cores[core];
         let switch =
             if last_actor.is_some_and(|last| last != actor) { costs.switch_ns } else { 0.0 };
-        let mut now = cursor.ready.max(free + switch);
+        let mut now = self.cursors[actor][index].ready.max(free + switch);
 
         let mut reduce_rate = costs.host.reduce_gb_per_s;
         for &channel in &act.receives {
@@ -162,15 +189,15 @@ impl Run<'_> {
         }
 
         self.cores[core] = Core { free: now, last_actor: Some(actor) };
-        let cursor = &mut self.cursors[actor][strand];
-        cursor.act = (cursor.act + 1) % actions.len();
-        (cursor.secured, cursor.ready, cursor.is_queued) = (0, now, false);
-        if cursor.act == 0 {
-            cursor.finished.push(now);
-        }
+        let cursor = &mut self.cursors[actor][index];
+        cursor.finished.push(now);
+        cursor.secured = 0;
+        cursor.ready = now;
+        cursor.is_queued = false;
         let senders = act.receives.iter().map(|&it| script.channels[it as usize].from);
         let receivers = act.sends.iter().map(|&it| script.channels[it as usize].to);
-        senders.chain(receivers).chain([actor]).for_each(|actor| self.wake(actor));
+        let own = [(actor, index), (actor, (index + 1) % acts.len())];
+        senders.chain(receivers).chain(own).for_each(|(actor, act)| self.wake(actor, act));
     }
 
     fn send(&mut self, channel: usize, bytes: f64, now: f64) {
@@ -181,9 +208,8 @@ impl Run<'_> {
         if route.level == Level::Host {
             return traffic.messages.push_back((now + link.latency_ns, bytes));
         }
-        let outward = &mut self.links[self.script.actors[route.from].host][0];
-        let departure = now.max(*outward);
-        *outward = departure + bytes / link.wire_gb_per_s;
+        let outward = &mut self.links[self.script.actors[route.from.0].host][0];
+        let departure = outward.occupy(now, bytes / link.wire_gb_per_s);
         // The first byte goes on while the last is still leaving, so a message pays once.
         traffic.under_way.push_back(bytes);
         let landing = departure + link.latency_ns;
@@ -192,11 +218,12 @@ impl Run<'_> {
 
     /// Messages take the inward link as they come, which may not be the order of their sending.
     fn land(&mut self, channel: usize, now: f64) {
-        let (route, traffic) = (&self.script.channels[channel], &mut self.traffic[channel]);
+        let route = &self.script.channels[channel];
+        let traffic = &mut self.traffic[channel];
         let bytes = traffic.under_way.pop_front().unwrap_or(0.0);
-        let inward = &mut self.links[self.script.actors[route.to].host][1];
-        *inward = inward.max(now) + bytes / self.model.costs.at(route.level).wire_gb_per_s;
-        traffic.messages.push_back((*inward, bytes));
-        self.wake(route.to);
+        let inward = &mut self.links[self.script.actors[route.to.0].host][1];
+        inward.occupy(now, bytes / self.model.costs.at(route.level).wire_gb_per_s);
+        traffic.messages.push_back((inward.free, bytes));
+        self.wake(route.to.0, route.to.1);
     }
 }

@@ -4,7 +4,7 @@ use rankwise_topology::{Level, Topology};
 use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
-use crate::{Flaw, Form, Model, Outline, Plan, Steps, Strand, Task, Template};
+use crate::{Flaw, Form, Model, Outline, Plan, Steps, Task, Template};
 
 /// Beyond these, lowering the plans or playing them would take more than some seconds.
 const MOST_MOVES: usize = 20_000_000;
@@ -14,12 +14,13 @@ pub(super) struct Script {
     pub(super) outline: Outline,
     pub(super) actors: Vec<Actor>,
     pub(super) channels: Vec<Channel>,
+    /// The highest level of any.
+    pub(super) farthest: Level,
 }
 
 /// A rank that is simulated.
 pub(super) struct Actor {
     pub(super) host: usize,
-    pub(super) strands: Vec<Strand>,
     pub(super) acts: Vec<Act>,
 }
 
@@ -35,10 +36,10 @@ pub(super) struct Act {
     pub(super) chunks: u32,
 }
 
-/// From one actor to another.
+/// The messages from one act to another, each end as an actor and one of its acts.
 pub(super) struct Channel {
-    pub(super) from: usize,
-    pub(super) to: usize,
+    pub(super) from: (usize, usize),
+    pub(super) to: (usize, usize),
     pub(super) level: Level,
 }
 
@@ -61,7 +62,8 @@ impl Folding {
 
     /// The ways in which the topology is symmetric.
     fn candidates(topology: &Topology) -> Vec<Self> {
-        let (hosts, pods) = (topology.hosts(), topology.pods());
+        let hosts = topology.hosts();
+        let pods = topology.pods();
         let ranks_of =
             |pod: &Vec<usize>| pod.iter().flat_map(|&host| hosts[host].clone()).collect();
         let units: Vec<_> =
@@ -122,7 +124,8 @@ impl Script {
 }
 
 fn actor(topology: &Topology, folding: &Folding, steps: Steps) -> Result<Actor, Flaw> {
-    let (rank, plan) = (steps.rank(), Plan::lower(&steps, false)?);
+    let rank = steps.rank();
+    let plan = Plan::lower(&steps, false)?;
     let peers = |indices: &[usize]| {
         let seen = indices.iter().map(|&index| folding.seen_from(rank, plan.peers()[index]) as u32);
         seen.collect::<SmallVec<[u32; 2]>>()
@@ -140,11 +143,7 @@ fn actor(topology: &Topology, folding: &Folding, steps: Steps) -> Result<Actor, 
             reductions: action.segments[0].sources.len() as u32 - 1,
         }
     });
-    Ok(Actor {
-        host: topology.host_of(rank),
-        strands: plan.strands().to_vec(),
-        acts: acts.collect(),
-    })
+    Ok(Actor { host: topology.host_of(rank), acts: acts.collect() })
 }
 
 /// Turns peers into channels. What comes from another unit is what its twin in the first one sends.
@@ -154,24 +153,30 @@ fn wire(
     outline: Outline,
     mut actors: Vec<Actor>,
 ) -> Script {
-    let (mut channels, mut numbers) = (Vec::new(), FxHashMap::default());
-    let mut channel = |from: usize, to: usize| {
-        let (from, to) = (folding.seen_from(from, from), folding.seen_from(from, to));
-        *numbers.entry((from, to)).or_insert_with(|| {
-            let level = topology.level_between(from, to);
-            channels.push(Channel {
-                from: folding.places[from].1,
-                to: folding.places[to].1,
-                level,
-            });
-            channels.len() as u32 - 1
-        })
-    };
-    for (actor, &rank) in actors.iter_mut().zip(&folding.units[0]) {
-        for act in &mut actor.acts {
-            act.receives.iter_mut().for_each(|peer| *peer = channel(*peer as usize, rank));
-            act.sends.iter_mut().for_each(|peer| *peer = channel(rank, *peer as usize));
+    let mut channels = Vec::new();
+    let mut numbers = FxHashMap::default();
+    for (number, (actor, &rank)) in actors.iter_mut().zip(&folding.units[0]).enumerate() {
+        // By peer and direction, the messages of a tile so far.
+        let mut counts = FxHashMap::<_, usize>::default();
+        for (index, act) in actor.acts.iter_mut().enumerate() {
+            let receives = act.receives.iter_mut().map(|peer| (peer, false));
+            for (peer, sends) in receives.chain(act.sends.iter_mut().map(|peer| (peer, true))) {
+                let count = counts.entry((*peer, sends)).or_default();
+                *count += 1;
+                let ends = if sends { [rank, *peer as usize] } else { [*peer as usize, rank] };
+                let [from, to] = ends.map(|end| folding.seen_from(ends[0], end));
+                *peer = *numbers.entry((from, to, *count)).or_insert_with(|| {
+                    // An end that is never met stays an act that doesn't exist.
+                    let nowhere = (0, usize::MAX);
+                    let level = topology.level_between(from, to);
+                    channels.push(Channel { from: nowhere, to: nowhere, level });
+                    channels.len() as u32 - 1
+                });
+                let channel = &mut channels[*peer as usize];
+                *(if sends { &mut channel.from } else { &mut channel.to }) = (number, index);
+            }
         }
     }
-    Script { outline, actors, channels }
+    let farthest = channels.iter().map(|it| it.level).max_by_key(|&it| it as usize);
+    Script { outline, actors, channels, farthest: farthest.unwrap_or(Level::Host) }
 }

@@ -37,8 +37,9 @@ pub(super) fn outline(
 }
 
 pub(super) fn steps(composed: &Composed, tiers: &Tiers, s: &mut Steps) {
-    let (own, roots, pieces) =
-        (tiers.position(s.rank()), tiers.position(s.root()), s.outline().pieces());
+    let own = tiers.position(s.rank());
+    let roots = tiers.position(s.root());
+    let pieces = s.outline().pieces();
     for (turn, (tier, collective)) in turns(tiers, s.collective()).into_iter().enumerate() {
         composed.enter(s, turn);
         let leader_of = |member: usize| {
@@ -64,8 +65,8 @@ pub(super) fn steps(composed: &Composed, tiers: &Tiers, s: &mut Steps) {
         }
         let team: Vec<usize> = (0..tiers.team_size(tier, s.rank())).map(leader_of).collect();
         let root = team.iter().position(|&rank| rank == s.root()).unwrap_or(0);
-        let (inner, task) =
-            (composed.inner(tier, collective), Task::flat(collective, team.len()).with_root(root));
+        let inner = composed.inner(tier, collective);
+        let task = Task::flat(collective, team.len()).with_root(root);
         if matches!(collective, Gather | Scatter) {
             s.delegate(inner, task, &team, |member| {
                 let ranks = tiers.ranks_behind(tier, team[member]).into_iter();

@@ -40,7 +40,7 @@ impl Composed {
     /// Reduce-scatter within each host, all-reduce along each lane, all-gather within each host.
     /// Rooted calls and the barrier go through one leader a host, and cross the network once a host.
     ///
-    /// It costs the sum of its levels. A host's link carries 2n(S − 1)/S bytes, in m messages at a
+    /// One tile costs the sum of its levels, and many cost the slowest. A host's link carries 2n(S − 1)/S bytes, in m messages at a
     /// time. It wins on any cluster of hosts with several ranks. The smallest host sets the number
     /// of lanes of an all-reduce.
     pub fn hierarchical() -> Self {
@@ -50,7 +50,7 @@ impl Composed {
     /// [`hierarchical`](Self::hierarchical) with each level in a stage of its own: while one tile
     /// crosses the network, the next is reduced within the hosts.
     ///
-    /// It costs the slowest level, not the sum, and so wins for data of many tiles.
+    /// It wins on a GPU's stream, where only stages overlap.
     pub fn pipeline() -> Self {
         Self::of(Family::Pipeline)
     }
@@ -147,7 +147,8 @@ impl Template for Composed {
     }
 
     fn outline(&self, task: &Task) -> Option<Outline> {
-        let (collective, tiers) = (task.collective(), Tiers::of(task.topology()?)?);
+        let collective = task.collective();
+        let tiers = Tiers::of(task.topology()?)?;
         if !self.suits(collective, &tiers) {
             None
         } else if uses_leaders(collective) {

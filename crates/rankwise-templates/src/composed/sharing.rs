@@ -41,7 +41,8 @@ impl Part {
         let inward = |tiers: usize, collective| (0..tiers).map(move |depth| (depth, collective));
         match collective {
             AllReduce => {
-                let (before, after) = (inward(last, ReduceScatter), inward(last, AllGather).rev());
+                let before = inward(last, ReduceScatter);
+                let after = inward(last, AllGather).rev();
                 before.chain([(last, AllReduce)]).chain(after).collect()
             }
             AllGather => inward(last + 1, collective).rev().collect(),
@@ -181,7 +182,8 @@ impl<'a> Sharing<'a> {
         collective: Collective,
         held: Position,
     ) {
-        let (tier, own) = (part.order[depth], self.tiers.position(s.rank()));
+        let tier = part.order[depth];
+        let own = self.tiers.position(s.rank());
         let size = self.tiers.team_size(tier, s.rank());
         let rank_of = |member: usize| {
             self.tiers.rank_by(|level, size| match level {
@@ -201,13 +203,14 @@ impl<'a> Sharing<'a> {
             dealt[self.holder(tier, cell[tier], size)].extend(self.chunks(part, cell));
         }
 
-        let (inner, task) = (self.composed.inner(tier, collective), Task::flat(collective, size));
+        let inner = self.composed.inner(tier, collective);
+        let task = Task::flat(collective, size);
         if collective == AllToAll {
             // A member has what the ranks behind it sent, for the ranks whose cells the team holds.
             let row = s.size() * self.pieces;
             s.delegate(inner, task, &team, |block| {
-                let (origins, targets) =
-                    (self.tiers.ranks_behind(tier, team[block / size]), &dealt[block % size]);
+                let origins = self.tiers.ranks_behind(tier, team[block / size]);
+                let targets = &dealt[block % size];
                 let pairs = origins
                     .iter()
                     .flat_map(|origin| targets.iter().map(move |it| origin * row + it));

@@ -47,7 +47,8 @@ impl<'a> Tiers<'a> {
     }
 
     pub(super) fn position(&self, rank: usize) -> Position {
-        let (host, pod) = (self.topology.host_of(rank), self.topology.pod_of(rank));
+        let host = self.topology.host_of(rank);
+        let pod = self.topology.pod_of(rank);
         let place = |group: &[usize], member| group.partition_point(|&other| other < member);
         [place(&self.topology.hosts()[host], rank), place(&self.topology.pods()[pod], host), pod]
     }
@@ -77,7 +78,8 @@ impl<'a> Tiers<'a> {
 
     /// The ranks that `rank` stands for on a tier: itself, its host or its pod.
     pub(super) fn ranks_behind(&self, tier: usize, rank: usize) -> Vec<usize> {
-        let (hosts, pods) = (self.topology.hosts(), self.topology.pods());
+        let hosts = self.topology.hosts();
+        let pods = self.topology.pods();
         match tier {
             0 => vec![rank],
             1 => hosts[self.topology.host_of(rank)].clone(),

@@ -8,6 +8,7 @@ use std::num::NonZeroU16;
 
 use serde::Deserialize;
 
+use super::list::Entry;
 use super::scalar::{Name, Scalar};
 use super::{Listed, Place, RankEntry};
 use crate::FileError;
@@ -21,15 +22,17 @@ pub(super) struct Rank {
     device_port: Scalar<Option<NonZeroU16>>,
     #[serde(default)]
     host_port: Scalar<Option<NonZeroU16>>,
-    level_list: Vec<Layer>,
+    level_list: Box<[Layer]>,
 }
+
+impl Entry for Rank {}
 
 #[derive(Deserialize)]
 #[serde(expecting = "a level's object")]
 struct Layer {
     net_layer: Scalar<u32>,
     net_instance_id: Scalar<Name>,
-    rank_addr_list: Option<Vec<Address>>,
+    rank_addr_list: Option<Box<[Address]>>,
 }
 
 #[derive(Deserialize)]
@@ -86,7 +89,8 @@ impl Layer {
     fn addresses(&self, place: Place, l: usize) -> Result<Vec<IpAddr>, FileError> {
         let mut addresses = Vec::new();
         for (a, address) in self.rank_addr_list.iter().flatten().enumerate() {
-            let (kind, text) = (address.addr_type.as_str(), address.addr.as_str());
+            let kind = address.addr_type.as_str();
+            let text = address.addr.as_str();
             let bad = |field, problem| {
                 let field = format!("{place}.level_list[{l}].rank_addr_list[{a}].{field}");
                 FileError::at(field, problem)
@@ -117,7 +121,9 @@ fn check_nesting(listed: &[Listed]) -> Result<(), FileError> {
     for rank @ Listed { place, entry, .. } in listed {
         let first = *first_of_host.entry(&entry.host).or_insert(rank);
         if first.entry.pod != entry.pod {
-            let (host, here, there) = (&entry.host, pod(entry), pod(&first.entry));
+            let host = &entry.host;
+            let here = pod(entry);
+            let there = pod(&first.entry);
             let problem = format!("puts host {host:?} in {here}, but {} in {there}", first.place);
             return Err(FileError::at(format!("{place}.level_list"), problem));
         }

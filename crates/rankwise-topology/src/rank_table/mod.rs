@@ -4,6 +4,7 @@
 //! ranks. What holds for every format is checked here.
 
 mod layers;
+mod list;
 mod report;
 mod scalar;
 mod servers;
@@ -14,8 +15,9 @@ use std::path::Path;
 
 use serde::Deserialize;
 
+use self::list::List;
 use self::scalar::{Name, Scalar};
-use crate::{FileError, MAX_RANKS, Topology, file};
+use crate::{FileError, Topology, file};
 
 /// Which rank sits where, as one of HCCL's JSON files (version 1.0, 1.2 or 2.0) gives it.
 ///
@@ -42,7 +44,7 @@ pub struct RankTable {
     ranks: Vec<RankEntry>,
 }
 
-/// What a [`RankTable`] says of one rank. Names are as in the file: escape them to print them.
+/// What a [`RankTable`] says of one rank. Names may hold any text: escape them to print them.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct RankEntry {
@@ -52,7 +54,7 @@ pub struct RankEntry {
     pub pod: Option<String>,
     /// The number of its device within the host.
     pub device_id: u32,
-    /// Where TCP from a CPU reaches it: `host_ip`, or else a `server_id` that is an address.
+    /// Where TCP from a CPU reaches it: the first address of `container_ip`, `host_ip` and `server_id`.
     /// In 2.0, the first IP address of the outermost layer that has one.
     pub address: Option<IpAddr>,
     /// The port that goes with `address`.
@@ -88,7 +90,7 @@ impl RankTable {
             Version::V1_0 | Version::V1_2 => {
                 let servers = entries("server_list", document.server_list)?;
                 check_count("server_count", document.server_count, "server_list", servers.len())?;
-                servers::ranks(&servers, &document.super_pod_list.unwrap_or_default())?
+                servers::ranks(&servers, document.super_pod_list.as_deref().unwrap_or_default())?
             }
             Version::V2_0 => {
                 let ranks = entries("rank_list", document.rank_list)?;
@@ -134,10 +136,10 @@ struct Document {
     version: Option<Scalar<Name>>,
     status: Option<Scalar<Name>>,
     server_count: Option<Scalar<u32>>,
-    server_list: Option<Vec<servers::Server>>,
-    super_pod_list: Option<Vec<servers::Pod>>,
+    server_list: Option<List<servers::Server>>,
+    super_pod_list: Option<List<servers::Pod>>,
     rank_count: Option<Scalar<u32>>,
-    rank_list: Option<Vec<layers::Rank>>,
+    rank_list: Option<List<layers::Rank>>,
 }
 
 #[derive(Deserialize)]
@@ -150,7 +152,7 @@ impl Header {
     fn check(self) -> Result<Version, FileError> {
         // The status comes first: a table that is still being written may have nothing else.
         if let Some(Scalar(Name(status))) = &self.status
-            && status != "completed"
+            && !status.eq_ignore_ascii_case("completed")
         {
             let problem = format!("is {status:?}, not \"completed\"; wait for the finished table");
             return Err(FileError::at("status", problem));
@@ -194,7 +196,7 @@ impl Display for Place {
     }
 }
 
-fn entries<T>(field: &str, list: Option<Vec<T>>) -> Result<Vec<T>, FileError> {
+fn entries<T>(field: &str, list: Option<List<T>>) -> Result<List<T>, FileError> {
     match list {
         None => Err(FileError::at(field, "is missing, and this version lists its ranks there")),
         Some(list) if list.is_empty() => Err(FileError::at(field, "is empty")),
@@ -218,9 +220,6 @@ fn check_count(
 
 /// Checks that the ranks count up from zero, once each.
 fn in_rank_order(mut listed: Vec<Listed>) -> Result<Vec<RankEntry>, FileError> {
-    if let Some(extra) = listed.get(MAX_RANKS) {
-        return Err(FileError::at(extra.place, format!("a job has at most {MAX_RANKS} ranks")));
-    }
     let bad_rank = |at: &Listed, problem| FileError::at(format!("{}.rank_id", at.place), problem);
 
     // The sort is stable, so of two duplicates the later one is blamed. Duplicates are sought
@@ -230,7 +229,8 @@ fn in_rank_order(mut listed: Vec<Listed>) -> Result<Vec<RankEntry>, FileError> {
         return Err(bad_rank(again, format!("rank {} is also at {}", again.rank, first.place)));
     }
     if let Some((missing, next)) = listed.iter().enumerate().find(|(at, it)| it.rank != *at) {
-        let (rank, last) = (next.rank, listed.len() - 1);
+        let rank = next.rank;
+        let last = listed.len() - 1;
         let problem = format!("is {rank}, but rank {missing} is missing; ranks run 0 to {last}");
         return Err(bad_rank(next, problem));
     }

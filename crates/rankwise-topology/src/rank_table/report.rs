@@ -9,7 +9,8 @@ use crate::error::Printable;
 /// A summary, and then a line for each pod, host and rank. No newline follows the last.
 impl Display for RankTable {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
-        let (hosts, pods) = (self.topology.hosts(), self.topology.pods());
+        let hosts = self.topology.hosts();
+        let pods = self.topology.pods();
         let ranks = Count(self.ranks.len(), "rank");
         write!(f, "rank table {}: {ranks} on {}", self.version(), Count(hosts.len(), "host"))?;
 

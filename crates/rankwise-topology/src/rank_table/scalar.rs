@@ -6,6 +6,7 @@ use std::net::IpAddr;
 use std::num::NonZeroU16;
 
 use serde::de::{Deserialize, Deserializer, Error, Unexpected, Visitor};
+use unicode_normalization::UnicodeNormalization;
 
 /// A `T` that is parsed from the text of a JSON string or number.
 #[derive(Clone, Copy, Default)]
@@ -18,13 +19,16 @@ pub(super) trait FromText: Sized {
 }
 
 /// Each rank gets a copy of its host's and its pod's name, so their length is bounded.
+/// They are in normal form C, since macOS and some editors save an accent apart from its letter.
 pub(super) struct Name(pub String);
 
 impl FromText for Name {
     const EXPECTED: &str = "text of 1 to 255 bytes";
 
     fn from_text(text: &str) -> Option<Self> {
-        (1..=255).contains(&text.len()).then(|| Self(text.to_owned()))
+        // Composing leaves at least a third of the bytes.
+        let name: String = (text.len() <= 3 * 255).then(|| text.nfc().collect())?;
+        (1..=255).contains(&name.len()).then_some(Self(name))
     }
 }
 

@@ -1,11 +1,13 @@
 //! Versions 1.0 and 1.2: servers list their devices, and pods list their servers.
 
 use std::collections::HashMap;
+use std::hash::Hash;
 use std::net::IpAddr;
 use std::num::NonZeroU16;
 
 use serde::Deserialize;
 
+use super::list::{Entry, List};
 use super::scalar::{Name, Scalar};
 use super::{Listed, Place, RankEntry};
 use crate::FileError;
@@ -16,7 +18,10 @@ pub(super) struct Server {
     server_id: Scalar<Name>,
     #[serde(default)]
     host_ip: Scalar<Option<IpAddr>>,
-    device: Vec<Device>,
+    /// In Kubernetes, the address of the pod in which the ranks run. The other two are the node's.
+    #[serde(default)]
+    container_ip: Scalar<Option<IpAddr>>,
+    device: List<Device>,
 }
 
 #[derive(Deserialize)]
@@ -38,7 +43,7 @@ struct Device {
 #[serde(expecting = "a pod's object")]
 pub(super) struct Pod {
     super_pod_id: Scalar<Name>,
-    server_list: Vec<Member>,
+    server_list: List<Member>,
 }
 
 #[derive(Deserialize)]
@@ -46,6 +51,21 @@ pub(super) struct Pod {
 struct Member {
     server_id: Scalar<Name>,
 }
+
+impl Entry for Server {
+    fn ranks(&self) -> usize {
+        self.device.len()
+    }
+}
+
+impl Entry for Pod {
+    fn ranks(&self) -> usize {
+        self.server_list.len()
+    }
+}
+
+impl Entry for Device {}
+impl Entry for Member {}
 
 pub(super) fn ranks(servers: &[Server], pods: &[Pod]) -> Result<Vec<Listed>, FileError> {
     let pod_of_server = pod_of_each(servers, pods)?;
@@ -55,7 +75,7 @@ pub(super) fn ranks(servers: &[Server], pods: &[Pod]) -> Result<Vec<Listed>, Fil
             return Err(FileError::at(format!("server_list[{s}].device"), "is empty"));
         }
         let host = server.server_id.as_str();
-        let address = [server.host_ip.0, host.parse().ok()]
+        let address = [server.container_ip.0, server.host_ip.0, host.parse().ok()]
             .into_iter()
             .flatten()
             .find(|address| !address.is_unspecified());
@@ -79,24 +99,30 @@ pub(super) fn ranks(servers: &[Server], pods: &[Pod]) -> Result<Vec<Listed>, Fil
 
 /// The name of each server's pod. If there are pods, each server must be in exactly one.
 fn pod_of_each<'a>(servers: &[Server], pods: &'a [Pod]) -> Result<Vec<Option<&'a str>>, FileError> {
-    let numbers = index("server_list", "server_id", servers.iter().map(|it| &it.server_id))?;
-    index("super_pod_list", "super_pod_id", pods.iter().map(|it| &it.super_pod_id))?;
+    // A node is listed once for each container on it.
+    let containers = servers.iter().map(|it| (it.server_id.as_str(), it.container_ip.0));
+    check_unique("server_list", "server_id", containers)?;
+    let names = pods.iter().map(|it| (it.super_pod_id.as_str(), ()));
+    check_unique("super_pod_list", "super_pod_id", names)?;
 
-    let mut pod_of_server = vec![None; servers.len()];
+    let mut pod_of: HashMap<_, _> =
+        servers.iter().map(|it| (it.server_id.as_str(), None)).collect();
     for (p, pod) in pods.iter().enumerate() {
         for (m, member) in pod.server_list.iter().enumerate() {
             let name = member.server_id.as_str();
             let bad_member = |problem| {
                 FileError::at(format!("super_pod_list[{p}].server_list[{m}].server_id"), problem)
             };
-            let Some(&server) = numbers.get(name) else {
+            let Some(its_pod) = pod_of.get_mut(name) else {
                 return Err(bad_member(format!("{name:?} is not in server_list")));
             };
-            if let Some(other) = pod_of_server[server].replace(pod.super_pod_id.as_str()) {
+            let this = pod.super_pod_id.as_str();
+            if let Some(other) = its_pod.replace(this).filter(|&other| other != this) {
                 return Err(bad_member(format!("{name:?} is already in pod {other:?}")));
             }
         }
     }
+    let pod_of_server: Vec<_> = servers.iter().map(|it| pod_of[it.server_id.as_str()]).collect();
     if !pods.is_empty()
         && let Some(s) = pod_of_server.iter().position(Option::is_none)
     {
@@ -106,18 +132,18 @@ fn pod_of_each<'a>(servers: &[Server], pods: &'a [Pod]) -> Result<Vec<Option<&'a
     Ok(pod_of_server)
 }
 
-/// Maps the names in `list[..].field` to their positions, and refuses a duplicate.
-fn index<'a>(
+/// Refuses a name that stands twice in `list[..].field` with the same qualifier.
+fn check_unique<'a>(
     list: &str,
     field: &str,
-    names: impl Iterator<Item = &'a Scalar<Name>>,
-) -> Result<HashMap<&'a str, usize>, FileError> {
+    names: impl Iterator<Item = (&'a str, impl Eq + Hash)>,
+) -> Result<(), FileError> {
     let mut positions = HashMap::new();
-    for (position, name) in names.map(Scalar::as_str).enumerate() {
-        if let Some(first) = positions.insert(name, position) {
+    for (position, (name, qualifier)) in names.enumerate() {
+        if let Some(first) = positions.insert((name, qualifier), position) {
             let problem = format!("{name:?} is also at {list}[{first}]");
             return Err(FileError::at(format!("{list}[{position}].{field}"), problem));
         }
     }
-    Ok(positions)
+    Ok(())
 }

@@ -1,10 +1,12 @@
 use std::any::Any;
+use std::sync::Arc;
 
 use bytemuck::Pod;
 use parking_lot::RwLock;
 use rankwise_platform::Span;
 
-use super::heap::Allocation;
+use super::heap::{Allocation, GRAIN, Heap};
+use crate::error::{Error, Result};
 
 /// Memory that can be registered, and what keeps it alive.
 pub(super) struct Backing {
@@ -15,7 +17,7 @@ pub(super) struct Backing {
 }
 
 pub(super) enum Owner {
-    /// The caller of a closure, who [revokes](super::Registry::revoke) it afterwards.
+    /// The caller of a closure, who revokes it afterwards.
     Scope,
     Heap(Allocation),
     Vec(Box<dyn Any + Send + Sync>),
@@ -29,9 +31,12 @@ impl Backing {
         Self::new(span, Owner::Scope)
     }
 
-    /// The first `len` bytes of `allocation`.
-    pub(super) fn in_heap(allocation: Allocation, len: usize) -> Self {
-        Self::new(Span { ptr: allocation.ptr(), len }, Owner::Heap(allocation))
+    /// Room for `len` zeroed elements.
+    pub(super) fn in_heap<T>(heap: &Arc<Heap>, len: usize) -> Result<Self> {
+        const { assert!(align_of::<T>() <= GRAIN) };
+        let bytes = len.saturating_mul(size_of::<T>());
+        let allocation = heap.allocate(bytes).map_err(Error::system("allocate shared memory"))?;
+        Ok(Self::new(Span { ptr: allocation.ptr(), len: bytes }, Owner::Heap(allocation)))
     }
 
     pub(super) fn of_vec<T: Pod + Send + Sync>(mut elements: Vec<T>) -> Self {

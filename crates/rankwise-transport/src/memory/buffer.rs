@@ -6,8 +6,10 @@ use std::{fmt, slice};
 use bytemuck::Pod;
 
 use super::backing::Backing;
-use super::{Hold, Rights};
-use crate::{Endpoint, Result};
+use super::heap::Heap;
+use super::registry::{Hold, Registry};
+use crate::error::Result;
+use crate::rights::Rights;
 
 /// A slice that peers read in place, with no copy: on this host through a mapping, and on others
 /// by RDMA. So are its sub-slices.
@@ -27,18 +29,16 @@ unsafe impl<T: Send> Send for SharedBuffer<T> {}
 // SAFETY: as for `Send`.
 unsafe impl<T: Sync> Sync for SharedBuffer<T> {}
 
-impl Endpoint {
-    /// Allocates `len` zeroed elements that peers read in place. It is a local call.
-    ///
-    /// If the NIC refuses to register them, that is logged and they travel as copies over RDMA.
-    pub fn alloc<T: Pod>(&self, len: usize) -> Result<SharedBuffer<T>> {
-        let backing = self.heap().backing::<T>(len)?;
+impl<T: Pod> SharedBuffer<T> {
+    pub(crate) fn new(heap: &Arc<Heap>, registry: &Arc<Registry>, len: usize) -> Result<Self> {
+        let backing = Arc::new(Backing::in_heap::<T>(heap, len)?);
         // SAFETY: the span is the backing, and peers can't change it.
-        let hold = unsafe { self.registry().register(&backing, backing.span, Rights::Read) };
-        let _hold =
-            hold.inspect_err(|cause| tracing::warn!("a buffer isn't zero-copy: {cause}")).ok();
+        let hold = unsafe { registry.register(&backing, backing.span, Rights::Read) };
+        if let Err(cause) = &hold {
+            tracing::warn!("a buffer isn't zero-copy: {cause}");
+        }
         let ptr = backing.span.ptr.cast();
-        Ok(SharedBuffer { _hold, _backing: backing, ptr, len, elements: PhantomData })
+        Ok(Self { _hold: hold.ok(), _backing: backing, ptr, len, elements: PhantomData })
     }
 }
 

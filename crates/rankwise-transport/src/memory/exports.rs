@@ -1,4 +1,4 @@
-//! Which claims peers may import, and which they have.
+//! Which extents peers may import, and which they have.
 
 use std::collections::HashMap;
 use std::ops::Deref;
@@ -10,12 +10,13 @@ use std::time::Duration;
 
 use bytemuck::{Pod, Zeroable};
 use parking_lot::{Condvar, Mutex};
+use rankwise_platform::ForkGuard;
 
-use super::Claim;
 use super::backing::Backing;
-use crate::{Error, Result};
+use super::extent::Extent;
+use crate::error::{Error, Result};
 
-/// Names a [`Region`](super::Region) to a peer. It is plain bytes, to be sent in any way, and holds
+/// Names a [`Region`](crate::Region) to a peer. It is plain bytes, to be sent in any way, and holds
 /// no address or key.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
 #[repr(C)]
@@ -28,7 +29,7 @@ pub struct Descriptor {
 
 pub(crate) struct Exports {
     token: u64,
-    table: Mutex<Table>,
+    table: ForkGuard<Mutex<Table>>,
     released: Condvar,
 }
 
@@ -36,26 +37,26 @@ pub(crate) struct Exports {
 struct Table {
     by_number: HashMap<u64, Export>,
     made: u64,
-    agents: Vec<Weak<Eviction>>,
+    servers: Vec<Weak<Evictions>>,
 }
 
 struct Export {
-    claim: Weak<Claim>,
-    /// The address of the claim's backing.
+    extent: Weak<Extent>,
+    /// The address of the extent's backing.
     backing: usize,
     /// A peer's rank, once for each of its imports.
     importers: Vec<usize>,
-    /// Its handle is gone or its scope is ending, so it takes no new imports.
+    /// Its handle is gone or its scope is ending, so it takes no new imports, and ends with the last.
     closing: bool,
 }
 
-/// Tells an agent that a scope has ended while some peer still imports it.
-pub(crate) struct Eviction {
+/// Tells a server that a scope has ended while some peer still imports it.
+pub(crate) struct Evictions {
     happened: AtomicBool,
     waker: Waker,
 }
 
-impl Eviction {
+impl Evictions {
     /// Whether one has happened since the last call.
     pub(crate) fn take(&self) -> bool {
         // Acquires the end of the scope.
@@ -63,9 +64,10 @@ impl Eviction {
     }
 }
 
-/// One import by one peer. It keeps the claim, and so its registration and its memory.
+/// One import by one peer. It keeps the extent, and so its registration and its memory.
 pub(crate) struct Import {
-    claim: Arc<Claim>,
+    exports: Arc<Exports>,
+    extent: Arc<Extent>,
     number: u64,
     peer: usize,
 }
@@ -87,18 +89,19 @@ impl Refusal {
 }
 
 impl Exports {
-    pub(super) fn new() -> Result<Self> {
+    pub(crate) fn new() -> Result<Arc<Self>> {
         let token =
             getrandom::u64().map_err(|cause| Error::system("draw a token")(cause.into()))?;
-        Ok(Self { token, table: Mutex::default(), released: Condvar::new() })
+        Ok(Arc::new(Self { token, table: ForkGuard::default(), released: Condvar::new() }))
     }
 
-    pub(super) fn export(&self, claim: &Arc<Claim>) -> Descriptor {
-        let number = *claim.number.get_or_init(|| {
-            let (claim, backing) = (Arc::downgrade(claim), Arc::as_ptr(&claim.backing).addr());
+    pub(super) fn export(&self, extent: &Arc<Extent>) -> Descriptor {
+        let number = *extent.number.get_or_init(|| {
+            let backing = Arc::as_ptr(&extent.backing).addr();
+            let extent = Arc::downgrade(extent);
             let table = &mut *self.table.lock();
             table.made += 1;
-            let export = Export { claim, backing, importers: Vec::new(), closing: false };
+            let export = Export { extent, backing, importers: Vec::new(), closing: false };
             table.by_number.insert(table.made, export);
             table.made
         });
@@ -106,7 +109,7 @@ impl Exports {
     }
 
     pub(crate) fn import(
-        &self,
+        self: &Arc<Self>,
         Descriptor { token, number }: Descriptor,
         peer: usize,
     ) -> std::result::Result<Import, Refusal> {
@@ -116,18 +119,32 @@ impl Exports {
         }
         let export = table.by_number.get_mut(&number).filter(|export| !export.closing);
         let export = export.ok_or(Refusal::Stale)?;
-        let claim = export.claim.upgrade().ok_or(Refusal::Stale)?;
+        let extent = export.extent.upgrade().ok_or(Refusal::Stale)?;
         export.importers.push(peer);
-        Ok(Import { claim, number, peer })
+        Ok(Import { exports: self.clone(), extent, number, peer })
     }
 
     /// Makes the descriptor stale. Its imports stay good.
     pub(super) fn close(&self, number: u64) {
-        self.table.lock().by_number.entry(number).and_modify(|export| export.closing = true);
+        self.update(number, |export| export.closing = true);
     }
 
-    pub(super) fn forget(&self, number: u64) {
-        self.table.lock().by_number.remove(&number);
+    /// Changes an export, and forgets it if nothing can use it any more. A forked child does neither.
+    fn update(&self, number: u64, change: impl FnOnce(&mut Export)) {
+        if self.is_inherited() {
+            return;
+        }
+        let mut table = self.table.lock();
+        let Some(export) = table.by_number.get_mut(&number) else { return };
+        change(export);
+        if export.closing && export.importers.is_empty() {
+            table.by_number.remove(&number);
+        }
+        self.released.notify_all();
+    }
+
+    pub(super) fn is_inherited(&self) -> bool {
+        self.table.is_inherited()
     }
 
     /// How often `peer` has imported the export `number`.
@@ -138,21 +155,21 @@ impl Exports {
     }
 
     /// Has `waker` woken at each eviction.
-    pub(crate) fn watch_evictions(&self, waker: Waker) -> Arc<Eviction> {
-        let eviction = Arc::new(Eviction { happened: AtomicBool::new(false), waker });
-        let agents = &mut self.table.lock().agents;
-        agents.retain(|agent| agent.strong_count() > 0);
-        agents.push(Arc::downgrade(&eviction));
-        eviction
+    pub(crate) fn watch_evictions(&self, waker: Waker) -> Arc<Evictions> {
+        let evictions = Arc::new(Evictions { happened: AtomicBool::new(false), waker });
+        let servers = &mut self.table.lock().servers;
+        servers.retain(|server| server.strong_count() > 0);
+        servers.push(Arc::downgrade(&evictions));
+        evictions
     }
 
-    /// Has the agents cut off the peers that still import `backing`, which is no longer alive.
+    /// Has the servers cut off the peers that still import `backing`, which is no longer alive.
     pub(super) fn evict(&self, backing: &Arc<Backing>) {
         let mut table = self.table.lock();
         if !table.close(backing).is_empty() {
-            for agent in table.agents.iter().filter_map(Weak::upgrade) {
-                agent.happened.store(true, Release);
-                agent.waker.wake_by_ref();
+            for server in table.servers.iter().filter_map(Weak::upgrade) {
+                server.happened.store(true, Release);
+                server.waker.wake_by_ref();
             }
         }
     }
@@ -184,24 +201,19 @@ impl Table {
 }
 
 impl Deref for Import {
-    type Target = Claim;
+    type Target = Extent;
 
-    fn deref(&self) -> &Claim {
-        &self.claim
+    fn deref(&self) -> &Extent {
+        &self.extent
     }
 }
 
 impl Drop for Import {
     fn drop(&mut self) {
-        if self.claim.hold.registry.is_inherited() {
-            return;
-        }
-        let exports = &self.claim.hold.registry.exports;
-        if let Some(export) = exports.table.lock().by_number.get_mut(&self.number)
-            && let Some(place) = export.importers.iter().position(|&peer| peer == self.peer)
-        {
-            export.importers.swap_remove(place);
-        }
-        exports.released.notify_all();
+        self.exports.update(self.number, |export| {
+            if let Some(place) = export.importers.iter().position(|&peer| peer == self.peer) {
+                export.importers.swap_remove(place);
+            }
+        });
     }
 }

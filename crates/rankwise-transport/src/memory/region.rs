@@ -3,13 +3,19 @@
 use std::fmt;
 use std::marker::PhantomData;
 use std::sync::Arc;
+use std::time::Duration;
 
 use bytemuck::Pod;
 use rankwise_platform::Span;
 
 use super::backing::{Backing, Owner};
-use super::{Claim, Descriptor, Registry, Rights};
-use crate::{Endpoint, Error, Result};
+use super::copy::copy_racy;
+use super::exports::{Descriptor, Exports};
+use super::extent::Extent;
+use super::heap::Heap;
+use super::registry::Registry;
+use crate::error::{Error, Result};
+use crate::rights::Rights;
 
 /// Registered memory that peers may reach through [`OneSided`](crate::OneSided).
 ///
@@ -19,80 +25,60 @@ use crate::{Endpoint, Error, Result};
 /// Dropping it makes its descriptor stale. The registration and the memory last until the peers
 /// have dropped their imports too.
 pub struct Region<'memory, T> {
-    pub(crate) claim: Arc<Claim>,
+    pub(crate) extent: Arc<Extent>,
+    exports: Arc<Exports>,
     len: usize,
     memory: PhantomData<&'memory mut [T]>,
 }
 
-impl Endpoint {
-    /// Allocates a region of `len` zeroed elements. Peers on this host reach it with plain loads
-    /// and stores.
-    pub fn alloc_region<T: Pod>(&self, len: usize, rights: Rights) -> Result<Region<'static, T>> {
-        Region::whole(self.registry(), self.heap().backing::<T>(len)?, len, rights)
-    }
-
-    /// Makes a region of a vector. [`Region::into_vec`] gives it back.
-    pub fn region_from_vec<T: Pod + Send + Sync>(
-        &self,
-        elements: Vec<T>,
-        rights: Rights,
-    ) -> Result<Region<'static, T>> {
-        let len = elements.len();
-        Region::whole(self.registry(), Arc::new(Backing::of_vec(elements)), len, rights)
-    }
-
-    /// Lends `elements` to `work` as a region, and then waits until no peer imports it.
-    ///
-    /// Whatever happens, no peer can change the elements once this has returned. If the time limit
-    /// passes first, the error names the peers that held on, and they lose all access to this rank.
-    pub fn with_region<T: Pod, R>(
-        &self,
-        elements: &mut [T],
-        rights: Rights,
-        work: impl FnOnce(Region<'_, T>) -> R,
-    ) -> Result<R> {
-        let (registry, len) = (self.registry(), elements.len());
-        let scope = Scope::new(registry, Span::of_mut(elements));
-        let outcome = work(Region::whole(registry, scope.backing.clone(), len, rights)?);
-        registry.exports.drain(&scope.backing, self.options().timeout).map(|()| outcome)
-    }
-
-    /// Keeps `elements` registered during `work`, so that over RDMA large messages and one-sided
-    /// accesses go straight from and into them. A peer that is sent one may read them until then.
-    pub fn with_registered<T: Pod, R>(
-        &self,
-        elements: &mut [T],
-        work: impl FnOnce(&mut [T]) -> R,
-    ) -> Result<R> {
-        let scope = Scope::new(self.registry(), Span::of_mut(elements));
-        // SAFETY: the span is the backing, and peers can't change it.
-        let _hold =
-            unsafe { self.registry().register(&scope.backing, scope.backing.span, Rights::Read)? };
-        Ok(work(elements))
-    }
-
-    /// The number of registrations that buffers, regions, imports and operations keep alive.
-    #[doc(hidden)]
-    pub fn registrations(&self) -> usize {
-        self.registry().len()
-    }
-}
-
-/// Takes lent memory back, on return and on unwinding.
-struct Scope<'a> {
-    registry: &'a Registry,
+/// Lends memory to closures, and takes it back on return and on unwinding.
+pub(crate) struct Scope<'a> {
+    registry: &'a Arc<Registry>,
+    exports: &'a Arc<Exports>,
     backing: Arc<Backing>,
 }
 
 impl<'a> Scope<'a> {
-    fn new(registry: &'a Registry, span: Span) -> Self {
-        Self { registry, backing: Arc::new(Backing::lent(span)) }
+    fn new(registry: &'a Arc<Registry>, exports: &'a Arc<Exports>, span: Span) -> Self {
+        Self { registry, exports, backing: Arc::new(Backing::lent(span)) }
+    }
+
+    /// Runs `work` on a region of `elements`, and waits up to `limit` for its imports to end.
+    pub(crate) fn with_region<T: Pod, R>(
+        registry: &'a Arc<Registry>,
+        exports: &'a Arc<Exports>,
+        elements: &mut [T],
+        rights: Rights,
+        limit: Duration,
+        work: impl FnOnce(Region<'_, T>) -> R,
+    ) -> Result<R> {
+        let len = elements.len();
+        let scope = Self::new(registry, exports, Span::of_mut(elements));
+        let outcome = work(Region::whole(registry, exports, scope.backing.clone(), len, rights)?);
+        exports.drain(&scope.backing, limit)?;
+        Ok(outcome)
+    }
+
+    /// Runs `work` while `elements` are registered for reading.
+    pub(crate) fn with_registered<T: Pod, R>(
+        registry: &'a Arc<Registry>,
+        exports: &'a Arc<Exports>,
+        elements: &mut [T],
+        work: impl FnOnce(&mut [T]) -> R,
+    ) -> Result<R> {
+        let scope = Self::new(registry, exports, Span::of_mut(elements));
+        // SAFETY: the span is the backing, and peers can't change it.
+        let _hold = unsafe { registry.register(&scope.backing, scope.backing.span, Rights::Read)? };
+        Ok(work(elements))
     }
 }
 
+/// Ends all use of the memory, whatever handles were leaked and whoever still imports it.
 impl Drop for Scope<'_> {
     fn drop(&mut self) {
-        if !self.registry.is_inherited() {
+        if !self.exports.is_inherited() {
+            *self.backing.alive.write() = false;
+            self.exports.evict(&self.backing);
             self.registry.revoke(&self.backing);
         }
     }
@@ -101,14 +87,15 @@ impl Drop for Scope<'_> {
 impl<T: Pod> Region<'_, T> {
     fn whole(
         registry: &Arc<Registry>,
+        exports: &Arc<Exports>,
         backing: Arc<Backing>,
         len: usize,
         rights: Rights,
     ) -> Result<Self> {
         let range = 0..backing.span.len;
         // SAFETY: each caller has given up the memory, for good or until its scope is revoked.
-        let claim = unsafe { Claim::new(registry, backing, range, rights)? };
-        Ok(Self { claim, len, memory: PhantomData })
+        let extent = unsafe { Extent::new(registry, backing, range, rights)? };
+        Ok(Self { extent, exports: exports.clone(), len, memory: PhantomData })
     }
 
     /// The number of elements.
@@ -125,7 +112,7 @@ impl<T: Pod> Region<'_, T> {
     pub fn read(&self, offset: usize, elements: &mut [T]) -> Result<()> {
         let start = locate::<T>(offset, elements.len(), self.len)?;
         // SAFETY: the elements are borrowed, and fit.
-        unsafe { self.claim.read(start, Span::of_mut(elements)) };
+        unsafe { self.extent.read(start, Span::of_mut(elements)) };
         Ok(())
     }
 
@@ -133,7 +120,7 @@ impl<T: Pod> Region<'_, T> {
     pub fn write(&self, offset: usize, elements: &[T]) -> Result<()> {
         let start = locate::<T>(offset, elements.len(), self.len)?;
         // SAFETY: the elements are borrowed, and fit.
-        unsafe { self.claim.write(start, Span::of(elements)) };
+        unsafe { self.extent.write(start, Span::of(elements)) };
         Ok(())
     }
 
@@ -142,32 +129,56 @@ impl<T: Pod> Region<'_, T> {
     /// It shares any registration that encloses it and has the same rights; a local one shares
     /// any that encloses it. Otherwise it gets its own.
     pub fn slice(&self, offset: usize, len: usize, rights: Rights) -> Result<Self> {
-        let start = self.claim.range.start + locate::<T>(offset, len, self.len)?;
-        let (registry, backing) = (&self.claim.hold.registry, self.claim.backing.clone());
+        let start = self.extent.range.start + locate::<T>(offset, len, self.len)?;
+        let registry = &self.extent.hold.registry;
+        let backing = self.extent.backing.clone();
         // SAFETY: no reference covers a region's backing.
-        let claim =
-            unsafe { Claim::new(registry, backing, start..start + len * size_of::<T>(), rights)? };
-        Ok(Self { claim, len, memory: PhantomData })
+        let extent =
+            unsafe { Extent::new(registry, backing, start..start + len * size_of::<T>(), rights)? };
+        Ok(Self { extent, exports: self.exports.clone(), len, memory: PhantomData })
     }
 
     /// What a peer needs in order to [import](crate::OneSided::import) it. It is always the same.
     pub fn export(&self) -> Descriptor {
-        self.claim.hold.registry.exports.export(&self.claim)
+        self.exports.export(&self.extent)
     }
 
     /// How many imports of it `peer` holds.
     pub fn imports(&self, peer: usize) -> usize {
-        let exports = &self.claim.hold.registry.exports;
-        self.claim.number.get().map_or(0, |&number| exports.count(number, peer))
+        self.extent.number.get().map_or(0, |&number| self.exports.count(number, peer))
     }
 }
 
 impl<T: Pod> Region<'static, T> {
+    pub(crate) fn in_heap(
+        registry: &Arc<Registry>,
+        exports: &Arc<Exports>,
+        heap: &Arc<Heap>,
+        len: usize,
+        rights: Rights,
+    ) -> Result<Self> {
+        Self::whole(registry, exports, Arc::new(Backing::in_heap::<T>(heap, len)?), len, rights)
+    }
+
+    pub(crate) fn of_vec(
+        registry: &Arc<Registry>,
+        exports: &Arc<Exports>,
+        elements: Vec<T>,
+        rights: Rights,
+    ) -> Result<Self>
+    where
+        T: Send + Sync,
+    {
+        let len = elements.len();
+        Self::whole(registry, exports, Arc::new(Backing::of_vec(elements)), len, rights)
+    }
+
     /// Drops the handle, and gives the elements. If it was the last user of a registered vector,
     /// this is that vector. Otherwise it is a copy.
     pub fn into_vec(self) -> Vec<T> {
-        let (backing, range, len) =
-            (self.claim.backing.clone(), self.claim.range.clone(), self.len);
+        let backing = self.extent.backing.clone();
+        let range = self.extent.range.clone();
+        let len = self.len;
         let is_whole = range.len() == backing.span.len;
         drop(self);
         let backing = match Arc::try_unwrap(backing) {
@@ -178,25 +189,25 @@ impl<T: Pod> Region<'static, T> {
             Err(shared) => shared,
         };
         let mut copy = vec![T::zeroed(); len];
-        let (from, to) = (backing.span.skip(range.start), Span::of_mut(&mut copy));
+        let from = backing.span.skip(range.start);
+        let to = Span::of_mut(&mut copy);
         // SAFETY: the backing of a `'static` region owns its memory, and the range lies in it.
-        unsafe { super::copy_racy(from.ptr, to.ptr, to.len) };
+        unsafe { copy_racy(from.ptr, to.ptr, to.len) };
         copy
     }
 }
 
 impl<T> Drop for Region<'_, T> {
     fn drop(&mut self) {
-        let registry = &self.claim.hold.registry;
-        if let Some(&number) = self.claim.number.get().filter(|_| !registry.is_inherited()) {
-            registry.exports.close(number);
+        if let Some(&number) = self.extent.number.get() {
+            self.exports.close(number);
         }
     }
 }
 
 impl<T> fmt::Debug for Region<'_, T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Region({} elements, open to {})", self.len, self.claim.rights)
+        write!(f, "Region({} elements, open to {})", self.len, self.extent.rights)
     }
 }
 

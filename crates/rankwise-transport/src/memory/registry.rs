@@ -1,38 +1,32 @@
 //! The registrations of one endpoint, and their counts.
 
-use std::ops::Range;
-use std::process;
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
-use rankwise_platform::Span;
+use rankwise_platform::{ForkGuard, Span};
 
-use super::Rights;
 use super::backing::Backing;
-use super::exports::Exports;
-use crate::Result;
-use crate::nic::{Keys, Pin, Registrar};
+use super::key::Key;
+use crate::error::Result;
+use crate::registrar::{Keys, Pin, Registrar};
+use crate::rights::Rights;
 
 pub(crate) struct Registry {
     registrar: Option<Arc<dyn Registrar>>,
-    table: Mutex<Table>,
-    pub(crate) exports: Exports,
-    /// A forked child must leave the table alone: another thread may have held its lock.
-    process: u32,
+    table: ForkGuard<Mutex<Table>>,
 }
 
-/// Registrations, in the order of their starts.
 #[derive(Default)]
 struct Table {
-    entries: Vec<Registration>,
-    made: u64,
+    /// Registrations by size class, and then by start and id. A class is their length rounded up to
+    /// a power of two, which bounds how far before a range one can start and still enclose it.
+    classes: BTreeMap<usize, BTreeMap<Key, Registration>>,
+    made: usize,
 }
 
 struct Registration {
-    id: u64,
-    range: Range<usize>,
-    /// The greatest end among this registration and those before it, which bounds a search.
-    reach: usize,
+    len: usize,
     rights: Rights,
     count: usize,
     /// Before the backing, so that the hardware lets go before the memory is freed.
@@ -43,27 +37,27 @@ struct Registration {
 /// Keeps a registration alive, unless its memory was lent to a scope that ends first.
 pub(crate) struct Hold {
     pub(super) registry: Arc<Registry>,
-    id: u64,
-    start: usize,
+    class: usize,
+    place: Key,
     pub(crate) keys: Keys,
 }
 
 impl Registry {
-    pub(crate) fn new(registrar: Option<Arc<dyn Registrar>>) -> Result<Arc<Self>> {
-        let (table, exports) = (Mutex::default(), Exports::new()?);
-        Ok(Arc::new(Self { registrar, table, exports, process: process::id() }))
+    pub(crate) fn new(registrar: Option<Arc<dyn Registrar>>) -> Arc<Self> {
+        Arc::new(Self { registrar, table: ForkGuard::default() })
     }
 
     /// The number of registrations.
     pub(crate) fn len(&self) -> usize {
-        self.table.lock().entries.len()
+        self.table.lock().classes.values().map(BTreeMap::len).sum()
     }
 
     /// Holds a registration that encloses `span` and [allows](Rights::allow) `wanted`.
     #[cfg_attr(not(any(test, feature = "rdma")), expect(dead_code))]
     pub(crate) fn find(self: &Arc<Self>, span: Span, wanted: Rights) -> Option<Hold> {
         let mut table = self.table.lock();
-        table.enclosing(span, |rights| rights.allow(wanted)).map(|entry| self.hold(entry))
+        let (&place, entry) = table.enclosing(span, |rights| rights.allow(wanted))?;
+        Some(self.hold(place, entry))
     }
 
     /// Shares a registration that encloses `span`, or else makes one.
@@ -80,87 +74,77 @@ impl Registry {
         let mut table = self.table.lock();
         // A key with wider rights would give peers more than the owner asked for. They never
         // learn the key of a local range.
-        if let Some(entry) = table.enclosing(span, |it| it == rights || rights == Rights::Local) {
-            return Ok(self.hold(entry));
+        if let Some((&place, entry)) =
+            table.enclosing(span, |it| it == rights || rights == Rights::Local)
+        {
+            return Ok(self.hold(place, entry));
         }
         let registrar = self.registrar.as_ref().filter(|_| span.len > 0);
         // SAFETY: the entry keeps the backing alive, and a scope revokes its own before it ends.
         let pin = registrar.map(|it| unsafe { it.pin(span, rights) }).transpose()?;
         table.made += 1;
-        let (id, range, backing) = (table.made, addresses(span), backing.clone());
-        let place = table.entries.partition_point(|entry| entry.range.start <= range.start);
-        let entry = Registration { id, range, reach: 0, rights, count: 0, pin, backing };
-        table.entries.insert(place, entry);
-        table.update_reach(place);
-        Ok(self.hold(&mut table.entries[place]))
+        let place = Key(span.ptr.addr(), table.made);
+        let entry = Registration { len: span.len, rights, count: 0, pin, backing: backing.clone() };
+        let class = table.classes.entry(entry.class()).or_default();
+        Ok(self.hold(place, class.entry(place).or_insert(entry)))
     }
 
-    /// Ends all use of a scope's memory, whatever handles were leaked and whoever still imports it.
+    /// Ends the registrations of a scope's memory, whatever holds on them are left.
     pub(super) fn revoke(&self, backing: &Arc<Backing>) {
-        *backing.alive.write() = false;
-        self.exports.evict(backing);
-        let mut table = self.table.lock();
-        table.entries.retain(|entry| !Arc::ptr_eq(&entry.backing, backing));
-        table.update_reach(0);
+        let start = backing.span.ptr.addr();
+        let places = Key(start, 0)..=Key(start + backing.span.len, usize::MAX);
+        for class in self.table.lock().classes.values_mut() {
+            let own = class.extract_if(places.clone(), |_, it| Arc::ptr_eq(&it.backing, backing));
+            own.for_each(drop);
+        }
     }
 
-    pub(crate) fn is_inherited(&self) -> bool {
-        self.process != process::id()
-    }
-
-    fn hold(self: &Arc<Self>, entry: &mut Registration) -> Hold {
+    fn hold(self: &Arc<Self>, place: Key, entry: &mut Registration) -> Hold {
         entry.count += 1;
         let keys = entry.pin.as_ref().map_or_else(Keys::default, |pin| pin.keys());
-        Hold { registry: self.clone(), id: entry.id, start: entry.range.start, keys }
+        Hold { registry: self.clone(), class: entry.class(), place, keys }
+    }
+}
+
+impl Registration {
+    fn class(&self) -> usize {
+        self.len.next_power_of_two()
     }
 }
 
 impl Table {
-    /// A registration that starts nearer may end too soon, so this looks back as far as any reaches.
     fn enclosing(
         &mut self,
         span: Span,
         suits: impl Fn(Rights) -> bool,
-    ) -> Option<&mut Registration> {
-        let wanted = addresses(span);
-        let before = self.entries.partition_point(|entry| entry.range.start <= wanted.start);
-        self.entries[..before]
-            .iter_mut()
-            .rev()
-            .take_while(|entry| entry.reach >= wanted.end)
-            // An empty range may lie on the edge of a stranger's memory, and so belongs to none.
-            .find(|entry| entry.range.end >= wanted.end && span.len > 0 && suits(entry.rights))
-    }
-
-    fn update_reach(&mut self, from: usize) {
-        let mut reach = from.checked_sub(1).map_or(0, |before| self.entries[before].reach);
-        for entry in &mut self.entries[from..] {
-            reach = reach.max(entry.range.end);
-            entry.reach = reach;
+    ) -> Option<(&Key, &mut Registration)> {
+        // An empty range may lie on the edge of a stranger's memory, and so belongs to none.
+        if span.len == 0 {
+            return None;
         }
-    }
-
-    /// Lowers a count, and gives the registration if that was the last hold.
-    fn release(&mut self, id: u64, start: usize) -> Option<Registration> {
-        let first = self.entries.partition_point(|entry| entry.range.start < start);
-        let place = first + self.entries[first..].iter().position(|entry| entry.id == id)?;
-        self.entries[place].count -= 1;
-        let ended = (self.entries[place].count == 0).then(|| self.entries.remove(place))?;
-        self.update_reach(place);
-        Some(ended)
+        let start = span.ptr.addr();
+        let end = start + span.len;
+        let mut candidates = self.classes.range_mut(span.len..).flat_map(|(&longest, class)| {
+            class.range_mut(Key(end.saturating_sub(longest), 0)..=Key(start, usize::MAX))
+        });
+        candidates.find(|(place, entry)| place.0 + entry.len >= end && suits(entry.rights))
     }
 }
 
 impl Drop for Hold {
     fn drop(&mut self) {
-        if !self.registry.is_inherited() {
-            // The pin ends under the lock, or a scope could end while its memory is still pinned.
-            let mut table = self.registry.table.lock();
-            drop(table.release(self.id, self.start));
+        if self.registry.table.is_inherited() {
+            return;
+        }
+        // The pin ends under the lock, or a scope could end while its memory is still pinned.
+        let mut table = self.registry.table.lock();
+        if let Some(class) = table.classes.get_mut(&self.class)
+            && let Some(entry) = class.get_mut(&self.place)
+        {
+            entry.count -= 1;
+            if entry.count == 0 {
+                class.remove(&self.place);
+            }
         }
     }
-}
-
-fn addresses(span: Span) -> Range<usize> {
-    span.ptr.addr()..span.ptr.addr() + span.len
 }

@@ -10,11 +10,13 @@ use proptest::sample::{Index, select};
 use proptest::test_runner::RngSeed;
 use rankwise_platform::Span;
 
-use super::{Descriptor, Hold, Import, Refusal, Region, Rights};
-use crate::keeper::{Desk, Policy};
-use crate::link::Link;
-use crate::nic::{Adapter, Keys, Pin, Registrar};
-use crate::{Endpoint, InProcess, Nic, Options, RdmaCounters, Result, Route, tcp};
+use super::key::COMPARISONS;
+use super::registry::Hold;
+use super::{Descriptor, Import, Refusal, Region};
+use crate::adapter::{Adapter, Alternative, LinkParts, Swap};
+use crate::registrar::{Keys, Pin, Registrar};
+use crate::wire::Wire;
+use crate::{Endpoint, InProcess, Nic, Options, RdmaCounters, Result, Rights, Route};
 
 const PEERS: usize = 3;
 
@@ -73,8 +75,20 @@ impl Adapter for Hardware {
         RdmaCounters::default()
     }
 
-    fn link(self: Arc<Self>, _: Arc<tcp::Link>, _: Option<(Arc<Desk>, Policy)>) -> Arc<dyn Link> {
+    fn wire(self: Arc<Self>, _: LinkParts) -> Result<Box<dyn Wire>> {
         unreachable!("it has no peers")
+    }
+
+    fn alternatives(&self) -> Vec<Alternative> {
+        Vec::new()
+    }
+
+    fn reopen_among(&self, _: &[usize], _: usize) -> Result<Arc<dyn Adapter>> {
+        unreachable!("it has no alternatives")
+    }
+
+    fn probe(self: Arc<Self>, _: &[(usize, usize)], _: Swap) -> Result<Vec<Result<()>>> {
+        unreachable!("it has no alternatives")
     }
 }
 
@@ -136,7 +150,7 @@ impl World {
 
     fn admit(&mut self, region: Region<'static, u8>) {
         let (span, rights, key) =
-            (region.claim.span(), region.claim.rights, region.claim.hold.keys.local);
+            (region.extent.span(), region.extent.rights, region.extent.hold.keys.local);
         let to_share = self.enclosing(span, |it| it == rights || rights == Rights::Local);
         if to_share.is_empty() {
             self.registered.push((span.ptr.addr()..span.ptr.addr() + span.len, rights));
@@ -171,15 +185,15 @@ impl World {
             Step::Import(of, peer) => {
                 let descriptor = self.exported[pick(of, self.exported.len())?];
                 let is_its =
-                    |it: &&(Region<u8>, u32)| it.0.claim.number.get() == Some(&descriptor.number);
+                    |it: &&(Region<u8>, u32)| it.0.extent.number.get() == Some(&descriptor.number);
                 let key = self.handles.iter().find(is_its).map(|it| it.1);
-                match self.endpoint.registry().exports.import(descriptor, peer) {
+                match self.endpoint.exports().import(descriptor, peer) {
                     Ok(import) => self.imports.push((import, key.unwrap(), descriptor, peer)),
                     Err(refusal) => assert_eq!((refusal, key), (Refusal::Stale, None)),
                 }
             }
             Step::StartOperation(of, ends, wanted) => {
-                let whole = self.handles[pick(of, self.handles.len())?].0.claim.span();
+                let whole = self.handles[pick(of, self.handles.len())?].0.extent.span();
                 let (offset, len) = part(ends, whole.len);
                 let span = Span { len, ..whole.skip(offset) };
                 let suitable = self.enclosing(span, |rights| rights.allow(wanted));
@@ -201,7 +215,7 @@ impl World {
     fn check_imports(&self) {
         for (region, _) in &self.handles {
             for peer in 0..PEERS {
-                let number = region.claim.number.get();
+                let number = region.extent.number.get();
                 let own =
                     self.imports.iter().filter(|it| Some(&it.2.number) == number && it.3 == peer);
                 assert_eq!(region.imports(peer), own.count());
@@ -242,8 +256,8 @@ fn a_look_up_sees_past_nearer_ranges_that_end_too_soon() {
     let whole = endpoint.region_from_vec(vec![0u8; 100], Rights::Read).unwrap();
     let _nearer = [10, 20, 30].map(|offset| whole.slice(offset, 15, Rights::ReadWrite).unwrap());
     assert_eq!(endpoint.registrations(), 4, "partial overlaps get their own");
-    let found = endpoint.registry().find(whole.claim.span().skip(40), Rights::Read);
-    assert_eq!(found.unwrap().keys, whole.claim.hold.keys);
+    let found = endpoint.registry().find(whole.extent.span().skip(40), Rights::Read);
+    assert_eq!(found.unwrap().keys, whole.extent.hold.keys);
 }
 
 #[test]
@@ -276,4 +290,22 @@ fn a_scope_within_a_shared_buffer_shares_its_key() {
     assert_eq!((inside, hardware.keys()), ([1].into(), [1].into()));
     drop(buffer);
     assert_eq!(hardware.keys().len(), 0);
+}
+
+#[test]
+fn the_work_of_an_allocation_grows_with_the_logarithm_of_the_holes_and_buffers() {
+    let comparisons_among = |holes: usize| {
+        let endpoint = Hardware::default().endpoint();
+        let alloc = |len| endpoint.alloc::<u8>(len).unwrap();
+        let pairs = Vec::from_iter((0..holes).map(|_| (alloc(1), alloc(1))));
+        let _kept = Vec::from_iter(pairs.into_iter().map(|(kept, _freed)| kept));
+        COMPARISONS.set(0);
+        // The first fits no hole, and the second each.
+        drop([alloc(5000), alloc(1)]);
+        COMPARISONS.get()
+    };
+    let few = comparisons_among(50);
+    // These fill more than one segment.
+    let many = comparisons_among(2500);
+    assert!(many < 4 * few, "{few} comparisons, and {many} among fifty times as many holes");
 }

@@ -1,24 +1,29 @@
-//! One rank's channel to one peer's agent.
+//! One rank's channel to one peer's server.
+
+use std::sync::Arc;
 
 use bytemuck::Zeroable;
 use parking_lot::Mutex;
 use rankwise_platform::Span;
 
-use super::abandon;
-use super::wire::{self, Grant, Request, Verdict};
-use crate::channel::{Access, Direction, Reach, Target};
-use crate::counters::Meter;
-use crate::{Descriptor, Endpoint, Error, Lane, Port, Progress, Result};
+use super::wire::{self, Grant, Request, Verdict, abandon};
+use crate::counters::Dials;
+use crate::direct::{Access, Direction, Reach, Target};
+use crate::endpoint::Endpoint;
+use crate::error::{Error, Result};
+use crate::lane::{Lane, Port, Progress};
+use crate::memory::Descriptor;
 
 /// Threads take turns on it. A failure drops its lane, and is the answer from then on.
 pub(super) struct Client {
     pub(super) peer: usize,
     pub(super) endpoint: Endpoint,
-    lane: Mutex<Result<Lane>>,
+    server_lane: u32,
+    state: Mutex<Result<(Lane, Option<Port>)>>,
 }
 
-/// A client's turn on its open channel.
-pub(super) struct Turn<'a> {
+/// A client's open channel, while one thread has it.
+pub(super) struct Connection<'a> {
     peer: usize,
     lane: &'a mut Lane,
     port: Port,
@@ -26,83 +31,105 @@ pub(super) struct Turn<'a> {
 
 /// A request, the payload that goes with it, and the place for its reply's.
 #[derive(Clone, Copy)]
-struct Errand {
+struct Exchange {
     request: Request,
     sent: Span,
     received: Span,
 }
 
 impl Client {
-    pub(super) fn new(peer: usize, lane: Lane) -> Self {
-        Self { peer, endpoint: lane.endpoint().clone(), lane: Mutex::new(Ok(lane)) }
+    pub(super) fn new(peer: usize, lane: Lane, server_lane: u32) -> Self {
+        let endpoint = lane.endpoint().clone();
+        Self { peer, endpoint, server_lane, state: Mutex::new(Ok((lane, None))) }
     }
 
     /// When this returns, the channel holds none of the memory that `work` gave it.
-    pub(super) fn with<T>(&self, work: impl FnOnce(&mut Turn) -> Result<T>) -> Result<T> {
-        let (peer, mut state) = (self.peer, self.lane.lock());
+    pub(super) fn with<T>(&self, work: impl FnOnce(&mut Connection) -> Result<T>) -> Result<T> {
+        let peer = self.peer;
+        let mut state = self.state.lock();
         // Taken out, so that unwinding drops it too.
-        let mut lane = std::mem::replace(&mut *state, Err(Error::Lost { peer, was_reset: false }));
-        let outcome = lane.as_mut().map_err(|failure| failure.clone()).and_then(|lane| {
-            let port = lane.wait_for(|lane| lane.open(peer))?;
-            work(&mut Turn { peer, lane, port }).inspect_err(|failure| abandon(lane, port, failure))
+        let taken = std::mem::replace(&mut *state, Err(Error::Lost { peer, was_reset: false }));
+        let outcome = taken.and_then(|(mut lane, port)| {
+            let port = port.map_or_else(|| self.connect(&mut lane), Ok)?;
+            let outcome = work(&mut Connection { peer, lane: &mut lane, port });
+            match &outcome {
+                Ok(_) => *state = Ok((lane, Some(port))),
+                Err(failure) => abandon(&mut lane, port, failure),
+            }
+            outcome
         });
-        *state = outcome.as_ref().map_err(Error::clone).and(lane);
+        if let Err(failure) = &outcome {
+            *state = Err(failure.clone());
+        }
         outcome
+    }
+
+    fn connect(&self, lane: &mut Lane) -> Result<Port> {
+        let port = lane.wait_for(|lane| lane.open_as(self.peer, self.server_lane))?;
+        lane.channel(port).hail();
+        Ok(port)
     }
 }
 
-impl Turn<'_> {
+impl Connection<'_> {
     pub(super) fn reach(&mut self) -> Reach<'_> {
-        self.lane.reach(self.port)
+        self.lane.channel(self.port).reach()
     }
 
-    pub(super) fn new_meter(&self) -> Meter {
-        self.lane.new_meter(self.port)
+    pub(super) fn dials(&mut self) -> Arc<Dials> {
+        self.lane.channel(self.port).link().dials.clone()
     }
 
     pub(super) fn import(&mut self, descriptor: Descriptor) -> Result<(Verdict, Grant)> {
-        let (request, mut grant) = (Request::Import(descriptor), [Grant::zeroed()]);
-        let errand = Errand { request, sent: Span::EMPTY, received: Span::of_mut(&mut grant) };
+        let request = Request::Import(descriptor);
+        let mut grant = [Grant::zeroed()];
+        let exchange = Exchange { request, sent: Span::EMPTY, received: Span::of_mut(&mut grant) };
         // SAFETY: the grant is ours.
-        Ok((unsafe { self.run([errand].into_iter())? }, grant[0]))
+        Ok((unsafe { self.run([exchange].into_iter())? }, grant[0]))
     }
 
     /// Makes a request that has no payload either way.
     pub(super) fn ask(&mut self, request: Request) -> Result<()> {
-        let errand = Errand { request, sent: Span::EMPTY, received: Span::EMPTY };
+        let exchange = Exchange { request, sent: Span::EMPTY, received: Span::EMPTY };
         // SAFETY: it names no memory.
-        unsafe { self.run([errand].into_iter()).map(drop) }
+        unsafe { self.run([exchange].into_iter()).map(drop) }
     }
 
-    /// Has the agent do `accesses`, a slot at a time.
+    /// Has the server do `accesses`, a slot at a time.
     ///
     /// # Safety
     /// Their local bytes are readable, and for gets writable and unused.
-    pub(super) unsafe fn through_agent(
+    pub(super) unsafe fn through_server(
         &mut self,
         region: u64,
         accesses: impl Iterator<Item = Access> + Clone,
     ) -> Result<()> {
         let slot_size = self.lane.endpoint().options().slot_size;
-        let errands = accesses.flat_map(|Access { direction, local, offset }| {
+        let exchanges = accesses.flat_map(|Access { direction, local, offset }| {
             (0..local.len).step_by(slot_size).map(move |at| {
-                let (offset, len) = (offset + at, slot_size.min(local.len - at));
-                let (bytes, none) = (Span { len, ..local.skip(at) }, Span::EMPTY);
-                let (request, sent, received) = match direction {
-                    Direction::Put => (Request::Put { region, offset }, bytes, none),
-                    Direction::Get => (Request::Get { region, offset, len }, none, bytes),
-                };
-                Errand { request, sent, received }
+                let offset = offset + at;
+                let len = slot_size.min(local.len - at);
+                let bytes = Span { len, ..local.skip(at) };
+                match direction {
+                    Direction::Put => {
+                        let request = Request::Put { region, offset };
+                        Exchange { request, sent: bytes, received: Span::EMPTY }
+                    }
+                    Direction::Get => {
+                        let request = Request::Get { region, offset, len };
+                        Exchange { request, sent: Span::EMPTY, received: bytes }
+                    }
+                }
             })
         });
         // SAFETY: the contracts are the same.
-        unsafe { self.run(errands).map(drop) }
+        unsafe { self.run(exchanges).map(drop) }
     }
 
     /// Has the NIC do `accesses` on the region at `target`.
     ///
     /// # Safety
-    /// As for [`through_agent`](Self::through_agent).
+    /// As for [`through_server`](Self::through_server).
     pub(super) unsafe fn directly(
         &mut self,
         target: Target,
@@ -110,7 +137,7 @@ impl Turn<'_> {
     ) -> Result<()> {
         let mut accesses = accesses.filter(|access| access.local.len > 0).peekable();
         self.lane.drive(|lane| {
-            let Reach::Direct(channel) = lane.reach(self.port) else {
+            let Reach::Direct(channel) = lane.channel(self.port).reach() else {
                 unreachable!("only a direct channel gives a target");
             };
             let mut progress = Progress::Stuck;
@@ -120,7 +147,8 @@ impl Turn<'_> {
                 if taken == 0 {
                     return Ok(progress);
                 }
-                (access.local, access.offset) = (access.local.skip(taken), access.offset + taken);
+                access.local = access.local.skip(taken);
+                access.offset += taken;
                 accesses.next_if(|access| access.local.len == 0);
                 progress = Progress::Moved;
             }
@@ -132,22 +160,23 @@ impl Turn<'_> {
     /// Gives the last reply's verdict.
     ///
     /// # Safety
-    /// Each errand's `sent` is readable, and its `received` is writable and unused.
-    unsafe fn run(&mut self, errands: impl Iterator<Item = Errand> + Clone) -> Result<Verdict> {
+    /// Each exchange's `sent` is readable, and its `received` is writable and unused.
+    unsafe fn run(&mut self, exchanges: impl Iterator<Item = Exchange> + Clone) -> Result<Verdict> {
         let &mut Self { peer, port, .. } = self;
         let mut unanswered =
-            errands.clone().filter(|it| it.request.reply_len().is_some()).peekable();
-        let (mut unsent, mut verdict) = (errands.peekable(), Ok(()));
+            exchanges.clone().filter(|it| it.request.reply_len().is_some()).peekable();
+        let mut unsent = exchanges.peekable();
+        let mut verdict = Ok(());
         self.lane.drive(|lane| {
             let mut progress = Progress::Stuck;
-            while let Some(&Errand { request, sent, .. }) = unsent.peek()
+            while let Some(&Exchange { request, sent, .. }) = unsent.peek()
                 // SAFETY: the caller vouches for the bytes.
                 && unsafe { lane.send_copy(port, request.seal(), sent)? }
             {
                 unsent.next();
                 progress = Progress::Moved;
             }
-            while let Some(&Errand { received, .. }) = unanswered.peek()
+            while let Some(&Exchange { received, .. }) = unanswered.peek()
                 && let Some(reply) = lane.peek(port)?
             {
                 if reply.len != received.len {
@@ -159,7 +188,8 @@ impl Turn<'_> {
                 }
                 lane.release(port)?;
                 unanswered.next();
-                (verdict, progress) = (wire::unseal(reply.envelope), Progress::Moved);
+                verdict = wire::unseal(reply.envelope);
+                progress = Progress::Moved;
             }
             let flushed = lane.channel(port).flush()?;
             let finished = flushed && unsent.peek().is_none() && unanswered.peek().is_none();

@@ -1,32 +1,39 @@
 //! Puts and gets, in which the memory's owner takes no part.
 //!
-//! Each rank has an *agent*, a thread that grants its peers' imports and passes on their
+//! Each rank has a *server*, a machine that grants its peers' imports and passes on their
 //! notifications. Data goes the shortest way that the region and the link allow:
 //!
 //! | Way | When |
 //! |---|---|
 //! | a plain copy | the region is this rank's, or lies in the shared heap of a peer on this host |
 //! | RDMA writes and reads | the link is RDMA |
-//! | messages, which the agent serves | otherwise |
+//! | messages, which the server serves | otherwise |
 
-mod agent;
 mod client;
 mod remote;
+mod server;
+mod session;
+mod status;
 mod wire;
 
 use std::collections::HashMap;
 use std::fmt;
+use std::ops::ControlFlow::{Break, Continue};
 use std::sync::Arc;
-use std::time::Instant;
 
 use bytemuck::Pod;
-use parking_lot::{Condvar, Mutex};
+use parking_lot::Mutex;
+use rankwise_platform::host::clock::Instant;
 
-use self::agent::Agent;
 use self::client::Client;
 pub use self::remote::{Remote, Transfer};
-use crate::memory::Claim;
-use crate::{Abort, Descriptor, Endpoint, Error, Lane, Port, Region, Result};
+use self::server::Server;
+use self::status::Status;
+use crate::abort::Abort;
+use crate::endpoint::Endpoint;
+use crate::error::{Error, Result};
+use crate::memory::{Descriptor, Region};
+use crate::progress::{Task, wait_until};
 
 /// A rank's means to reach its peers' [regions](Region), and to let them reach its own.
 ///
@@ -50,17 +57,18 @@ use crate::{Abort, Descriptor, Endpoint, Error, Lane, Port, Region, Result};
 /// ```
 pub struct OneSided {
     rank: usize,
-    size: usize,
-    lanes: [u32; 2],
+    server_lane: u32,
+    client_lane: u32,
     endpoint: Endpoint,
     abort: Abort,
     clients: Mutex<HashMap<usize, Arc<Client>>>,
-    news: Arc<News>,
-    _agent: Agent,
+    status: Arc<Status>,
+    server: Task<Server>,
 }
 
 impl OneSided {
-    /// Starts serving the other ranks of a group of `size`, which do likewise. It doesn't block.
+    /// Starts serving the other ranks of a group of `size`, which do likewise. It doesn't block,
+    /// and connects to no one.
     ///
     /// It uses the two `lanes`, which must be the same on all ranks.
     pub fn new(
@@ -71,49 +79,65 @@ impl OneSided {
         abort: Abort,
     ) -> Result<Self> {
         check_rank(rank, size)?;
+        let [server_lane, client_lane] = lanes;
         // Only to check its number.
-        endpoint.lane(lanes[1], abort.clone())?;
-        let news = Arc::<News>::default();
-        let peers = (0..size).filter(|&peer| peer != rank);
-        let guests = peers.map(|peer| (peer, lane_between(lanes, peer, rank)));
-        let _agent = Agent::start(endpoint.lane(lanes[0], abort.clone())?, guests, news.clone())?;
-        let (endpoint, clients) = (endpoint.clone(), Mutex::default());
-        Ok(Self { rank, size, lanes, endpoint, abort, clients, news, _agent })
+        endpoint.own_lane(client_lane)?;
+        let lane = endpoint.lane(server_lane, abort.clone())?;
+        let signal = lane.signal().clone();
+        let status = Arc::new(Status::new(rank, size, signal.clone()));
+        let server = Task::new(signal.clone(), Server::new(lane, client_lane, status.clone()));
+        // A peer may have called before there was a task to wake.
+        signal.notify();
+        let endpoint = endpoint.clone();
+        let clients = Mutex::default();
+        Ok(Self { rank, server_lane, client_lane, endpoint, abort, clients, status, server })
     }
 
     /// Gets access to a region that `owner` has [exported](Region::export). That may be this rank.
     ///
     /// The region's bytes are taken as elements of `T`, whatever type the owner gave them.
     pub fn import<T: Pod>(&self, owner: usize, descriptor: Descriptor) -> Result<Remote<T>> {
-        check_rank(owner, self.size)?;
+        check_rank(owner, self.status.size())?;
         if owner == self.rank {
-            let import = self.endpoint.registry().exports.import(descriptor, owner);
+            let import = self.endpoint.exports().import(descriptor, owner);
             let import = import.map_err(|refusal| refusal.by(owner))?;
-            return Ok(Remote::own(owner, import, self.news.clone()));
+            return Ok(Remote::own(owner, import, self.status.clone()));
         }
-        Remote::import(self.client(owner)?, descriptor)
+        // Or nothing would tell the users of a mapped region that its owner has died.
+        self.watch(owner);
+        Remote::import(self.client(owner)?, descriptor, self.status.clone())
     }
 
     /// Waits for a [`put_notify`](Remote::put_notify) of `peer` to `region`. Each of those ends one
     /// wait. All that `peer` put before it is then in this rank's memory.
     pub fn wait<T>(&self, region: &Region<T>, peer: usize) -> Result<()> {
-        check_rank(peer, self.size)?;
-        let (start, after) = (Instant::now(), self.endpoint.options().timeout);
-        let mut failures = self.news.failures.lock();
-        loop {
-            if let Some(count @ 1..) = region.claim.notices.lock().get_mut(&peer) {
-                *count -= 1;
-                return Ok(());
+        check_rank(peer, self.status.size())?;
+        if region.extent.take_notification(peer) {
+            return Ok(());
+        }
+        self.watch(peer);
+        let start = Instant::now();
+        let after = self.endpoint.options().timeout;
+        let mut outcome = None;
+        let is_done = || {
+            if outcome.is_none() {
+                // Read first, since all notifications that came before a failure still count.
+                let failure = self.status.failure(peer);
+                let is_notified = region.extent.take_notification(peer);
+                outcome = if is_notified { Some(Ok(())) } else { failure.cloned().map(Err) };
             }
-            if let Some(failure) = failures.of_peer.get(&peer).or(failures.of_agent.as_ref()) {
-                return Err(failure.clone());
-            }
-            let left = after.checked_sub(start.elapsed());
-            let left = left.ok_or_else(|| Error::Timeout {
-                peers: vec![self.endpoint.name_of(peer)],
-                after,
-            })?;
-            self.news.changed.wait_for(&mut failures, left);
+            outcome.is_some()
+        };
+        let time_left = || after.checked_sub(start.elapsed()).map_or(Break(()), Continue);
+        _ = wait_until(&[self.server.handle().as_drive()], is_done, time_left);
+        let timeout = || Error::Timeout { peers: vec![self.endpoint.name_of(peer)], after };
+        outcome.unwrap_or_else(|| Err(timeout()))
+    }
+
+    /// Has the server notice when `peer` dies or leaves.
+    fn watch(&self, peer: usize) {
+        if self.status.needs_session(peer) {
+            self.server.lock().add_session(peer);
         }
     }
 
@@ -122,55 +146,18 @@ impl OneSided {
         if let Some(client) = clients.get(&peer) {
             return Ok(client.clone());
         }
-        let id = lane_between(self.lanes, self.rank, peer);
-        let client = Client::new(peer, self.endpoint.lane(id, self.abort.clone())?);
+        let lane = self.endpoint.lane(self.client_lane, self.abort.clone())?;
+        let client = Client::new(peer, lane, self.server_lane);
         Ok(clients.entry(peer).or_insert(Arc::new(client)).clone())
     }
 }
 
 impl fmt::Debug for OneSided {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "OneSided(rank {} of {})", self.rank, self.size)
-    }
-}
-
-/// The lane on which `client` reaches the agent of `owner`. The other serves the opposite way.
-fn lane_between(lanes: [u32; 2], client: usize, owner: usize) -> u32 {
-    lanes[usize::from(client > owner)]
-}
-
-/// Cancels a failed channel, so that closing it waits for nothing. Where the peer has closed it
-/// first there is no need, and the link's other lanes can still close in good order.
-fn abandon(lane: &mut Lane, port: Port, failure: &Error) {
-    if !matches!(failure, Error::Lost { .. }) {
-        lane.channel(port).cancel();
+        write!(f, "OneSided(rank {} of {})", self.rank, self.status.size())
     }
 }
 
 fn check_rank(rank: usize, size: usize) -> Result<()> {
     if rank < size { Ok(()) } else { Err(Error::NoSuchRank { rank, size }) }
-}
-
-/// What the agent tells the threads that [wait](OneSided::wait).
-#[derive(Default)]
-struct News {
-    failures: Mutex<Failures>,
-    changed: Condvar,
-}
-
-#[derive(Default)]
-struct Failures {
-    of_peer: HashMap<usize, Error>,
-    of_agent: Option<Error>,
-}
-
-impl News {
-    fn notify(&self, claim: &Claim, peer: usize) {
-        self.tell(|_| *claim.notices.lock().entry(peer).or_default() += 1);
-    }
-
-    fn tell(&self, change: impl FnOnce(&mut Failures)) {
-        change(&mut self.failures.lock());
-        self.changed.notify_all();
-    }
 }

@@ -7,13 +7,14 @@ use std::{fmt, io};
 use bytemuck::Pod;
 use rankwise_platform::{self as platform, Mapping, Span};
 
-use super::News;
 use super::client::Client;
+use super::status::Status;
 use super::wire::{Grant, Request};
-use crate::channel::{Access, Direction, Reach, Target};
-use crate::counters::Meter;
-use crate::memory::{Import, Refusal, copy_racy, locate};
-use crate::{Descriptor, Error, Result, Rights};
+use crate::counters::Dials;
+use crate::direct::{Access, Direction, Reach, Target};
+use crate::error::{Error, Result};
+use crate::memory::{Descriptor, Import, Refusal, copy_racy, locate};
+use crate::rights::Rights;
 
 /// A region that this rank has [imported](super::OneSided::import). Offsets count elements.
 ///
@@ -39,15 +40,16 @@ pub enum Transfer<'a, T> {
 }
 
 enum Side {
-    Own(Import, Arc<News>),
-    Peer(Lease, Way),
+    Own(Import, Arc<Status>),
+    Peer(Attachment, Way),
 }
 
-/// An import at a peer's agent, which drop releases.
-struct Lease {
+/// An import at a peer's server, which drop releases.
+struct Attachment {
     client: Arc<Client>,
     region: u64,
-    meter: Meter,
+    dials: Arc<Dials>,
+    status: Arc<Status>,
 }
 
 enum Way {
@@ -57,20 +59,25 @@ enum Way {
 }
 
 impl<T: Pod> Remote<T> {
-    pub(super) fn own(rank: usize, import: Import, news: Arc<News>) -> Self {
-        Self::new(rank, import.span().len, import.rights, Side::Own(import, news))
+    pub(super) fn own(rank: usize, import: Import, status: Arc<Status>) -> Self {
+        Self::new(rank, import.span().len, import.rights, Side::Own(import, status))
     }
 
-    pub(super) fn import(client: Arc<Client>, descriptor: Descriptor) -> Result<Self> {
+    pub(super) fn import(
+        client: Arc<Client>,
+        descriptor: Descriptor,
+        status: Arc<Status>,
+    ) -> Result<Self> {
         let owner = client.peer;
-        let (verdict, grant) = client.with(|turn| turn.import(descriptor))?;
+        let (verdict, grant) = client.with(|connection| connection.import(descriptor))?;
         verdict.map_err(|refusal| refusal.by(owner))?;
-        let meter = client.with(|turn| Ok(turn.new_meter()))?;
-        let lease = Lease { client, region: descriptor.number, meter };
+        let dials = client.with(|connection| Ok(connection.dials()))?;
+        let attachment = Attachment { client, region: descriptor.number, dials, status };
         let rights = Rights::ALL.get(grant.rights as usize).copied().unwrap_or(Rights::Local);
-        let way = lease.client.with(|turn| Ok(Way::of(&grant, rights, turn.reach())))?;
+        let way =
+            attachment.client.with(|connection| Ok(Way::of(&grant, rights, connection.reach())))?;
         let way = way.map_err(Error::system("map a peer's region"))?;
-        Ok(Self::new(owner, grant.bytes as usize, rights, Side::Peer(lease, way)))
+        Ok(Self::new(owner, grant.bytes as usize, rights, Side::Peer(attachment, way)))
     }
 
     fn new(owner: usize, bytes: usize, rights: Rights, side: Side) -> Self {
@@ -103,11 +110,13 @@ impl<T: Pod> Remote<T> {
     pub fn put_notify(&self, offset: usize, elements: &[T]) -> Result<()> {
         self.put(offset, elements)?;
         match &self.side {
-            Side::Own(import, news) => {
-                news.notify(import, self.owner);
+            Side::Own(import, status) => {
+                status.notify_own(import, self.owner);
                 Ok(())
             }
-            Side::Peer(lease, _) => lease.ask(Request::Notify { region: lease.region }),
+            Side::Peer(attachment, _) => {
+                attachment.ask(Request::Notify { region: attachment.region })
+            }
         }
     }
 
@@ -118,9 +127,11 @@ impl<T: Pod> Remote<T> {
         let accesses = accesses.collect::<Result<smallvec::SmallVec<[_; 8]>>>()?;
         // SAFETY: each is within the region, and `transfers` borrows its local bytes.
         unsafe { self.perform(&accesses)? };
-        // What the agent serves travels as messages, which are counted already.
-        if let Side::Peer(lease, Way::Mapped(_) | Way::Direct(_)) = &self.side {
-            accesses.iter().for_each(|access| lease.count(access));
+        // What the server serves travels as messages, which are counted already.
+        if let Side::Peer(attachment, Way::Mapped(_) | Way::Direct(_)) = &self.side {
+            for access in &accesses {
+                attachment.count(access);
+            }
         }
         Ok(())
     }
@@ -130,7 +141,7 @@ impl<T: Pod> Remote<T> {
         match &self.side {
             Side::Own(..) => Ok(()),
             // A round trip even after plain stores, which tells that the owner is still there.
-            Side::Peer(lease, _) => lease.ask(Request::Flush),
+            Side::Peer(attachment, _) => attachment.ask(Request::Flush),
         }
     }
 
@@ -163,7 +174,8 @@ impl<T: Pod> Remote<T> {
                         });
                     if alive { Ok(()) } else { Err(Refusal::Stale.by(self.owner)) }
                 }
-                Side::Peer(_, Way::Mapped(mapping)) => {
+                Side::Peer(attachment, Way::Mapped(mapping)) => {
+                    attachment.check_owner()?;
                     for Access { direction, local, offset } in accesses {
                         let theirs = mapping.base().add(offset);
                         match direction {
@@ -173,12 +185,14 @@ impl<T: Pod> Remote<T> {
                     }
                     Ok(())
                 }
-                Side::Peer(lease, Way::Direct(target)) => {
-                    lease.client.with(|turn| turn.directly(*target, accesses))
+                Side::Peer(attachment, Way::Direct(target)) => {
+                    // Its key may be gone, and the NIC would fail the link for all lanes.
+                    attachment.check_owner()?;
+                    attachment.client.with(|connection| connection.directly(*target, accesses))
                 }
-                Side::Peer(lease, Way::Served) => {
-                    lease.client.with(|turn| turn.through_agent(lease.region, accesses))
-                }
+                Side::Peer(attachment, Way::Served) => attachment
+                    .client
+                    .with(|connection| connection.through_server(attachment.region, accesses)),
             }
         }
     }
@@ -205,20 +219,28 @@ impl Way {
     }
 }
 
-impl Lease {
+impl Attachment {
+    fn check_owner(&self) -> Result<()> {
+        let Client { peer, ref endpoint, .. } = *self.client;
+        if self.status.is_gone(peer) {
+            return Err(Error::Lost { peer: endpoint.name_of(peer), was_reset: false });
+        }
+        Ok(())
+    }
+
     fn count(&self, access: &Access) {
         match access.direction {
-            Direction::Put => self.meter.dials.sent.count_shared(access.local.len),
-            Direction::Get => self.meter.dials.received.count_shared(access.local.len),
+            Direction::Put => self.dials.put.count_shared(access.local.len),
+            Direction::Get => self.dials.got.count_shared(access.local.len),
         }
     }
 
     fn ask(&self, request: Request) -> Result<()> {
-        self.client.with(|turn| turn.ask(request))
+        self.client.with(|connection| connection.ask(request))
     }
 }
 
-impl Drop for Lease {
+impl Drop for Attachment {
     fn drop(&mut self) {
         if !self.client.endpoint.is_inherited() {
             // If the channel has failed, the owner has ended the import already.

@@ -1,9 +1,11 @@
-//! What a client and an agent say to each other. Regions go by their descriptors' numbers.
+//! What a client and a server say to each other. Regions go by their descriptors' numbers.
 
 use bytemuck::{Pod, Zeroable};
 
-use crate::memory::Refusal;
-use crate::{Descriptor, Envelope};
+use crate::error::Error;
+use crate::lane::{Lane, Port};
+use crate::memory::{Descriptor, Refusal};
+use crate::message::Envelope;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Request {
@@ -95,4 +97,12 @@ pub(super) struct Grant {
 impl Grant {
     /// The client can't reach the region by itself.
     pub(super) const NOWHERE: u64 = u64::MAX;
+}
+
+/// Cancels a failed channel, so that closing it waits for nothing. Where the peer has closed it
+/// first there is no need, and the link's other lanes can still close in good order.
+pub(super) fn abandon(lane: &mut Lane, port: Port, failure: &Error) {
+    if !matches!(failure, Error::Lost { .. }) {
+        lane.channel(port).cancel();
+    }
 }

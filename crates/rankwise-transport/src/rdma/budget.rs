@@ -1,6 +1,6 @@
 //! The memory that a port has pinned or will need to, against the process's limit.
 //!
-//! Channels open on first use. Without a reserve for them, a buffer could take the last of the
+//! Links open on first use. Without a reserve for them, a buffer could take the last of the
 //! limit, and a later call would fail for good.
 
 use std::sync::OnceLock;
@@ -9,7 +9,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use rankwise_platform::host;
 
-use crate::{Error, Result};
+use crate::error::{Error, Result};
 
 #[derive(Debug, Default)]
 pub(super) struct Budget {
@@ -39,7 +39,8 @@ impl Budget {
 
     /// The error for the kernel's refusal of `bytes`, as when others in the process pin memory too.
     pub(super) fn shortage(&self, bytes: usize) -> Option<Error> {
-        let (counted, limit) = (self.bytes.load(Relaxed), host::memlock_limit().ok()??);
+        let counted = self.bytes.load(Relaxed);
+        let limit = host::memlock_limit().ok()??;
         Some(Error::LockedMemory { need: counted.max(limit + bytes as u64), limit })
     }
 }

@@ -1,43 +1,72 @@
 //! An open port: its registrations, its events and its counters.
 
 use std::collections::HashMap;
-use std::io::ErrorKind;
+use std::io::{self, ErrorKind};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, OnceLock};
+use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
-use rankwise_platform::verbs::{self, Device, EventScope, MemoryRegion, RemoteAccess};
-use rankwise_platform::{Access, Bell, Interest, Mapping, SharedFile, Sleeper, Span, host};
+use rankwise_platform::verbs::{self, Device, EventScope, MemoryRegion, RemoteAccess, WriteOrder};
+use rankwise_platform::{Access, Mapping, SharedFile, Span, host};
 
 use super::budget::Budget;
 use super::choice::{self, Choice};
-use super::link::RdmaLink;
-use super::rails::Rails;
-use super::wire::Area;
-use crate::keeper::{Desk, Policy};
-use crate::link::Link;
-use crate::nic::{Adapter, Keys, Pin, Registrar};
-use crate::{Error, RdmaCounters, RdmaOptions, Result, Rights, tcp};
+use super::pins::{Counted, Pins, keys_of};
+use crate::adapter::{RdmaCounters, RdmaOptions};
+use crate::error::{Error, Result};
+use crate::progress::Signal;
+use crate::registrar::Keys;
+use crate::rights::Rights;
 
-/// Allows for a queue pair's own queues, which most drivers pin too.
-const QUEUE_BYTES: usize = 128 << 10;
 const PAGE: usize = 4096;
+/// For so long, a link that went down may be what a failure comes from.
+const RECENT: Duration = Duration::from_secs(60);
 
 #[derive(Debug)]
-pub(crate) struct Port {
+pub(crate) struct HcaPort {
     pub(super) name: String,
     pub(super) device: Arc<Device>,
     pub(super) choice: Choice,
+    /// What it was chosen from.
+    pub(super) candidates: Arc<[Choice]>,
     pub(super) options: RdmaOptions,
-    budget: Arc<Budget>,
     pub(super) rails: Rails,
-    /// Shared with its rails.
+    /// These three are shared with its rails.
+    budget: Arc<Budget>,
+    pub(super) pins: Pins,
     pub(super) counters: Arc<Mutex<RdmaCounters>>,
+    /// Whether retry is on. Only then is a link that goes down a fault. Otherwise the NIC sends
+    /// again until its retries are used up, and a short outage costs nothing but time.
+    fails_over: AtomicBool,
+    /// The latest event that said so, and when it was read.
+    outage: Mutex<Option<(String, Instant)>>,
     /// Why the port or its device stopped working.
     fault: OnceLock<String>,
-    /// Rings from then on. Only one thread gets the event, and all must wake.
-    alarm: Bell,
+    /// The signals of its links. Only one thread gets an event, and all may have to act on it.
+    links: Mutex<Vec<Arc<Signal>>>,
     /// By number, why queue pairs stopped working.
     broken: Mutex<HashMap<u32, String>>,
+}
+
+/// The ports that a rank may fail over to.
+#[derive(Debug, Default)]
+pub(super) struct Rails {
+    /// As `DEVICE:PORT`. The rank's own comes first.
+    pub(super) names: Vec<String>,
+    /// By index, the ports that were opened since start-up.
+    pub(super) opened: Mutex<HashMap<usize, Arc<HcaPort>>>,
+}
+
+impl Rails {
+    fn new(names: Vec<String>) -> Self {
+        Self { names, opened: Mutex::default() }
+    }
+
+    pub(super) fn len(&self) -> usize {
+        self.names.len()
+    }
 }
 
 /// Memory of the transport's own. It is a shared mapping, so a fork never moves its pages.
@@ -48,36 +77,120 @@ pub(super) struct Pinned {
     mapping: Mapping,
 }
 
-/// A registration of the caller's memory, which counts against the budget.
-struct Counted {
-    region: MemoryRegion,
-    bytes: usize,
-    budget: Arc<Budget>,
-}
-
-impl Port {
+impl HcaPort {
     pub(crate) fn open(options: &RdmaOptions, turn: usize) -> Result<Self> {
-        let unusable = |why: &dyn ToString| Error::NoRdma(why.to_string().into());
         let ranges = [
             ("timeout", options.timeout, 1..=31),
             ("retry count", options.retries, 0..=7),
             ("service level", options.service_level, 0..=15),
         ];
         if let Some((name, value, range)) = ranges.iter().find(|it| !it.2.contains(&it.1)) {
-            let (least, most) = (range.start(), range.end());
-            return Err(unusable(&format!("the {name} is {value}, not from {least} to {most}")));
+            let least = range.start();
+            let most = range.end();
+            return Err(unusable(format!("the {name} is {value}, not from {least} to {most}")));
         }
-        let devices = verbs::devices().map_err(|why| unusable(&why))?;
-        let chosen = choice::choose(&devices, options, host::numa_node(), turn);
-        let (choice, reason) = chosen.map_err(|why| unusable(&why))?;
+        let candidates = survey(options)?;
+        Self::choose(candidates.iter().collect(), &candidates, options, turn)
+    }
+
+    pub(super) fn choose(
+        among: Vec<&Choice>,
+        candidates: &Arc<[Choice]>,
+        options: &RdmaOptions,
+        turn: usize,
+    ) -> Result<Self> {
+        let (choice, reason) = choice::choose(among, options, host::numa_node(), turn);
+        let port = Self::on(choice, candidates, options)?;
+        tracing::info!("RDMA goes over {}: {reason}", port.name);
+        Ok(port)
+    }
+
+    fn on(choice: Choice, candidates: &Arc<[Choice]>, options: &RdmaOptions) -> Result<Self> {
         let name = choice.name();
         let device = Device::open(&choice.device);
-        let device = device.map_err(|why| unusable(&format!("{name}: {why}")))?;
-        tracing::info!("RDMA goes over {name}: {reason}");
-        let rails = Rails::new(choice::rails(&devices, options, &choice));
-        let alarm = Bell::new().map_err(Error::system("make an event descriptor"))?;
-        let (options, (budget, counters, fault, broken)) = (options.clone(), Default::default());
-        Ok(Self { name, device, choice, options, budget, rails, counters, fault, alarm, broken })
+        Ok(Self {
+            device: device.map_err(|cause| unopened(&format!("{name}: "), cause))?,
+            name,
+            rails: Rails::new(choice::rails(candidates, &choice)),
+            choice,
+            candidates: candidates.clone(),
+            options: options.clone(),
+            budget: Arc::default(),
+            counters: Arc::default(),
+            fails_over: AtomicBool::new(false),
+            outage: Mutex::default(),
+            fault: OnceLock::new(),
+            links: Mutex::default(),
+            pins: Pins::default(),
+            broken: Mutex::default(),
+        })
+    }
+
+    pub(super) fn alternative(&self, index: usize) -> Result<&Choice> {
+        let found = choice::alternatives(&self.candidates, &self.choice).get(index).copied();
+        found.ok_or_else(|| unusable(format!("{} has no alternative {index}", self.name)))
+    }
+
+    pub(super) fn open_alternative(self: &Arc<Self>, index: usize) -> Result<Arc<Self>> {
+        if index == 0 {
+            return Ok(self.clone());
+        }
+        Self::on(self.alternative(index)?.clone(), &self.candidates, &self.options).map(Arc::new)
+    }
+
+    /// The port `name` as it is now, to fail over to. It stays in this one's partition if it can.
+    pub(super) fn open_backup(&self, name: &str) -> Result<Self> {
+        let options = RdmaOptions { devices: vec![name.to_owned()], ..self.options.clone() };
+        let candidates = survey(&options)?;
+        let alike =
+            candidates.iter().find(|it| it.pkey.partition() == self.choice.pkey.partition());
+        let port = Self::choose(vec![alike.unwrap_or(&candidates[0])], &candidates, &options, 0)?;
+        port.fail_over();
+        Ok(port)
+    }
+
+    /// Makes it a rail of `home`.
+    pub(super) fn share_with(&mut self, home: &Self) {
+        self.budget = home.budget.clone();
+        self.pins = home.pins.clone();
+        self.counters = home.counters.clone();
+    }
+
+    /// From here on, a link that goes down is a fault.
+    pub(super) fn fail_over(&self) {
+        self.fails_over.store(true, Relaxed);
+    }
+
+    /// # Safety
+    /// As for [`Registrar::pin`](crate::registrar::Registrar::pin).
+    pub(super) unsafe fn pin_counted(&self, span: Span, rights: Rights) -> Result<Counted> {
+        // The kernel counts whole pages, and the span may begin and end within one.
+        let bytes = span.len + 2 * PAGE;
+        self.afford(bytes)?;
+        // Puts to a window land in order.
+        // SAFETY: the contracts are the same.
+        match unsafe { self.register(span, rights, WriteOrder::Strict) } {
+            Ok(region) => Ok(Counted { region, bytes, budget: self.budget.clone() }),
+            Err(failure) => {
+                self.budget.give(bytes);
+                Err(failure)
+            }
+        }
+    }
+
+    /// The keys on `rail` of the memory that has `keys` here, if it can be registered there.
+    pub(super) fn keys_on(&self, rail: &Self, keys: Keys) -> Option<Keys> {
+        if Arc::ptr_eq(&self.device, &rail.device) {
+            return Some(keys);
+        }
+        self.pins.keys_on(&rail.device, keys, |span, rights| {
+            // SAFETY: it ends with the registration here, which has the same rights.
+            let pinned = unsafe { rail.pin_counted(span, rights) };
+            if let Err(failure) = &pinned {
+                tracing::warn!("a buffer travels over {} as copies: {failure}", rail.name);
+            }
+            pinned.ok()
+        })
     }
 
     pub(super) fn alloc(&self, len: usize, rights: Rights) -> Result<Pinned> {
@@ -93,28 +206,39 @@ impl Port {
         // The old registration ends first, so that the memory is never locked twice.
         pinned.region.take_if(|(_, device)| !Arc::ptr_eq(device, &self.device));
         if pinned.region.is_none() {
+            let span = pinned.span(0, pinned.mapping.size());
+            // Only a completion leads anyone to look at this memory, so its writes need no order.
             // SAFETY: the region is dropped before the mapping, which hands out only pointers.
-            let region = unsafe { self.register(pinned.span(0, pinned.mapping.size()), rights)? };
-            (pinned.keys, pinned.region) = (keys_of(&region), Some((region, self.device.clone())));
+            let region = unsafe { self.register(span, rights, WriteOrder::Relaxed)? };
+            pinned.keys = keys_of(&region);
+            pinned.region = Some((region, self.device.clone()));
         }
         Ok(())
     }
 
     /// # Safety
-    /// As for [`Registrar::pin`].
-    unsafe fn register(&self, span: Span, rights: Rights) -> Result<MemoryRegion> {
-        let (read, write) = (rights.allow(Rights::Read), rights.allow(Rights::Write));
+    /// As for [`Registrar::pin`](crate::registrar::Registrar::pin).
+    unsafe fn register(
+        &self,
+        span: Span,
+        rights: Rights,
+        order: WriteOrder,
+    ) -> Result<MemoryRegion> {
+        let read = rights.allow(Rights::Read);
+        let write = rights.allow(Rights::Write);
         // SAFETY: the contracts are the same.
-        unsafe { self.device.register(span, RemoteAccess { read, write }) }.map_err(|cause| {
-            // The kernel answers EPERM where the limit is zero.
-            let is_short =
-                matches!(cause.kind(), ErrorKind::OutOfMemory | ErrorKind::PermissionDenied);
-            let shortage = self.budget.shortage(span.len).filter(|_| is_short);
-            shortage.unwrap_or_else(|| Error::system("register memory for RDMA")(cause))
-        })
+        unsafe { self.device.register(span, RemoteAccess { read, write }, order) }.map_err(
+            |cause| {
+                // The kernel answers EPERM where the limit is zero.
+                let is_short =
+                    matches!(cause.kind(), ErrorKind::OutOfMemory | ErrorKind::PermissionDenied);
+                let shortage = self.budget.shortage(span.len).filter(|_| is_short);
+                shortage.unwrap_or_else(|| Error::system("register memory for RDMA")(cause))
+            },
+        )
     }
 
-    fn afford(&self, bytes: usize) -> Result<()> {
+    pub(super) fn afford(&self, bytes: usize) -> Result<()> {
         self.budget.take(bytes, |trial| self.alloc(trial, Rights::Local).is_ok())
     }
 
@@ -128,7 +252,22 @@ impl Port {
     /// Whether it is up, and has been so whenever it was looked at.
     pub(super) fn is_sound(&self) -> bool {
         self.take_events(&mut self.broken.lock());
-        self.fault.get().is_none() && self.device.is_active(self.choice.port.number)
+        self.fault.get().is_none() && self.is_active()
+    }
+
+    /// Whether the port or its device is known to have stopped working.
+    pub(super) fn has_failed(&self) -> bool {
+        self.fault.get().is_some()
+    }
+
+    pub(super) fn is_active(&self) -> bool {
+        self.device.is_active(self.choice.port.number)
+    }
+
+    /// The event with which the link went down, if it still is or was so lately.
+    pub(super) fn recent_outage(&self) -> Option<String> {
+        let (event, at) = self.outage.lock().clone()?;
+        (at.elapsed() < RECENT || !self.is_active()).then_some(event)
     }
 
     fn take_events(&self, broken: &mut HashMap<u32, String>) {
@@ -147,10 +286,16 @@ impl Port {
                 }
             };
             match scope {
-                EventScope::QueuePair(number) => _ = broken.insert(number, text),
+                EventScope::QueuePair(number) => {
+                    broken.insert(number, text);
+                    self.wake_links();
+                }
+                EventScope::Port(it) if it != self.choice.port.number => {}
                 // Queue pairs outlive a link that was down for a moment.
-                EventScope::Port(it)
-                    if it != self.choice.port.number || self.device.is_active(it) => {}
+                EventScope::Port(_) if !self.fails_over.load(Relaxed) || self.is_active() => {
+                    tracing::warn!("the link of {} went down: {text}", self.name);
+                    *self.outage.lock() = Some((text, Instant::now()));
+                }
                 EventScope::Port(_) | EventScope::Device => self.raise(text),
             }
         }
@@ -160,72 +305,80 @@ impl Port {
         change(&mut self.counters.lock());
     }
 
-    fn raise(&self, fault: String) {
-        self.fault.get_or_init(|| fault);
-        self.alarm.ring();
+    pub(super) fn count_copy(&self, bytes: usize) {
+        self.count(|counters| counters.bytes_copied += bytes as u64);
     }
 
-    pub(super) fn watch(&self, sleeper: &mut Sleeper) {
-        sleeper.watch(&*self.device, Interest::Read).watch(&self.alarm, Interest::Read);
+    fn raise(&self, fault: String) {
+        if self.fault.set(fault).is_ok() {
+            self.wake_links();
+        }
+    }
+
+    fn wake_links(&self) {
+        for signal in &*self.links.lock() {
+            signal.notify();
+        }
+    }
+
+    /// Has each fault wake `signal`.
+    pub(super) fn subscribe(&self, signal: &Arc<Signal>) {
+        self.links.lock().push(signal.clone());
+    }
+
+    pub(super) fn unsubscribe(&self, signal: &Arc<Signal>) {
+        let mut links = self.links.lock();
+        links.retain(|known| !Arc::ptr_eq(known, signal));
+        // It may have been the one that watched for events.
+        if let Some(heir) = links.last() {
+            heir.notify();
+        }
     }
 
     #[cold]
     pub(super) fn failure(&self, peer: usize, cause: impl ToString) -> Error {
         Error::Rdma { peer, cause: format!("{}: {}", self.name, cause.to_string()).into() }
     }
-}
 
-impl Registrar for Port {
-    unsafe fn pin(&self, span: Span, rights: Rights) -> Result<Box<dyn Pin>> {
-        // The kernel counts whole pages, and the span may begin and end within one.
-        let bytes = span.len + 2 * PAGE;
-        self.afford(bytes)?;
-        // SAFETY: the contracts are the same.
-        let region = unsafe { self.register(span, rights) };
-        let region = region.inspect_err(|_| self.budget.give(bytes))?;
-        Ok(Box::new(Counted { region, bytes, budget: self.budget.clone() }))
+    /// As [`failure`](Self::failure), unless this process has run out of something.
+    #[cold]
+    pub(super) fn set_up_failure(&self, peer: usize, cause: io::Error) -> Error {
+        if verbs::is_shortage(&cause) {
+            return Error::system("set up an RDMA queue pair")(cause);
+        }
+        self.failure(peer, cause)
     }
 }
 
-impl Adapter for Port {
-    fn name(&self) -> &str {
-        &self.name
-    }
-
-    fn networks(&self) -> Vec<&'static str> {
-        self.choice.addresses.iter().map(|(network, _)| network.name()).collect()
-    }
-
-    fn reserve(&self, channels: usize, slot_size: usize) -> Result<()> {
-        self.afford(channels.saturating_mul(2 * Area::size(slot_size) + QUEUE_BYTES))
-    }
-
-    fn counters(&self) -> RdmaCounters {
-        *self.counters.lock()
-    }
-
-    fn link(
-        self: Arc<Self>,
-        control: Arc<tcp::Link>,
-        keeper: Option<(Arc<Desk>, Policy)>,
-    ) -> Arc<dyn Link> {
-        Arc::new(RdmaLink::new(self, control, keeper))
+/// Whether an error says that this process is out of descriptors, locked memory or address space.
+pub(super) fn is_shortage(error: &Error) -> bool {
+    match error {
+        Error::System { cause, .. } => verbs::is_shortage(cause),
+        Error::LockedMemory { .. } => true,
+        _ => false,
     }
 }
 
-fn keys_of(region: &MemoryRegion) -> Keys {
-    Keys { local: region.lkey(), remote: region.rkey() }
+fn unusable(why: impl ToString) -> Error {
+    Error::NoRdma(why.to_string().into())
 }
 
-impl Pin for Counted {
-    fn keys(&self) -> Keys {
-        keys_of(&self.region)
+/// The error for a device that can't be listed or opened.
+fn unopened(what: &str, cause: io::Error) -> Error {
+    if verbs::is_shortage(&cause) {
+        return Error::system("open an RDMA device")(cause);
     }
+    unusable(format!("{what}{cause}"))
 }
 
-impl Drop for Counted {
+fn survey(options: &RdmaOptions) -> Result<Arc<[Choice]>> {
+    let devices = verbs::devices().map_err(|cause| unopened("", cause))?;
+    Ok(choice::candidates(&devices, options).map_err(unusable)?.into())
+}
+
+impl Drop for HcaPort {
     fn drop(&mut self) {
-        self.budget.give(self.bytes);
+        self.pins.forget(&self.device);
     }
 }
 

@@ -1,32 +1,11 @@
-//! The ports that a rank may fail over to, and the order in which a pair of ranks tries them.
+//! Opening the ports to fail over to, and the order in which a pair of ranks tries them.
 
-use std::collections::HashMap;
 use std::sync::Arc;
 
-use parking_lot::Mutex;
+use super::port::HcaPort;
+use crate::error::Result;
 
-use super::port::Port;
-use crate::{RdmaOptions, Result};
-
-#[derive(Debug, Default)]
-pub(super) struct Rails {
-    /// As `DEVICE:PORT`. The rank's own comes first.
-    names: Vec<String>,
-    /// By index, the ports that were opened since start-up.
-    opened: Mutex<HashMap<usize, Arc<Port>>>,
-}
-
-impl Rails {
-    pub(super) fn new(names: Vec<String>) -> Self {
-        Self { names, opened: Mutex::default() }
-    }
-
-    pub(super) fn len(&self) -> usize {
-        self.names.len()
-    }
-}
-
-impl Port {
+impl HcaPort {
     /// The first rail that works, going round from `from`, and its index.
     pub(super) fn working_rail(self: &Arc<Self>, from: usize) -> Result<(usize, Arc<Self>)> {
         let count = self.rails.len();
@@ -41,9 +20,8 @@ impl Port {
             return Ok(port.clone());
         }
         // Anew, since a port that has come back may have other addresses, or be another device.
-        let devices = vec![self.rails.names[index].clone()];
-        let mut port = Self::open(&RdmaOptions { devices, ..self.options.clone() }, 0)?;
-        port.counters = self.counters.clone();
+        let mut port = self.open_backup(&self.rails.names[index])?;
+        port.share_with(self);
         Ok(opened.entry(index).insert_entry(Arc::new(port)).get().clone())
     }
 }

@@ -4,12 +4,17 @@
 //! ring. Numbers wrap, which is harmless since the two ends are never more than a ring apart.
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
+use std::time::Duration;
 
-use super::sync::{AtomicU32, UnsafeCell, fence};
-use crate::Envelope;
+use rankwise_platform::futex;
+
+use crate::message::Envelope;
+use crate::sync::{AtomicU32, AtomicU64, UnsafeCell, fence};
 
 /// Messages that may be under way.
 pub(super) const CELLS: u32 = if cfg!(loom) { 2 } else { 16 };
+/// Messages too long for a cell that may be under way.
+pub(super) const SLOTS: u32 = if cfg!(loom) { 2 } else { 4 };
 const LINE: usize = 64;
 /// Bytes that share a line with the flag.
 const TINY: usize = 32;
@@ -19,7 +24,7 @@ pub(crate) const INLINE: usize = 2048;
 /// Two cache lines, since processors fetch them in pairs.
 #[derive(Default)]
 #[repr(C, align(128))]
-struct Apart<T>(T);
+pub(super) struct Apart<T>(pub(super) T);
 
 #[derive(Clone, Copy, Default)]
 #[repr(C, packed(4))]
@@ -42,12 +47,39 @@ const _: () = assert!(std::mem::offset_of!(Cell, bytes) + TINY == LINE);
 /// Flags that seldom change, so that both ends keep the line in their caches.
 #[derive(Default)]
 struct Flags {
-    /// The ring's owner is about to sleep, and wants to hear of any change to either ring.
-    owner_asleep: AtomicU32,
-    /// The owner has taken back what it lent, and will send and release no more.
+    /// By [`Side`], the events for which it is about to sleep, a bit each.
+    asleep: [AtomicU32; 2],
+    /// The number of the ring's present lease, which is even, and one more once that has ended.
+    lease: AtomicU32,
+    /// The owner has taken back what it lent.
     withdrawn: AtomicU32,
-    /// The reader is able to read the owner's private memory.
+    /// In a link's own ring: the place in its stream at which the last closing of a lane ends.
+    last_closing: AtomicU64,
+    /// Likewise, whether the reader can read the owner's private memory: zero, [`ABLE`] or [`DENIED`].
     reader_pulls: AtomicU32,
+    /// For each slot, the [`lap`] of the last loan that the owner has copied into it.
+    copied: [AtomicU32; SLOTS as usize],
+}
+
+#[derive(Clone, Copy)]
+pub(super) enum Side {
+    Writer,
+    Reader,
+}
+
+/// Every event.
+pub(super) const ANY: u32 = u32::MAX;
+/// A leased ring has one lane, so its reader's bits say how that is to be woken.
+pub(super) const BY_DOORBELL: u32 = 1;
+pub(super) const BY_FUTEX: u32 = 2;
+
+const ABLE: u32 = 1;
+/// It was able, and is no longer. It needs a copy of each loan that is still out.
+const DENIED: u32 = 2;
+
+/// Tells message `number` from the others of its slot, and is never zero.
+fn lap(number: u32) -> u32 {
+    number / SLOTS + 1
 }
 
 /// The shared state of one direction. Its owner writes messages, and the peer reads them.
@@ -62,6 +94,12 @@ impl Ring {
     #[inline]
     fn cell(&self, number: u32) -> &Cell {
         &self.cells[(number % CELLS) as usize]
+    }
+
+    /// How many messages the reader has released. Acquires the end of its use of their bytes.
+    #[inline]
+    pub(super) fn released(&self) -> u32 {
+        self.released.0.load(Acquire)
     }
 
     /// Where message `number` keeps `len` bytes in its cell.
@@ -80,29 +118,74 @@ impl Ring {
         (0..bytes).step_by(LINE).for_each(|at| prefetch_to_write(cell.wrapping_add(at)));
     }
 
-    /// The owner says that it will sleep unless its next look at both rings finds work.
-    pub(super) fn announce_sleep(&self) {
-        self.flags.0.owner_asleep.store(1, Relaxed);
+    /// One side says that it will sleep for `events`, unless its next look at the ring finds work.
+    ///
+    /// Only the other side takes that back, when it wakes it. So no one can undo another's word.
+    pub(super) fn announce_sleep(&self, side: Side, events: u32) {
+        self.flags.0.asleep[side as usize].fetch_or(events, Relaxed);
         // Pairs with `must_wake`: either the peer sees the flag, or we see what the peer did.
         fence(SeqCst);
     }
 
-    pub(super) fn announce_awake(&self) {
-        self.flags.0.owner_asleep.store(0, Relaxed);
+    /// The other side asks, after it has published or released a message, whether to wake `side`.
+    #[inline]
+    pub(super) fn must_wake(&self, side: Side, events: u32) -> bool {
+        self.take_sleep(side, events) != 0
     }
 
-    /// The peer asks, after it has published or released a message, whether to ring for the owner.
+    /// The same, and gives all that `side` has announced.
     #[inline]
-    pub(super) fn must_wake(&self) -> bool {
+    pub(super) fn take_sleep(&self, side: Side, events: u32) -> u32 {
         fence(SeqCst);
-        let asleep = &self.flags.0.owner_asleep;
-        asleep.load(Relaxed) != 0 && asleep.compare_exchange(1, 0, Relaxed, Relaxed).is_ok()
+        let asleep = &self.flags.0.asleep[side as usize];
+        if asleep.load(Relaxed) & events == 0 { 0 } else { asleep.swap(0, Relaxed) }
+    }
+
+    /// The reader sleeps, unless the writer has [taken](Self::take_sleep) its word for that.
+    pub(super) fn sleep_on_futex(&self, limit: Duration) {
+        let announced = self.flags.0.asleep[Side::Reader as usize].load(Relaxed);
+        if announced & BY_FUTEX != 0 {
+            futex::wait(self.futex(), announced, limit);
+        }
+    }
+
+    pub(super) fn futex(&self) -> *const u32 {
+        std::ptr::from_ref(&self.flags.0.asleep[Side::Reader as usize]).cast()
+    }
+
+    /// The owner gives the ring to a lane. No reader has a use for the first `published` messages.
+    pub(super) fn begin_lease(&self, lease: u32, published: u32) {
+        self.released.0.store(published, Relaxed);
+        self.flags.0.withdrawn.store(0, Relaxed);
+        // The lease's first message publishes this, so no earlier reader takes that for its own.
+        self.flags.0.lease.store(lease, Release);
+    }
+
+    pub(super) fn end_lease(&self, lease: u32) {
+        // Publishes the messages sent before, which the peer may still take.
+        self.flags.0.lease.store(lease | 1, Release);
+    }
+
+    #[inline]
+    pub(super) fn lease(&self) -> u32 {
+        self.flags.0.lease.load(Acquire)
+    }
+
+    /// The owner says how far its stream must be read for all closings so far.
+    pub(super) fn announce_closing(&self, place: u64) {
+        self.flags.0.last_closing.store(place, Relaxed);
+        // Pairs with `last_closing`, as `withdraw` does with `is_withdrawn`.
+        fence(SeqCst);
+    }
+
+    pub(super) fn last_closing(&self) -> u64 {
+        fence(SeqCst);
+        self.flags.0.last_closing.load(Relaxed)
     }
 
     /// The owner takes back its loans. It may change their bytes afterwards.
     pub(super) fn withdraw(&self) {
-        // Publishes the messages sent before, which the peer may still take.
-        self.flags.0.withdrawn.store(1, Release);
+        self.flags.0.withdrawn.store(1, Relaxed);
         // Pairs with `is_withdrawn`: a reader that saw changed bytes also sees the flag.
         fence(Release);
     }
@@ -110,15 +193,34 @@ impl Ring {
     /// The reader asks, after it has read a loan, whether the bytes may have changed.
     pub(super) fn is_withdrawn(&self) -> bool {
         fence(Acquire);
-        self.flags.0.withdrawn.load(Acquire) != 0
+        self.flags.0.withdrawn.load(Relaxed) != 0
     }
 
     pub(super) fn allow_pulls(&self) {
-        self.flags.0.reader_pulls.store(1, Relaxed);
+        self.flags.0.reader_pulls.store(ABLE, Relaxed);
     }
 
     pub(super) fn allows_pulls(&self) -> bool {
-        self.flags.0.reader_pulls.load(Relaxed) != 0
+        self.flags.0.reader_pulls.load(Relaxed) == ABLE
+    }
+
+    /// The reader asks for copies. It then wakes the owner, as after a release.
+    pub(super) fn deny_pulls(&self) {
+        self.flags.0.reader_pulls.store(DENIED, Relaxed);
+    }
+
+    pub(super) fn denies_pulls(&self) -> bool {
+        self.flags.0.reader_pulls.load(Relaxed) == DENIED
+    }
+
+    /// The owner says that the bytes of loan `number` are in its slot.
+    pub(super) fn publish_copy(&self, number: u32) {
+        self.flags.0.copied[(number % SLOTS) as usize].store(lap(number), Release);
+    }
+
+    pub(super) fn has_copy(&self, number: u32) -> bool {
+        // Acquires the slot's bytes.
+        self.flags.0.copied[(number % SLOTS) as usize].load(Acquire) == lap(number)
     }
 }
 
@@ -141,6 +243,16 @@ pub(super) struct Writer {
 }
 
 impl Writer {
+    /// Goes on after `published` messages, all of which are released.
+    pub(super) fn after(published: u32) -> Self {
+        Self { published, released: published }
+    }
+
+    #[inline]
+    pub(super) fn published(&self) -> u32 {
+        self.published
+    }
+
     #[inline]
     pub(super) fn next(&self) -> u32 {
         self.published.wrapping_add(1)
@@ -153,11 +265,15 @@ impl Writer {
         is_below(self) || self.refresh(ring) && is_below(self)
     }
 
+    /// Whether message `number`, which was published, was under way at the last look.
+    pub(super) fn is_out(&self, number: u32) -> bool {
+        self.published.wrapping_sub(number) < self.published.wrapping_sub(self.released)
+    }
+
     /// Reads the reader's counter now. Returns whether it has moved.
     #[inline]
     pub(super) fn refresh(&mut self, ring: &Ring) -> bool {
-        // Acquires the end of the reader's use of the released messages' bytes.
-        let released = ring.released.0.load(Acquire);
+        let released = ring.released();
         std::mem::replace(&mut self.released, released) != released
     }
 
@@ -181,16 +297,21 @@ pub(super) struct Reader {
 }
 
 impl Reader {
+    pub(super) fn after(released: u32) -> Self {
+        Self { released }
+    }
+
     #[inline]
     pub(super) fn next(&self) -> u32 {
         self.released.wrapping_add(1)
     }
 
+    /// The next message, if it belongs to `lease`.
     #[inline]
-    pub(super) fn peek(&self, ring: &Ring) -> Option<Header> {
+    pub(super) fn peek(&self, ring: &Ring, lease: u32) -> Option<Header> {
         let cell = ring.cell(self.next());
         // Acquires the header and the message's bytes.
-        let published = cell.number.load(Acquire) == self.next();
+        let published = cell.number.load(Acquire) == self.next() && ring.lease() & !1 == lease;
         // SAFETY: the writer leaves a published cell alone until we release it.
         published.then(|| cell.header.with(|header| unsafe { header.read() }))
     }
@@ -204,112 +325,4 @@ impl Reader {
 }
 
 #[cfg(all(test, loom))]
-mod loom_models {
-    use loom::sync::{Arc, Notify};
-    use loom::thread;
-
-    use super::*;
-
-    // SAFETY: that the protocol guards the cells is what the models check.
-    unsafe impl Sync for Ring {}
-
-    fn empty_ring() -> Arc<Ring> {
-        let cells = std::array::from_fn(|_| Cell {
-            number: AtomicU32::new(0),
-            header: UnsafeCell::default(),
-            bytes: UnsafeCell::new([0; TINY + INLINE]),
-        });
-        Arc::new(Ring { released: Apart::default(), flags: Apart::default(), cells })
-    }
-
-    /// One end of a channel, as `ShmChannel` and `Lane` drive it.
-    struct End {
-        own: Arc<Ring>,
-        peers: Arc<Ring>,
-        bell: Arc<Notify>,
-        peers_bell: Arc<Notify>,
-    }
-
-    impl End {
-        fn pair() -> [Self; 2] {
-            let rings = [empty_ring(), empty_ring()];
-            let bells = [Arc::new(Notify::new()), Arc::new(Notify::new())];
-            [0, 1].map(|end| Self {
-                own: rings[end].clone(),
-                peers: rings[1 - end].clone(),
-                bell: bells[end].clone(),
-                peers_bell: bells[1 - end].clone(),
-            })
-        }
-
-        /// A lost wake-up leaves this asleep for good, which loom reports as a deadlock.
-        fn wait_for<T>(&self, mut attempt: impl FnMut() -> Option<T>) -> T {
-            let mut found = attempt();
-            loop {
-                if let Some(value) = found {
-                    return value;
-                }
-                self.own.announce_sleep();
-                found = attempt();
-                if found.is_none() {
-                    self.bell.wait();
-                }
-                self.own.announce_awake();
-            }
-        }
-
-        fn wake_peer(&self) {
-            if self.peers.must_wake() {
-                self.peers_bell.notify();
-            }
-        }
-    }
-
-    #[test]
-    fn messages_cross_a_full_ring_in_order_and_no_sleeper_is_forgotten() {
-        let mut model = loom::model::Builder::new();
-        model.preemption_bound = Some(3);
-        model.check(|| {
-            let [sender, receiver] = End::pair();
-            let sending = thread::spawn(move || {
-                let (ring, mut writer) = (&sender.own, Writer::default());
-                for descriptor in 1..=CELLS + 1 {
-                    sender.wait_for(|| writer.is_below(ring, CELLS).then_some(()));
-                    // SAFETY: the ring has room.
-                    unsafe {
-                        ring.inline(writer.next(), 1).write(descriptor as u8);
-                        writer.publish(ring, Header { descriptor, ..Header::default() });
-                    }
-                    sender.wake_peer();
-                }
-            });
-            let (ring, mut reader) = (&receiver.peers, Reader::default());
-            for expected in 1..=CELLS + 1 {
-                let Header { descriptor, .. } = receiver.wait_for(|| reader.peek(ring));
-                // SAFETY: the message is published and not released.
-                let byte = unsafe { ring.inline(reader.next(), 1).read() };
-                assert_eq!((descriptor, byte), (expected, expected as u8));
-                reader.release(ring);
-                receiver.wake_peer();
-            }
-            sending.join().unwrap();
-        });
-    }
-
-    #[test]
-    fn a_reader_that_saw_a_changed_loan_learns_that_it_was_withdrawn() {
-        loom::model(|| {
-            let (ring, loan) = (empty_ring(), Arc::new(AtomicU32::new(0)));
-            let owner = thread::spawn({
-                let (ring, loan) = (ring.clone(), loan.clone());
-                move || {
-                    ring.withdraw();
-                    loan.store(1, Relaxed);
-                }
-            });
-            let changed = loan.load(Relaxed) == 1;
-            assert!(!changed || ring.is_withdrawn());
-            owner.join().unwrap();
-        });
-    }
-}
+mod loom_models;

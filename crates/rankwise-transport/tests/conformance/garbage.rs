@@ -41,16 +41,17 @@ fn failure_after(bytes: &[u8]) -> Error {
 fn failure_with(retries: u32, bytes: &[u8]) -> Error {
     let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).unwrap();
     let mut peer = TcpStream::connect(listener.local_addr().unwrap()).unwrap();
-    let (given, mut options) =
-        (Given::new(Socket::Network(listener.accept().unwrap().0)), options(SLOT));
+    let given = Given::new(Socket::plain(listener.accept().unwrap().0));
+    let mut options = options(SLOT);
     options.retries = retries;
     let mut lane = lane(&Endpoint::new(given, options).unwrap(), 0);
     peer.write_all(bytes).and_then(|()| peer.shutdown(Shutdown::Write)).unwrap();
     std::iter::repeat_with(|| lane.receive(1)).find_map(Result::err).unwrap()
 }
 
-fn header(lane: u32, credit: u32, len: u64) -> Vec<u8> {
-    [u64::from(lane) | u64::from(credit) << 32, len, 0, 0, 0].map(u64::to_le_bytes).concat()
+pub(crate) fn header(lane: u32, credit: u32, len: u32) -> Vec<u8> {
+    let join = |low: u32, high: u32| u64::from(low) | u64::from(high) << 32;
+    [join(lane, credit), join(len, lane), 0, 0, 0].map(u64::to_le_bytes).concat()
 }
 
 #[test]
@@ -61,7 +62,7 @@ fn over_tcp_another_protocol_is_refused() {
 
 #[test]
 fn over_tcp_a_length_beyond_a_slot_is_not_believed() {
-    for len in [SLOT as u64 + 1, 1 << 32, 1 << 63] {
+    for len in [SLOT as u32 + 1, 1 << 24, 1 << 31] {
         let error = failure_after(&header(0, 0, len)).to_string();
         assert_eq!(error, "rank 1 broke the protocol: a message is longer than a slot");
     }
@@ -75,11 +76,17 @@ fn over_tcp_a_peer_cannot_fill_our_memory_with_messages_for_an_idle_lane() {
 
 #[test]
 fn over_tcp_with_retry_a_false_count_of_bytes_is_not_believed() {
-    let greeting = |received: u64| [*b"resuming", received.to_le_bytes()].concat();
-    let receipt = [0, u64::MAX - 2, 1 << 40, 0, 0].map(u64::to_le_bytes).concat();
-    for bytes in [greeting(1), greeting(u64::MAX), [greeting(0), receipt].concat()] {
+    let record = |len: u32, received: u64, offset: u64| {
+        [&b"tell"[..], &len.to_le_bytes(), &received.to_le_bytes(), &offset.to_le_bytes(), &[0]]
+            .concat()
+    };
+    for (bytes, offence) in [
+        (record(0, 1 << 40, 0), "it acknowledged bytes that weren't sent"),
+        (record(1 << 16, 0, 0), "a record is longer than the limit"),
+        (record(1, 0, u64::MAX), "a record lies far beyond its stream"),
+    ] {
         let error = failure_with(1, &bytes).to_string();
-        assert_eq!(error, "rank 1 broke the protocol: it acknowledged bytes that weren't sent");
+        assert_eq!(error, format!("rank 1 broke the protocol: {offence}"));
     }
 }
 
@@ -94,8 +101,8 @@ fn over_tcp_a_stream_that_breaks_off_anywhere_is_a_lost_peer() {
 
 /// A frame of any kind, for any lane, whose length may be a lie.
 fn frame() -> impl Strategy<Value = Vec<u8>> {
-    let edges = [0, 1, 40, 4096, 4097, SLOT as u64 + 1, u64::MAX - 2, u64::MAX - 1, u64::MAX];
-    let len = prop_oneof![6 => select(edges.to_vec()), 3 => 0..5000u64, 1 => any::<u64>()];
+    let edges = [0, 1, 40, 4096, 4097, SLOT as u32 + 1].into_iter().chain(u32::MAX - 5..=u32::MAX);
+    let len = prop_oneof![6 => select(Vec::from_iter(edges)), 3 => 0..5000u32, 1 => any::<u32>()];
     let lane = prop_oneof![4 => 0..3u32, 1 => any::<u32>()];
     // A payload that is a byte short puts the stream out of step.
     let shortfall = prop_oneof![7 => Just(0), 1 => Just(1)];
@@ -127,9 +134,9 @@ proptest! {
     #[test]
     fn over_tcp_any_length_beyond_a_slot_is_refused_after_any_sound_frames(
         sound in vec((0..3u32, 0..5000usize), 0..4),
-        (lane, credit, len) in (0..3u32, any::<u32>(), SLOT as u64 + 1..u64::MAX - 2),
+        (lane, credit, len) in (0..3u32, any::<u32>(), SLOT as u32 + 1..u32::MAX - 5),
     ) {
-        let message = |(lane, len)| [header(lane, 0, len as u64), vec![0xff; len]].concat();
+        let message = |(lane, len)| [header(lane, 0, len as u32), vec![0xff; len]].concat();
         let frames: Vec<_> = sound.into_iter().map(message).collect();
         let error = failure_after(&[frames.concat(), header(lane, credit, len)].concat());
         let expected = "rank 1 broke the protocol: a message is longer than a slot";
@@ -138,9 +145,9 @@ proptest! {
 }
 
 #[test]
-fn over_shm_an_offer_without_its_memory_is_refused() {
+fn over_shm_a_greeting_without_its_memory_is_refused() {
     let (ours, mut theirs) = UnixStream::pair().unwrap();
-    theirs.write_all(&[0; 16]).unwrap();
+    theirs.write_all(&[0; 24]).unwrap();
     let error = lane_on(Socket::Local(ours)).receive(1).unwrap_err();
     assert!(matches!(error, Error::Link { peer: 1, .. }), "{error}");
 }
@@ -151,7 +158,7 @@ fn over_shm_slots_of_another_size_are_refused() {
     let [mut a, mut b] = [4096, 8192].map(|slot_size| {
         lane(&Endpoint::new(connectors.remove(0), options(slot_size)).unwrap(), 0)
     });
-    assert!(a.open(1).unwrap().is_none());
+    a.open(1).unwrap();
     let error = b.receive(0).unwrap_err().to_string();
     assert_eq!(error, "the link to rank 0 failed: its slots hold 4096 bytes, and ours 8192");
 }

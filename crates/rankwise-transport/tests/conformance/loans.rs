@@ -16,8 +16,12 @@ on_each_route!(without_retry: [
     a_cancelled_loan_is_never_taken_for_good_data,
     a_loan_that_is_dropped_with_its_lane_is_never_taken_for_good_data,
     nothing_writes_to_a_receivers_memory_after_it_cancels,
-    a_lender_learns_that_its_peer_has_left,
 ]);
+
+also_on_rdma_with_retry! {
+    lent_memory_is_free_again_once_the_channel_is_flushed,
+    a_cancelled_loan_is_never_taken_for_good_data,
+}
 
 type Buffer = Box<dyn DerefMut<Target = [u8]> + Send>;
 type Allocator = fn(&End, Vec<u8>) -> Buffer;
@@ -34,7 +38,7 @@ const ALLOCATORS: [Allocator; 2] = [
 
 /// Those whose memory can be lent. RDMA borrows only what is registered.
 fn allocators(route: Route) -> impl Iterator<Item = Allocator> {
-    ALLOCATORS.into_iter().skip((route == Route::Rdma).into())
+    ALLOCATORS.into_iter().skip(matches!(route, Route::Rdma | Route::RdmaWithRetry).into())
 }
 
 fn a_loan_arrives_however_either_end_cuts_it(route: Route) {
@@ -93,7 +97,11 @@ fn withdraw_loans(route: Route, withdraw: fn(End) -> Option<End>) {
         let mut buffer = allocate(&a, pattern(0, HUGE));
         // SAFETY: the buffer is unchanged until the loans are withdrawn.
         (0..2).for_each(|_| unsafe { a.lend(&[Span::of(&buffer)]) });
-        assert!(!a.channel().flush().unwrap(), "the loans are still out");
+        // Over TCP the peer's worker may have taken them.
+        assert!(
+            matches!(route, Route::Tcp | Route::StripedTcp) || !a.channel().flush().unwrap(),
+            "the loans are still out"
+        );
         b.peek().unwrap();
 
         let _a = withdraw(a);
@@ -139,6 +147,10 @@ fn nothing_writes_to_a_receivers_memory_after_it_cancels(route: Route) {
     assert!(target.iter().all(|&byte| byte == 0));
 }
 
+// Over TCP the peer's worker takes a loan's bytes, whatever its lane does.
+on_each_route!(shm_alone: Shm, a_lender_learns_that_its_peer_has_left);
+on_each_route!(device rdma_alone: Rdma, a_lender_learns_that_its_peer_has_left);
+
 fn a_lender_learns_that_its_peer_has_left(route: Route) {
     let [[mut a, b]] = lanes(route, options(HUGE));
     let buffer = allocators(route).next().unwrap()(&a, pattern(0, HUGE));
@@ -180,4 +192,20 @@ fn over_shm_private_memory_is_not_lent_with_single_copy_off() {
         a.channel().borrows(&[Span::of(&buffer)])
     });
     assert_eq!(borrowed, [false, true]);
+}
+
+#[test]
+fn over_shm_a_ring_that_is_leased_after_the_peer_has_cancelled_is_given_back() {
+    let mut options = options(SLOT);
+    options.leases = 1;
+    let [[mut late, mut cancelled], [mut a, _b]] = lanes(Route::Shm, options);
+    cancelled.lane.cancel();
+    assert_lost(late.receive(), 1);
+    late.try_post(&pattern(0, LEAST_LOAN));
+    drop(late);
+    let buffer = a.lane.endpoint().alloc::<u8>(LEAST_LOAN).unwrap();
+    // SAFETY: the buffer outlives the cancel.
+    unsafe { a.lend(&[Span::of(&buffer)]) };
+    assert!(!a.channel().flush().unwrap(), "it had no ring, and so was copied");
+    a.lane.cancel();
 }

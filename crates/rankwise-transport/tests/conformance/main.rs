@@ -9,6 +9,7 @@ macro_rules! on_each_route {
     (without_retry: [$($test:ident,)*]) => {
         on_each_route!(shm: Shm, $($test)*);
         on_each_route!(tcp: Tcp, $($test)*);
+        on_each_route!(striped_tcp: StripedTcp, $($test)*);
         on_each_route!(device rdma: Rdma, $($test)*);
     };
     (device $module:ident: $route:ident, $($test:ident)*) => {
@@ -38,7 +39,9 @@ macro_rules! also_on_rdma_with_retry {
     };
 }
 
+mod contexts;
 mod cuts;
+mod encryption;
 mod garbage;
 mod lanes;
 mod loans;
@@ -49,5 +52,7 @@ mod pair;
 mod rdma;
 #[cfg(feature = "rdma")]
 mod rdma_failover;
+mod relay;
+mod resets;
 mod retry;
 mod waiting;

@@ -6,8 +6,8 @@ use rankwise_transport::Transfer::{Get, Put};
 use rankwise_transport::{Abort, Descriptor, Endpoint, Error, OneSided, Options, Region, Rights};
 
 use crate::pair::{
-    Route, SLOT, assert_lost, assert_pattern, beside, endpoints, let_it_sleep, options, pattern,
-    promptly, until,
+    Route, SLOT, assert_lost, assert_pattern, beside, endpoints, ends, let_it_sleep, options,
+    pattern, promptly, until,
 };
 
 on_each_route! {
@@ -25,6 +25,9 @@ on_each_route! {
     a_rank_that_leaves_is_named_and_its_imports_end,
     an_abort_or_the_time_limit_ends_a_wait,
     both_ranks_and_many_threads_may_access_at_once,
+    no_link_opens_until_it_is_needed_and_an_early_call_is_answered,
+    an_owner_that_has_stopped_serving_is_named_at_the_first_call,
+    requests_are_served_during_and_after_a_wait,
 }
 
 also_on_rdma_with_retry! {
@@ -345,4 +348,43 @@ fn both_ranks_and_many_threads_may_access_at_once(route: Route) {
             (0..6).for_each(|turn| _ = scope.spawn(move || work(turn % 2, turn / 2)))
         });
     });
+}
+
+fn no_link_opens_until_it_is_needed_and_an_early_call_is_answered(route: Route) {
+    let [owner, peer] = endpoints(route, options(SLOT));
+    let start = |endpoint, rank| OneSided::new(endpoint, rank, 2, [4, 5], Abort::new().unwrap());
+    let access = start(&peer, 1).unwrap();
+    let_it_sleep();
+    assert!(peer.counters(0).is_none() && owner.counters(1).is_none());
+
+    let region = owner.alloc_region::<u8>(3, Rights::Read).unwrap();
+    let import = || assert_eq!(access.import::<u8>(0, region.export()).unwrap().len(), 3);
+    let _server = beside(import, || {
+        let_it_sleep();
+        start(&owner, 0).unwrap()
+    });
+}
+
+fn an_owner_that_has_stopped_serving_is_named_at_the_first_call(route: Route) {
+    let [Rank { access, endpoint, .. }, peer] = ranks(route, options(SLOT));
+    let _linked = ends(&[endpoint.clone(), peer.endpoint.clone()], 0);
+    let region = endpoint.alloc_region::<u8>(1, Rights::Read).unwrap();
+    drop(access);
+    assert_lost(promptly(|| peer.access.import::<u8>(0, region.export())), 0);
+}
+
+fn requests_are_served_during_and_after_a_wait(route: Route) {
+    let [owner, peer] = ranks(route, options(SLOT));
+    let region = owner.endpoint.region_from_vec(vec![0u8], Rights::ReadWrite).unwrap();
+    let notify = |rank: &Rank| {
+        let_it_sleep();
+        rank.access.import::<u8>(0, region.export()).unwrap().put_notify(0, &[7]).unwrap();
+    };
+    for (rank, notifier) in [&owner, &peer].into_iter().enumerate() {
+        beside(|| notify(notifier), || promptly(|| owner.access.wait(&region, rank))).unwrap();
+    }
+    let_it_sleep();
+    let mut byte = [0];
+    peer.access.import::<u8>(0, region.export()).unwrap().get(0, &mut byte).unwrap();
+    assert_eq!(byte, [7]);
 }

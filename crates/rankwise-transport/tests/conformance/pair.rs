@@ -21,13 +21,18 @@ pub(crate) enum Route {
     Tcp,
     /// With retry on, and each connection reset within milliseconds.
     TcpUnderResets,
+    /// Encrypted, and on two paths.
+    StripedTcp,
+    #[cfg_attr(not(feature = "rdma"), allow(dead_code))]
     Rdma,
+    #[cfg_attr(not(feature = "rdma"), allow(dead_code))]
     RdmaWithRetry,
 }
 
 pub(crate) fn options(slot_size: usize) -> Options {
     let mut options = Options::default();
-    (options.slot_size, options.timeout) = (slot_size, PATIENCE);
+    options.slot_size = slot_size;
+    options.timeout = PATIENCE;
     options
 }
 
@@ -35,6 +40,8 @@ pub(crate) fn options(slot_size: usize) -> Options {
 pub(crate) fn endpoints(route: Route, options: Options) -> [Endpoint; 2] {
     if route == Route::TcpUnderResets {
         return crate::cuts::Network::stormy().endpoints(options);
+    } else if route == Route::StripedTcp {
+        return crate::cuts::Network::striped().endpoints_with([options.clone(), options]);
     }
     let mut connectors = InProcess::connectors(2, move |_, _| match route {
         Route::Shm => rankwise_transport::Route::Shm,
@@ -79,14 +86,19 @@ pub(crate) struct End {
 }
 
 impl End {
-    pub(crate) fn channel(&mut self) -> &mut dyn Channel {
+    pub(crate) fn open(mut lane: Lane, peer: usize) -> Self {
+        let port = lane.wait_for(|lane| lane.open(peer)).unwrap();
+        Self { lane, port, peer }
+    }
+
+    pub(crate) fn channel(&mut self) -> &mut Channel {
         self.lane.channel(self.port)
     }
 
     /// Waits, as the lane does, for an operation of the channel.
     pub(crate) fn wait<T>(
         &mut self,
-        mut attempt: impl FnMut(&mut dyn Channel) -> Result<Option<T>>,
+        mut attempt: impl FnMut(&mut Channel) -> Result<Option<T>>,
     ) -> Result<T> {
         let port = self.port;
         promptly(|| self.lane.wait_for(|lane| attempt(lane.channel(port))))
@@ -118,7 +130,8 @@ impl End {
     /// As for [`Channel::lend`].
     pub(crate) unsafe fn lend(&mut self, pieces: &[Span]) {
         self.wait(|channel| channel.reserve(Span::total(pieces))).unwrap();
-        assert!(self.channel().borrows(pieces), "no loan; is process_vm_readv forbidden here?");
+        // The peer's worker has to try `process_vm_readv` first.
+        until(|| self.channel().borrows(pieces).then_some(()));
         // SAFETY: there is room, the channel borrows, and the caller vouches for the rest.
         unsafe { self.channel().lend(Envelope::default(), pieces).unwrap() }
     }
@@ -153,7 +166,8 @@ pub(crate) fn pattern(seed: usize, len: usize) -> Vec<u8> {
 /// Checks a received message without printing megabytes.
 #[track_caller]
 pub(crate) fn assert_pattern(received: Result<Vec<u8>>, seed: usize, len: usize) {
-    let (found, expected) = (received.unwrap(), pattern(seed, len));
+    let found = received.unwrap();
+    let expected = pattern(seed, len);
     assert!(found == expected, "message {seed} of {len} bytes came as {} others", found.len());
 }
 

@@ -9,8 +9,8 @@ use rankwise_transport::{
 
 use crate::one_sided::ranks;
 use crate::pair::{
-    End, HUGE, Route, SLOT, assert_pattern, beside, ends, lane, lanes, let_it_sleep, options, pair,
-    pattern, until,
+    End, HUGE, Route, SLOT, assert_lost, assert_pattern, beside, endpoints, ends, lane, lanes,
+    let_it_sleep, options, pair, pattern, until,
 };
 
 fn counters(endpoint: &Endpoint) -> RdmaCounters {
@@ -23,36 +23,114 @@ fn work(endpoint: &Endpoint) -> [u64; 5] {
     [requests, inline, signalled, posts, bytes_copied]
 }
 
+fn work_since(before: [u64; 5], endpoint: &Endpoint) -> [u64; 5] {
+    let now = work(endpoint);
+    std::array::from_fn(|index| now[index] - before[index])
+}
+
+/// The queue pair is up, and each end has sent what it does only once.
+pub(crate) fn warm([mut a, mut b]: [End; 2]) -> [End; 2] {
+    for end in [&mut a, &mut b] {
+        end.channel().hail();
+        end.send(b"hello").unwrap();
+    }
+    for end in [&mut a, &mut b] {
+        end.receive().unwrap();
+        end.lane.endpoint().flush().unwrap();
+    }
+    [a, b]
+}
+
 #[test]
 #[ignore = "needs an RDMA device: cargo xtask rxe"]
 fn an_exchange_takes_one_request_and_one_copy_a_message() {
     for (len, inline) in [(8, 64), (2048, 0), (SLOT / 4, 0)] {
-        let [mut a, mut b] = pair(Route::Rdma);
+        let [mut a, mut b] = warm(pair(Route::Rdma));
+        let before = work(a.lane.endpoint());
         for seed in 0..64 {
             a.send(&pattern(seed, len)).unwrap();
             b.send(&pattern(seed, len)).unwrap();
-            [&mut a, &mut b].into_iter().for_each(|end| assert_pattern(end.receive(), seed, len));
+            for end in [&mut a, &mut b] {
+                assert_pattern(end.receive(), seed, len);
+            }
         }
-        assert_eq!(work(a.lane.endpoint()), [64, inline, 2, 64, 64 * len as u64], "{len} bytes");
+        assert_eq!(
+            work_since(before, a.lane.endpoint()),
+            [64, inline, 2, 64, 64 * len as u64],
+            "{len} bytes"
+        );
     }
 }
 
 #[test]
 #[ignore = "needs an RDMA device: cargo xtask rxe"]
-fn a_burst_takes_one_post_and_its_credit_two_requests() {
-    let [mut a, mut b] = pair(Route::Rdma);
-    assert_eq!(a.fill(8), 16);
-    (0..16).for_each(|seed| assert_pattern(b.receive(), seed, 8));
-    assert_eq!(work(a.lane.endpoint()), [16, 16, 0, 1, 16 * 8]);
-    assert_eq!(work(b.lane.endpoint()), [2, 2, 0, 2, 0]);
+fn a_whole_window_is_not_copied_aside_and_its_credit_takes_two_requests() {
+    for (len, count) in [(8, 64), (SLOT / 16 + 1, 32), (SLOT, 4)] {
+        let [mut a, mut b] = warm(pair(Route::Rdma));
+        // So that no credit is outstanding.
+        b.send(b"").unwrap();
+        a.receive().unwrap();
+        let before = [&a, &b].map(|end| work(end.lane.endpoint()));
+        assert_eq!(a.fill(len), count);
+        let [requests, .., copied] = work_since(before[0], a.lane.endpoint());
+        assert_eq!([requests, copied], [count, count * len].map(|it| it as u64));
+        for seed in 0..count {
+            assert_pattern(b.receive(), seed, len);
+        }
+        let [requests, .., copied] = work_since(before[1], b.lane.endpoint());
+        assert_eq!([requests, copied], [2, 0], "{len} bytes");
+    }
+}
+
+#[test]
+#[ignore = "needs an RDMA device: cargo xtask rxe"]
+fn further_lanes_take_no_descriptor_and_pin_nothing() {
+    let taken = || {
+        let status = std::fs::read_to_string("/proc/self/status").unwrap();
+        let pinned = status.lines().find(|line| line.starts_with("VmPin")).unwrap().to_owned();
+        (pinned, std::fs::read_dir("/proc/self/fd").unwrap().count())
+    };
+    let endpoints = endpoints(Route::Rdma, options(SLOT));
+    let _first = warm(ends(&endpoints, 0));
+    let before = taken();
+    let _further = Vec::from_iter((1..20).map(|id| warm(ends(&endpoints, id))));
+    assert_eq!(taken(), before);
+}
+
+#[test]
+#[ignore = "needs an RDMA device: cargo xtask rxe"]
+fn a_loan_whose_room_was_needed_can_still_be_read() {
+    let [[mut a, mut b], mut others @ ..] = lanes::<3>(Route::Rdma, options(SLOT));
+    let mut buffer = a.lane.endpoint().alloc::<u8>(SLOT).unwrap();
+    buffer.copy_from_slice(&pattern(7, SLOT));
+    // SAFETY: the buffer outlives the flush, unchanged.
+    unsafe { a.lend(&[Span::of(&buffer)]) };
+    for [sender, _] in &mut others {
+        sender.fill(SLOT);
+        sender.flush().unwrap();
+    }
+    b.peek().unwrap();
+    let before = counters(b.lane.endpoint());
+    assert!(before.bytes_copied > 0, "nothing was moved aside");
+    assert_pattern(b.receive(), 7, SLOT);
+    assert_eq!(counters(b.lane.endpoint()).bytes_read - before.bytes_read, SLOT as u64);
+    a.flush().unwrap();
 }
 
 #[test]
 #[ignore = "needs an RDMA device: cargo xtask rxe"]
 fn between_registered_buffers_nothing_is_copied() {
-    let [mut a, mut b] = pair(Route::Rdma);
-    let (lender, reader) = (a.lane.endpoint().clone(), b.lane.endpoint().clone());
-    let (mut source, mut target) = (pattern(0, SLOT), reader.alloc::<u8>(SLOT).unwrap());
+    for route in [Route::Rdma, Route::RdmaWithRetry] {
+        lend_between_registered_buffers(warm(pair(route)));
+    }
+}
+
+pub(crate) fn lend_between_registered_buffers([mut a, mut b]: [End; 2]) {
+    let [lender, reader] = [&a, &b].map(|end| end.lane.endpoint().clone());
+    let before = [&lender, &reader].map(work);
+    let read_before = counters(&reader).bytes_read;
+    let mut source = pattern(0, SLOT);
+    let mut target = reader.alloc::<u8>(SLOT).unwrap();
     assert!(!a.channel().borrows(&[Span::of(&source)]));
     // SAFETY: the source outlives the flush.
     let lend = |source: &mut [u8]| unsafe {
@@ -70,8 +148,14 @@ fn between_registered_buffers_nothing_is_copied() {
         },
     );
     assert_pattern(Ok(target.to_vec()), 0, SLOT);
-    assert_eq!((work(&lender), work(&reader)), ([1, 1, 0, 1, 0], [2, 1, 1, 2, 0]));
-    assert_eq!((counters(&reader).bytes_read, lender.registrations()), (SLOT as u64, 0));
+    let [requests, inline, .., copied] = work_since(before[0], &lender);
+    assert_eq!([requests, inline, copied], [1, 1, 0]);
+    let [requests, inline, .., copied] = work_since(before[1], &reader);
+    assert_eq!([requests, inline, copied], [2, 1, 0]);
+    assert_eq!(
+        (counters(&reader).bytes_read - read_before, lender.registrations()),
+        (SLOT as u64, 0)
+    );
 }
 
 #[test]
@@ -93,16 +177,20 @@ fn a_loan_in_flight_keeps_its_registration() {
 #[test]
 #[ignore = "needs Soft-RoCE: cargo xtask rxe"]
 fn in_the_vm_a_message_splits_at_the_ports_limit() {
-    let [[mut a, mut b]] = lanes(Route::Rdma, options(HUGE));
+    let [ends] = lanes(Route::Rdma, options(HUGE));
+    let [mut a, mut b] = warm(ends);
+    let before = counters(a.lane.endpoint());
     assert_pattern(beside(|| a.send(&pattern(0, HUGE)).unwrap(), || b.receive()), 0, HUGE);
-    assert_eq!(counters(a.lane.endpoint()).requests, 2);
+    assert_eq!(counters(a.lane.endpoint()).requests - before.requests, 2);
 
     let [owner, peer] = ranks(Route::Rdma, options(SLOT));
     let region = owner.endpoint.region_from_vec(pattern(1, HUGE + 1), Rights::Read).unwrap();
     let remote = peer.access.import::<u8>(0, region.export()).unwrap();
-    let (mut target, before) = (peer.endpoint.alloc(HUGE + 1).unwrap(), counters(&peer.endpoint));
+    let mut target = peer.endpoint.alloc(HUGE + 1).unwrap();
+    let before = counters(&peer.endpoint);
     assert_pattern(remote.get(0, &mut target).map(|()| target.to_vec()), 1, HUGE + 1);
-    assert_eq!(counters(&peer.endpoint).requests - before.requests, 2);
+    // Two chunks and a byte. The lane may have hailed the owner's, too.
+    assert!((3..=4).contains(&(counters(&peer.endpoint).requests - before.requests)));
 }
 
 #[test]
@@ -111,7 +199,8 @@ fn puts_and_gets_are_plain_requests_that_the_owner_never_sees() {
     let [owner, peer] = ranks(Route::Rdma, options(SLOT));
     let region = owner.endpoint.alloc_region::<u8>(SLOT, Rights::ReadWrite).unwrap();
     let remote = peer.access.import::<u8>(0, region.export()).unwrap();
-    let (mut private, mut registered) = (vec![1; 5000], peer.endpoint.alloc(5000).unwrap());
+    let mut private = vec![1; 5000];
+    let mut registered = peer.endpoint.alloc(5000).unwrap();
     let owners = counters(&owner.endpoint);
     let cost = |transfers: &mut [Transfer<u8>]| {
         let before = work(&peer.endpoint);
@@ -136,7 +225,7 @@ fn a_waiting_lane_sleeps() {
         std::thread::sleep(Duration::from_secs(3));
         a.send(b"up").unwrap();
     };
-    let look = |channel: &mut dyn rankwise_transport::Channel| {
+    let look = |channel: &mut rankwise_transport::Channel| {
         looks += 1;
         channel.peek()
     };
@@ -167,17 +256,19 @@ fn options_out_of_range_are_refused() {
     assert_eq!(refusal, "RDMA is unavailable: the service level is 16, not from 0 to 15");
 }
 
-/// Rank 0 on `rxe0` and rank 1 on `rxe1`, which give up on a packet within a second.
-fn hasty_pair() -> [End; 2] {
+/// Ranks on these devices, which give up on a packet within a second.
+fn hasty_pair(devices: [&str; 2]) -> [End; 2] {
     let mut rdma = RdmaOptions::default();
-    (rdma.timeout, rdma.retries) = (15, 3);
+    rdma.timeout = 15;
+    rdma.retries = 3;
     let mut connectors = InProcess::connectors(2, |_, _| rankwise_transport::Route::Network);
-    let endpoints = [0, 1].map(|turn| {
+    let endpoints = devices.map(|device| {
         let mut options = options(SLOT);
-        options.nic = Some(Nic::open(&rdma, turn).unwrap());
+        rdma.devices = vec![device.into()];
+        options.nic = Some(Nic::open(&rdma, 0).unwrap());
         Endpoint::new(connectors.remove(0), options).unwrap()
     });
-    ends(&endpoints, 0)
+    warm(ends(&endpoints, 0))
 }
 
 /// Undoes `ip` commands on drop, and waits until both ports work again.
@@ -213,7 +304,7 @@ pub(crate) fn ip(words: &str) {
 #[test]
 #[ignore = "needs the virtual machine: cargo xtask rxe"]
 fn in_the_vm_a_failed_completion_names_the_peer_and_the_device() {
-    let [mut a, _b] = hasty_pair();
+    let [mut a, _b] = hasty_pair(["rxe0", "rxe1"]);
     // Packets go to a station that isn't there, and no port goes down.
     let astray = "neighbour replace 10.7.0.2 dev wire0 lladdr 02:00:00:00:00:01 nud permanent";
     let _lossy = Sabotage::new(astray, "neighbour delete 10.7.0.2 dev wire0");
@@ -223,15 +314,80 @@ fn in_the_vm_a_failed_completion_names_the_peer_and_the_device() {
 }
 
 #[test]
+#[ignore = "needs an RDMA device: cargo xtask rxe"]
+fn with_retry_off_a_refused_key_does_not_end_the_link() {
+    let endpoints = endpoints(Route::Rdma, options(SLOT));
+    let [[mut a, mut b], [mut lender, mut reader]] = [0, 1].map(|id| warm(ends(&endpoints, id)));
+    let mut source = pattern(0, SLOT);
+    // The scope ends the registration while the loan is out, so the read meets a dead key.
+    // SAFETY: the source outlives the flush, unchanged.
+    let lend = |source: &mut [u8]| unsafe { lender.lend(&[Span::of(source)]) };
+    endpoints[0].with_registered(&mut source, lend).unwrap();
+    a.send(b"before").unwrap();
+    assert_pattern(reader.receive(), 0, SLOT);
+    lender.flush().unwrap();
+    a.send(b"after").unwrap();
+    assert_eq!([b.receive().unwrap(), b.receive().unwrap()], [&b"before"[..], b"after"]);
+    assert_eq!(endpoints[0].reconnections(1), 0);
+}
+
+#[test]
 #[ignore = "needs the virtual machine: cargo xtask rxe"]
-fn in_the_vm_a_port_event_wakes_a_sleeper_and_names_the_peer_and_the_device() {
-    let [mut a, _b] = hasty_pair();
-    let mut down = None;
-    let unplug = || {
+fn in_the_vm_a_cancel_that_replaces_the_queue_pair_fails_only_a_lane_whose_put_is_lost() {
+    let [owner, peer] = ranks(Route::Rdma, options(SLOT));
+    let endpoints = [owner.endpoint.clone(), peer.endpoint.clone()];
+    let [[mut a, mut b], [mut bereft, mut cancelled]] = [0, 1].map(|id| warm(ends(&endpoints, id)));
+    let region = owner.endpoint.alloc_region::<u8>(1, Rights::Write).unwrap();
+    let remote = peer.access.import::<u8>(0, region.export()).unwrap();
+    let buffer = peer.endpoint.alloc::<u8>(SLOT).unwrap();
+
+    let astray = "neighbour replace 10.7.0.1 dev wire1 lladdr 02:00:00:00:00:01 nud permanent";
+    let lossy = Sabotage::new(astray, "neighbour delete 10.7.0.1 dev wire1");
+    remote.put_notify(0, &[7]).unwrap();
+    b.send(b"behind the put").unwrap();
+    // SAFETY: the buffer outlives the cancel.
+    unsafe { cancelled.lend(&[Span::of(&buffer)]) };
+    cancelled.lane.cancel();
+    drop(lossy);
+
+    assert_eq!(a.receive().unwrap(), b"behind the put");
+    assert_lost(bereft.receive(), 1);
+    let error = remote.flush().unwrap_err().to_string();
+    assert!(error.ends_with("or its queue pair was replaced"), "{error}");
+    assert!(
+        owner.access.wait(&region, 1).is_err(),
+        "the owner was notified of a put that never came"
+    );
+}
+
+#[test]
+#[ignore = "needs the virtual machine: cargo xtask rxe"]
+fn in_the_vm_a_sleeper_outlasts_a_link_that_is_down_for_a_second() {
+    // `rxe0` only loses its carrier, as with a loose cable. `rxe1` loses its addresses too.
+    let [mut a, mut b] = hasty_pair(["rxe0"; 2]);
+    let flap = || {
         let_it_sleep();
-        down = Some(Sabotage::new("link set wire0 down", "link set wire0 up"));
+        let down = Sabotage::new("link set wire1 down", "link set wire1 up");
+        until(|| (!is_up("rxe0")).then_some(()));
+        std::thread::sleep(Duration::from_secs(1));
+        drop(down);
+        b.send(&pattern(0, 4000)).unwrap();
     };
-    let error = beside(unplug, || a.receive()).unwrap_err();
+    assert_pattern(beside(flap, || a.receive()), 0, 4000);
+}
+
+fn is_up(device: &str) -> bool {
+    let state = std::fs::read_to_string(format!("/sys/class/infiniband/{device}/ports/1/state"));
+    state.unwrap().contains("ACTIVE")
+}
+
+#[test]
+#[ignore = "needs the virtual machine: cargo xtask rxe"]
+fn in_the_vm_a_link_that_stays_down_explains_the_failed_completion() {
+    let [mut a, _b] = hasty_pair(["rxe0", "rxe1"]);
+    let _down = Sabotage::new("link set wire0 down", "link set wire0 up");
+    let error = a.send(&pattern(0, 4000)).and_then(|()| a.receive()).unwrap_err();
     assert!(matches!(error, Error::Rdma { peer: 1, .. }), "{error}");
-    assert_eq!(error.to_string(), "RDMA with rank 1 failed on rxe0:1: port error");
+    let parts = ["RDMA with rank 1 failed on rxe0:1: ", "after the event \"port error\""];
+    assert!(parts.iter().all(|part| error.to_string().contains(part)), "{error}");
 }

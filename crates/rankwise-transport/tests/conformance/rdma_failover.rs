@@ -1,25 +1,28 @@
-//! With retry on, channels outlive their queue pairs and their ports.
+//! With retry on, links outlive their queue pairs and their ports.
 
 use std::sync::atomic::Ordering::Relaxed;
 use std::thread;
 use std::time::Duration;
 
-use rankwise_transport::{Endpoint, Nic, Options, RdmaOptions};
+use rankwise_transport::{Endpoint, Nic, Options, RdmaOptions, Span};
 
 use crate::cuts::Network;
 use crate::pair::{
     End, SLOT, assert_lost, assert_pattern, beside, ends, options, pattern, promptly, until,
 };
-use crate::rdma::{Sabotage, await_ports, ip};
+use crate::rdma::{Sabotage, await_ports, ip, lend_between_registered_buffers, warm};
 
 /// Each rank has its own end of each rail that is up, and gives up on a packet within seconds.
 fn options_with(retries: [u32; 2]) -> [Options; 2] {
     [0, 1].map(|rank| {
-        let (mut options, mut rdma) = (options(SLOT), RdmaOptions::default());
+        let mut options = options(SLOT);
+        let mut rdma = RdmaOptions::default();
         rdma.devices = vec![format!("rxe{rank}"), format!("rxe0_spare{rank}")];
-        (rdma.timeout, rdma.retries) = (16, 3);
+        rdma.timeout = 16;
+        rdma.retries = 3;
         options.nic = Some(Nic::open(&rdma, rank).unwrap());
-        (options.retries, options.retry_wait) = (retries[rank], Duration::from_millis(300));
+        options.retries = retries[rank];
+        options.retry_wait = Duration::from_millis(300);
         options
     })
 }
@@ -68,7 +71,8 @@ fn met(endpoints: &[Endpoint; 2], id: u32) -> [End; 2] {
 fn converse_through<T: Send>([a, b]: &mut [End; 2], harm: impl FnOnce() -> T + Send) -> T {
     let endpoints = [&a, &b].map(|end| end.lane.endpoint().clone());
     let counts = || [0, 1].map(|rank| endpoints[rank].reconnections(1 - rank));
-    let (before, mut done) = (counts(), None);
+    let before = counts();
+    let mut done = None;
     let lengths = [9, 70_000, 2000, 0, 3000];
     let converse = || {
         let mut rounds = (0..).step_by(lengths.len());
@@ -89,15 +93,14 @@ fn converse_through<T: Send>([a, b]: &mut [End; 2], harm: impl FnOnce() -> T + S
 
 #[test]
 #[ignore = "needs the virtual machine: cargo xtask rxe"]
-fn in_the_vm_channels_move_to_the_other_rail_and_back() {
+fn in_the_vm_links_move_to_the_other_rail_and_back() {
     let spare = spare_rail();
     let network = Network::calm();
     let endpoints = network.endpoints_with(options_with([100; 2]));
     let mut first = met(&endpoints, 0);
     let down = converse_through(&mut first, unplug);
-    // A lane that opens now starts on the rail that works.
     let reconnections = endpoints[0].reconnections(1);
-    drop(met(&endpoints, 1));
+    lend_between_registered_buffers(warm(ends(&endpoints, 1)));
     assert_eq!(endpoints[0].reconnections(1), reconnections);
     drop(down);
     // The connection over which the ends agree may well be on the NIC that fails.
@@ -131,9 +134,40 @@ fn in_the_vm_a_sender_that_has_moved_on_or_is_leaving_sends_again() {
 
 #[test]
 #[ignore = "needs the virtual machine: cargo xtask rxe"]
+fn in_the_vm_loans_that_are_out_survive_a_failover_unless_they_are_withdrawn() {
+    let _spare = spare_rail();
+    let endpoints = endpoints([5; 2]);
+    let [[mut a, mut b], [mut cancelled, mut bereft]] = [0, 1].map(|id| met(&endpoints, id));
+    let mut buffers = [0, 1].map(|_| endpoints[0].alloc::<u8>(SLOT).unwrap());
+    for buffer in &mut buffers {
+        buffer.copy_from_slice(&pattern(0, SLOT));
+    }
+    // SAFETY: the buffers are unchanged until the flush or the cancel.
+    unsafe {
+        a.lend(&[Span::of(&buffers[0])]);
+        cancelled.lend(&[Span::of(&buffers[1])]);
+        b.peek().unwrap();
+        bereft.peek().unwrap();
+    }
+    let _lossy = Sabotage::new(&astray("wire0"), "neighbour delete 10.7.0.2 dev wire0");
+    // SAFETY: as above.
+    unsafe { a.lend(&[Span::of(&buffers[0])]) };
+    assert_eq!(b.channel().fetch().unwrap(), None);
+    promptly(|| cancelled.lane.cancel());
+    buffers[1].fill(0);
+    for _ in 0..2 {
+        assert_pattern(b.receive(), 0, SLOT);
+    }
+    a.flush().unwrap();
+    assert_lost(bereft.receive(), 0);
+    until(|| (endpoints[0].reconnections(1) > 0).then_some(()));
+}
+
+#[test]
+#[ignore = "needs the virtual machine: cargo xtask rxe"]
 fn in_the_vm_a_lone_port_is_waited_for_until_the_tries_are_used_up() {
-    let (mut patient, [mut hasty, _b]) =
-        (met(&endpoints([100; 2]), 0), met(&endpoints([2, 100]), 0));
+    let mut patient = met(&endpoints([100; 2]), 0);
+    let [mut hasty, _b] = met(&endpoints([2, 100]), 0);
     converse_through(&mut patient, || {
         let _down = unplug();
         let error = hasty.receive().unwrap_err().to_string();

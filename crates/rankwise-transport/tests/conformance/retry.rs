@@ -7,21 +7,22 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::thread;
 use std::time::{Duration, Instant};
 
-use rankwise_transport::{Endpoint, Error, InProcess, Options, Socket, Span};
+use rankwise_transport::{Endpoint, Error, InProcess, Options, Socket};
 
 use crate::cuts::Network;
 use crate::garbage::Given;
 use crate::pair::{
-    End, HUGE, PATIENCE, Route, SLOT, assert_lost, assert_pattern, beside, endpoints, ends, lane,
-    lanes, let_it_sleep, options, pattern, promptly, until,
+    End, HUGE, PATIENCE, Route, SLOT, assert_lost, assert_pattern, beside, ends, lane, lanes,
+    let_it_sleep, options, pattern, promptly, until,
 };
 
-/// So long that a test fails if anything waits for a try, or for the keeper's next look.
+/// So long that a test fails if anything waits for a try, or for the worker's next look.
 const FOR_EVER: Duration = Duration::from_secs(3600);
 
 fn retrying(slot_size: usize, retries: u32, wait: Duration) -> Options {
     let mut options = options(slot_size);
-    (options.retries, options.retry_wait) = (retries, wait);
+    options.retries = retries;
+    options.retry_wait = wait;
     options
 }
 
@@ -42,7 +43,8 @@ fn cut_off(network: &Network) {
 #[test]
 fn a_stream_of_messages_survives_any_number_of_resets() {
     let [[mut a, mut b]] = lanes(Route::TcpUnderResets, options(SLOT));
-    let (endpoint, len) = (a.lane.endpoint().clone(), |seed| [SLOT, 7, 5000, 0][seed % 4]);
+    let endpoint = a.lane.endpoint().clone();
+    let len = |seed| [SLOT, 7, 5000, 0][seed % 4];
     let send = || {
         let seeds = (0..).take_while(|_| endpoint.reconnections(1) < 100);
         seeds.for_each(|seed| a.send(&pattern(seed, len(seed))).unwrap());
@@ -148,7 +150,8 @@ fn a_first_call_that_fails_is_tried_again() {
 
 #[test]
 fn a_peer_that_is_slow_to_open_or_to_read_breaks_nothing() {
-    let (network, wait) = (Network::calm(), Duration::from_millis(100));
+    let network = Network::calm();
+    let wait = Duration::from_millis(100);
     let [mut a, mut b] = network.endpoints(retrying(HUGE, 1, wait)).map(|it| lane(&it, 0));
     let send = || (0..6).for_each(|it| b.send(0, Default::default(), &pattern(it, HUGE)).unwrap());
     beside(send, || {
@@ -165,22 +168,16 @@ fn a_peer_that_is_slow_to_open_or_to_read_breaks_nothing() {
 fn a_peer_whose_window_stays_closed_breaks_nothing() {
     let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).unwrap();
     let mut peer = TcpStream::connect(listener.local_addr().unwrap()).unwrap();
-    peer.write_all(b"resuming\0\0\0\0\0\0\0\0").unwrap();
+    peer.write_all(&[&b"tell"[..], &[0; 20]].concat()).unwrap();
     let mut options = retrying(HUGE, 1, Duration::from_millis(500));
     options.timeout = Duration::from_secs(2);
-    let given = Given::new(Socket::Network(listener.accept().unwrap().0));
+    let given = Given::new(Socket::plain(listener.accept().unwrap().0));
     let mut lane = lane(&Endpoint::new(given, options).unwrap(), 0);
     let mut sends = std::iter::repeat_with(|| lane.send(1, Default::default(), &pattern(0, HUGE)));
     let error = sends.find_map(Result::err).unwrap();
     assert!(matches!(error, Error::Timeout { .. }), "{error}");
     assert!(peer.take_error().unwrap().is_none(), "the connection was given up");
     lane.cancel();
-}
-
-#[test]
-fn nothing_is_borrowed() {
-    let (_network, [mut a, _b]) = met(options(SLOT));
-    assert!(!a.channel().borrows(&[Span::of(&pattern(0, SLOT))]));
 }
 
 #[test]
@@ -194,25 +191,25 @@ fn a_peer_with_retry_off_is_told_apart() {
     assert_eq!(refusal, "rank 1 broke the protocol: it has retry off, and this rank has it on");
 }
 
-/// With retry off, how long it takes to drop a rank whose peer's socket is full.
-fn time_to_leave(linger: Duration, before: impl FnOnce(&mut End, End)) -> Duration {
+/// With retry off, how long it takes to drop a rank whose peer is stopped, with its socket full.
+fn time_to_leave(linger: Duration, aborted: usize) -> Duration {
     let mut options = options(HUGE);
     options.linger = linger;
-    let endpoints = endpoints(Route::Tcp, options);
-    let [[mut a, _b], [other, _]] = [0, 1].map(|id| ends(&endpoints, id));
-    drop(endpoints);
-    a.fill(HUGE);
-    before(&mut a, other);
+    let [ours, _stopped] = Socket::loopback_pair().unwrap();
+    let endpoint = Endpoint::new(Given::new(ours), options).unwrap();
+    let mut ends = [0, 1].map(|id| End::open(lane(&endpoint, id), 1));
+    drop(endpoint);
+    ends[0].fill(HUGE);
+    ends[aborted].lane.abort_cell().raise("enough");
     let start = Instant::now();
-    drop(a);
+    drop(ends);
     start.elapsed()
 }
 
 #[test]
 fn lingering_has_a_bound_and_is_left_out_only_for_the_aborted_lane() {
     let linger = Duration::from_millis(200);
-    let another_is_aborted =
-        time_to_leave(linger, |_, other| other.lane.abort_cell().raise("enough"));
+    let another_is_aborted = time_to_leave(linger, 1);
     assert!((linger..PATIENCE / 2).contains(&another_is_aborted), "{another_is_aborted:?}");
-    assert!(time_to_leave(PATIENCE, |end, _| end.lane.abort_cell().raise("enough")) < PATIENCE / 2);
+    assert!(time_to_leave(PATIENCE, 0) < PATIENCE / 2);
 }

@@ -110,3 +110,21 @@ fn the_time_limit_ends_a_wait_and_names_the_peer(route: Route) {
         assert!(matches!(&error, Error::Timeout { peers, .. } if *peers == [0]), "{error}");
     }
 }
+
+#[test]
+fn under_a_short_quota_a_lane_sleeps_soon_after_its_spin() {
+    let mut options = options(SLOT);
+    options.throttled = true;
+    let [[mut silent, mut end]] = lanes(Route::Shm, options);
+    // A link that is still opening wakes its lanes.
+    silent.send(b"").and_then(|()| end.receive()).unwrap();
+    end.send(b"").and_then(|()| silent.receive()).unwrap();
+    end.lane.set_timeout(Duration::from_millis(50));
+    let mut tries = 0;
+    let outcome = end.wait(|channel| {
+        tries += 1;
+        channel.peek()
+    });
+    assert!(outcome.unwrap_err().to_string().starts_with("timed out"));
+    assert!((1000..1030).contains(&tries), "{tries}");
+}

@@ -38,7 +38,8 @@ impl Observer for Calls {
     fn note(&mut self, event: Event<'_>) {
         match event {
             Event::Entered { call: signature, collective, bytes, enqueued, .. } => {
-                let (call, group) = (signature.number(), self.trace.roster.clone());
+                let call = signature.number();
+                let group = self.trace.roster.clone();
                 let (template, moved, error) = Default::default();
                 let what = What::Call(Box::new(Call {
                     collective,
@@ -67,7 +68,8 @@ impl Observer for Calls {
             Event::Stepped { strand, step, tile, received, sent, .. } => {
                 let ranks = |peers: &[usize]| peers.iter().map(|&it| self.in_job(it)).collect();
                 let moved = Moved { bytes_sent: sent.1, bytes_received: received.1 };
-                let (from, to) = (ranks(received.0), ranks(sent.0));
+                let from = ranks(received.0);
+                let to = ranks(sent.0);
                 self.step(strand, Step { step, tile, from, to, moved });
             }
             Event::Left(error) => self.leave(error.map(ToString::to_string)),
@@ -87,7 +89,7 @@ impl Calls {
     }
 
     fn row(&self, strand: usize) -> Row {
-        Row::Strand { seat: self.trace.seat, strand }
+        Row::Strand { slot: self.trace.slot, strand }
     }
 
     fn in_job(&self, peer: usize) -> usize {
@@ -122,7 +124,8 @@ impl Calls {
             Lack::Delivery => "delivery",
             _ => "message",
         };
-        let (what, now) = (What::Wait { lack, peer: self.in_job(cause.1) }, self.now());
+        let what = What::Wait { lack, peer: self.in_job(cause.1) };
+        let now = self.now();
         let key = self.trace.recorder.begin(self.row(strand.unwrap_or(0)), now, what);
         *self.waiter(strand) = Some(Wait { key, cause });
     }

@@ -48,15 +48,15 @@ struct Arguments<T> {
 }
 
 /// The locked file.
-pub(super) struct Turn {
-    file: Locked,
+pub(super) struct LockedFile {
+    file: FileLock,
     head: Head,
     size: usize,
 }
 
-struct Locked(File);
+struct FileLock(File);
 
-impl Drop for Locked {
+impl Drop for FileLock {
     fn drop(&mut self) {
         // Closing wouldn't do if a child has been forked meanwhile.
         let _ = self.0.unlock();
@@ -69,30 +69,32 @@ impl TraceFile {
     }
 
     /// A rank's first turn. It starts the file afresh unless a rank of this job has.
-    pub(super) fn claim(&self, deadline: Instant) -> io::Result<Turn> {
-        let file = self.lock(true, deadline)?;
-        let (name, job) = (String::new(), self.job.clone());
+    pub(super) fn lock_first(&self, deadline: Instant) -> io::Result<LockedFile> {
+        let file = self.open(true, deadline)?;
+        let name = String::new();
+        let job = self.job.clone();
         let head =
             self.head(&file.0).unwrap_or(Head { name, job, tail: HEAD as u64, ledger: [0; 2] });
-        Ok(Turn { file, head, size: self.size })
+        Ok(LockedFile { file, head, size: self.size })
     }
 
     /// Fails with `WouldBlock` if the file stays locked.
-    pub(super) fn turn(&self, deadline: Instant) -> io::Result<Turn> {
-        let file = self.lock(false, deadline)?;
+    pub(super) fn lock(&self, deadline: Instant) -> io::Result<LockedFile> {
+        let file = self.open(false, deadline)?;
         let taken = || io::Error::other(format!("{} has been overwritten", self.path.display()));
-        Ok(Turn { head: self.head(&file.0).ok_or_else(taken)?, file, size: self.size })
+        Ok(LockedFile { head: self.head(&file.0).ok_or_else(taken)?, file, size: self.size })
     }
 
     /// The file is opened for each turn, so that no forked child holds it and NFS shows it fresh.
-    fn lock(&self, create: bool, deadline: Instant) -> io::Result<Locked> {
-        let file = File::options().read(true).write(true).create(create).open(&self.path)?;
+    fn open(&self, create: bool, deadline: Instant) -> io::Result<FileLock> {
+        let open = || File::options().read(true).write(true).create(create).open(&self.path);
+        let file = rankwise_platform::above_stdio(open)?;
         if !file.metadata()?.is_file() {
             return Err(io::Error::other("it is not a regular file"));
         }
         loop {
             match file.try_lock() {
-                Ok(()) => return Ok(Locked(file)),
+                Ok(()) => return Ok(FileLock(file)),
                 Err(TryLockError::WouldBlock) if Instant::now() < deadline => thread::sleep(RETRY),
                 Err(TryLockError::WouldBlock) => {
                     return Err(io::Error::new(ErrorKind::WouldBlock, "it stays locked"));
@@ -114,7 +116,7 @@ impl TraceFile {
     }
 }
 
-impl Turn {
+impl LockedFile {
     /// The bytes before the tail.
     pub(super) fn len(&self) -> u64 {
         self.head.tail
@@ -122,7 +124,8 @@ impl Turn {
 
     /// `None` if the file is new, or the last turn was cut short.
     pub(super) fn ledger(&self) -> Option<Ledger> {
-        let ([start, end], file) = (self.head.ledger, &self.file.0);
+        let [start, end] = self.head.ledger;
+        let file = &self.file.0;
         if file.metadata().ok()?.len().checked_sub(CLOSING.len() as u64) != Some(end) {
             return None;
         }
@@ -133,7 +136,8 @@ impl Turn {
 
     /// Adds `body`, and replaces the tail. After an error it may be tried again.
     pub(super) fn write(&mut self, body: &[&[u8]], ledger: &Ledger) -> io::Result<()> {
-        let (file, mut offset) = (&self.file.0, self.head.tail);
+        let file = &self.file.0;
+        let mut offset = self.head.tail;
         let mut tail = Vec::new();
         let name = ledger.write_findings(self.size, &mut tail);
         let findings = tail.len();
@@ -149,13 +153,16 @@ impl Turn {
         }
         file.write_all_at(&tail, offset)?;
 
-        let (job, ledger) = (self.head.job.clone(), ledger.map(|it| offset + it as u64));
-        let (head, mut line) = (Head { name, job, tail: offset, ledger }, b"[".to_vec());
+        let ledger = ledger.map(|it| offset + it as u64);
+        let head = Head { name, job: self.head.job.clone(), tail: offset, ledger };
+        let mut line = b"[".to_vec();
         Line::new("M", "process_name", self.size, &head).write(&mut line);
         line.pop();
         debug_assert!(line.len() < HEAD, "a verdict names only a few ranks");
         line.resize(HEAD - 1, b' ');
         line.push(b'\n');
-        file.write_all_at(&line, 0).map(|()| self.head = head)
+        file.write_all_at(&line, 0)?;
+        self.head = head;
+        Ok(())
     }
 }

@@ -82,15 +82,16 @@ impl Ledger {
 
     /// Adds a slice to `text` for each call that it settles with a notable delay.
     pub(super) fn enter(&mut self, rank: usize, entry: &Entry, text: &mut Vec<u8>) {
-        let (Entry { group: roster, call, time }, ranks) = (entry, &mut self.ranks);
+        let Entry { group: roster, call, time } = entry;
+        let ranks = &mut self.ranks;
         if self.groups.len() >= MOST_GROUPS && !self.groups.contains_key(&roster.id) {
             let stalest = self.groups.iter().min_by_key(|it| it.1.busy).map(|it| *it.0);
             self.groups.retain(|&id, _| Some(id) != stalest);
         }
         let group = self.groups.entry(roster.id).or_insert_with(|| {
             let present = roster.members.iter().filter(|member| ranks.contains_key(member));
-            let (name, entered) = (roster.name.clone(), present.map(|&it| (it, 0)).collect());
-            Group { name, entered, unsettled: BTreeMap::new(), busy: *time }
+            let entered = present.map(|&it| (it, 0)).collect();
+            Group { name: roster.name.clone(), entered, unsettled: BTreeMap::new(), busy: *time }
         });
         // A call that found no plan leaves its number to the next.
         if group.entered.insert(rank, *call) == Some(*call) {
@@ -99,7 +100,10 @@ impl Ledger {
         let Arrivals(count, before, last, who) = group.unsettled.entry(*call).or_default();
         *count += 1;
         *before = (*before).max((*last).min(*time));
-        (*last, *who) = (*last, *who).max((*time, rank));
+        if (*time, rank) > (*last, *who) {
+            *last = *time;
+            *who = rank;
+        }
         if group.unsettled.len() > MOST_CALLS {
             group.unsettled.pop_last();
         }
@@ -110,9 +114,13 @@ impl Ledger {
             if count < group.entered.len().max(2) {
                 continue;
             }
-            group.entered.keys().for_each(|&member| ranks.entry(member).or_default().calls += 1);
-            let (account, delay) = (ranks.entry(who).or_default(), last - before);
-            (account.last, account.delay) = (account.last + 1, account.delay + delay);
+            for &member in group.entered.keys() {
+                ranks.entry(member).or_default().calls += 1;
+            }
+            let account = ranks.entry(who).or_default();
+            let delay = last - before;
+            account.last += 1;
+            account.delay += delay;
             if delay >= NOTABLE {
                 let args = json!({ "call": call, "group": group.name });
                 let line = Line::new("b", "late", who, args).at("late", before);
@@ -145,7 +153,8 @@ impl Ledger {
             (Some(Absence { ranks, call, group, delay }), _)
                 if worst.is_none_or(|it| it.1.delay < delay) =>
             {
-                let (who, waited) = (list(&ranks), duration(delay));
+                let who = list(&ranks);
+                let waited = duration(delay);
                 let verdict = format!("{who} was not seen in call {call} of {group} for {waited}");
                 (
                     verdict,
@@ -165,14 +174,17 @@ impl Ledger {
             _ => format!("straggler: {verdict}"),
         };
         instant(&verdict, "straggler", size, args, self.latest);
-        self.ranks.values().for_each(|account| text.extend(account.open.as_bytes()));
+        for account in self.ranks.values() {
+            text.extend(account.open.as_bytes());
+        }
         verdict
     }
 
     fn longest_absence(&self, size: usize) -> Option<Absence<'_>> {
         // Anything shorter may be an entry that is yet to be reported.
         let least = 3 * period(size).as_nanos() as u64;
-        let (mut absences, mut waiting) = (Vec::new(), BTreeSet::new());
+        let mut absences = Vec::new();
+        let mut waiting = BTreeSet::new();
         for Group { name, entered, unsettled, busy } in self.groups.values() {
             let Some((&call, &Arrivals(_, _, last, _))) = unsettled.first_key_value() else {
                 continue;
@@ -220,8 +232,10 @@ mod tests {
     fn call(ledger: &mut Ledger, id: u64, call: u64, members: &[(usize, Option<u64>)]) {
         let group = Arc::new(Roster::subgroup(id, members.iter().map(|it| it.0).collect()));
         for &(rank, time) in members {
-            let entry = time.map(|time| Entry { group: group.clone(), call, time: time * MS });
-            entry.inspect(|entry| ledger.enter(rank, entry, &mut Vec::new()));
+            if let Some(time) = time {
+                let entry = Entry { group: group.clone(), call, time: time * MS };
+                ledger.enter(rank, &entry, &mut Vec::new());
+            }
         }
     }
 
@@ -245,7 +259,9 @@ mod tests {
         call(&mut ledger, 1, 4, &[(0, Some(0)), (1, None)]);
         call(&mut ledger, 2, 7, &[(1, Some(1000)), (2, None)]);
         assert_eq!(verdict(&ledger, 3), "straggler: none");
-        [1, 2].into_iter().for_each(|group| ledger.note_busy(group, 3000 * MS));
+        for group in [1, 2] {
+            ledger.note_busy(group, 3000 * MS);
+        }
         let expected = "straggler: rank 2 was not seen in call 7 of ranks 1, 2 for 2.0s";
         assert_eq!(verdict(&ledger, 3), expected);
     }
@@ -260,7 +276,8 @@ mod tests {
 
     #[test]
     fn what_never_settles_is_bounded() {
-        let (mut ledger, members) = (ledger_of(0..2), [(0, Some(0)), (1, None)]);
+        let mut ledger = ledger_of(0..2);
+        let members = [(0, Some(0)), (1, None)];
         (1..=2 * MOST_CALLS as u64).for_each(|number| call(&mut ledger, 0, number, &members));
         assert_eq!(ledger.groups[&0].unsettled.len(), MOST_CALLS);
         (1..=2 * MOST_GROUPS as u64).for_each(|id| call(&mut ledger, id, 1, &members));

@@ -1,28 +1,30 @@
-//! A rank's slices on their way to the file, and the thread that takes them there.
+//! A rank's slices on their way to the file, and the machine that takes them there.
 
 use std::collections::BTreeMap;
+use std::mem;
 use std::sync::Arc;
-use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
-use std::{io, mem};
 
-use parking_lot::{Condvar, Mutex, MutexGuard};
-use rankwise_platform::Birthplace;
+use parking_lot::{Mutex, MutexGuard};
+use rankwise_platform::ForkGuard;
+use rankwise_transport::progress::{Backlog, Completions, Machine, Task, Worker};
 
 use super::clock::Clock;
 use super::ledger::{self, Entry};
 use super::slice::{Row, Slice, What};
 use super::writer::{Batch, Writer};
 
-/// With this many slices the thread is woken early.
+/// With this many slices a batch is taken early.
 const ENOUGH: usize = 1 << 12;
 /// Beyond this many, slices are only counted. A call never waits for the disk.
 const MOST_KEPT: usize = 1 << 17;
 /// The slices under way that a batch shows.
 const MOST_OPEN: usize = 256;
 /// How long a fault and the last drop wait for the file's lock, which a frozen rank may hold.
-const PATIENCE_IN_FAULT: Duration = Duration::from_millis(400);
-const PATIENCE_AT_END: Duration = Duration::from_secs(2);
+const TIMEOUT_IN_FAULT: Duration = Duration::from_millis(400);
+const TIMEOUT_AT_END: Duration = Duration::from_secs(2);
+/// The pause before the worker tries a lock again.
+const RETRY: Duration = Duration::from_millis(1);
 
 /// Names a slice that is under way. Those of calls sort first.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -34,15 +36,25 @@ pub(super) struct Key {
 /// All of a rank's communicators share it. Dropping it writes what is left.
 pub(super) struct Recorder {
     pub(super) clock: Clock,
+    flusher: Task<Flusher>,
+    shared: ForkGuard<Arc<Shared>>,
+    /// The recorder may outlive the rank's endpoints.
+    _worker: Worker,
+}
+
+/// Gives the writer its batches and its steps, on the worker.
+struct Flusher {
     shared: Arc<Shared>,
-    thread: Option<JoinHandle<()>>,
-    birthplace: Birthplace,
+    period: Duration,
+    next_batch: Instant,
+    /// When to try again, if the last step found a lock taken.
+    retry: Option<Instant>,
+    completions: Completions,
 }
 
 struct Shared {
     notes: Mutex<Notes>,
-    due: Condvar,
-    /// Locked before `notes`.
+    /// Locked before `notes`. It lies outside the machine, so that a fault's wait for it can end.
     writer: Mutex<Writer>,
     clock: Clock,
 }
@@ -52,39 +64,46 @@ struct Notes {
     batch: Batch,
     open: BTreeMap<Key, Slice>,
     slices: u64,
-    /// Which seats are taken.
-    seats: Vec<bool>,
-    ending: bool,
+    /// Which slots are taken.
+    slots: Vec<bool>,
 }
 
 impl Recorder {
-    pub(super) fn start(writer: Writer, clock: Clock, size: usize) -> io::Result<Self> {
-        let (notes, due) = Default::default();
-        let shared = Arc::new(Shared { notes, due, writer: Mutex::new(writer), clock });
-        let served = shared.clone();
-        let thread = thread::Builder::new().name("rankwise trace".into());
-        let thread = Some(thread.spawn(move || served.serve(ledger::period(size)))?);
-        Ok(Self { clock, shared, thread, birthplace: Birthplace::here() })
+    pub(super) fn start(writer: Writer, clock: Clock, size: usize, worker: &Worker) -> Self {
+        let shared =
+            Arc::new(Shared { notes: Mutex::default(), writer: Mutex::new(writer), clock });
+        let period = ledger::period(size);
+        let flusher = Flusher {
+            shared: shared.clone(),
+            period,
+            next_batch: Instant::now() + period,
+            retry: None,
+            completions: Completions::default(),
+        };
+        let flusher = Task::new(worker.signal(), flusher);
+        // Its first poll sets its timer.
+        flusher.handle().signal().notify();
+        Self { clock, flusher, shared: ForkGuard::new(shared), _worker: worker.clone() }
     }
 
     /// Whether this is a forked child, in which the locks may be held for good.
     pub(super) fn is_inherited(&self) -> bool {
-        self.birthplace.is_inherited()
+        self.shared.is_inherited()
     }
 
     /// The lowest that is free, so that subgroups which come and go share their rows.
-    pub(super) fn take_seat(&self) -> usize {
-        let seats = &mut self.shared.notes.lock().seats;
-        let seat = seats.iter().position(|taken| !taken).unwrap_or(seats.len());
-        seats.resize(seats.len().max(seat + 1), true);
-        seats[seat] = true;
-        seat
+    pub(super) fn take_slot(&self) -> usize {
+        let slots = &mut self.shared.notes.lock().slots;
+        let slot = slots.iter().position(|taken| !taken).unwrap_or(slots.len());
+        slots.resize(slots.len().max(slot + 1), true);
+        slots[slot] = true;
+        slot
     }
 
-    pub(super) fn leave_seat(&self, seat: usize) {
+    pub(super) fn free_slot(&self, slot: usize) {
         // The first stays the whole job's.
-        if seat > 0 && !self.is_inherited() {
-            self.shared.notes.lock().seats[seat] = false;
+        if slot > 0 && !self.is_inherited() {
+            self.shared.notes.lock().slots[slot] = false;
         }
     }
 
@@ -94,7 +113,7 @@ impl Recorder {
             && notes.batch.entries.len() < MOST_KEPT
         {
             let entry = Entry { group: call.group.clone(), call: call.call, time: start };
-            notes.batch.entries.push(entry);
+            notes.batch.entries.push_back(entry);
         }
         let key = Key { is_free: row == Row::Free, id: notes.slices };
         notes.slices += 1;
@@ -125,57 +144,77 @@ impl Recorder {
     fn keep(&self, batch: &mut Batch, slice: Slice) {
         // The room beyond is for failures.
         if batch.over.len() >= MOST_KEPT + if slice.has_failed() { ENOUGH } else { 0 } {
-            return batch.lost += 1;
+            batch.lost += 1;
+            return;
         }
-        batch.over.push(slice);
+        batch.over.push_back(slice);
         if batch.over.len() == ENOUGH {
-            self.shared.due.notify_one();
+            self.flusher.handle().signal().notify();
         }
     }
 
     pub(super) fn save_now(&self) {
-        self.shared.save(PATIENCE_IN_FAULT);
+        self.shared.save(TIMEOUT_IN_FAULT);
+    }
+}
+
+impl Machine for Flusher {
+    fn poll(&mut self) -> bool {
+        let now = Instant::now();
+        if self.retry.is_some_and(|retry| now < retry) {
+            return false;
+        }
+        self.retry = Some(now + RETRY);
+        let Some(mut writer) = self.shared.writer.try_lock() else { return false };
+        if writer.is_idle()
+            && (now >= self.next_batch || self.shared.notes.lock().batch.over.len() >= ENOUGH)
+        {
+            self.next_batch = now + self.period;
+            writer.begin(self.shared.take_batch());
+        }
+        let is_idle = writer.is_idle();
+        let moved = !is_idle && writer.step();
+        if is_idle || moved {
+            self.retry = None;
+        }
+        // Or the worker could keep a fault out.
+        MutexGuard::unlock_fair(writer);
+        moved
+    }
+
+    /// It never waits for anything but its timer.
+    fn backlog(&self) -> Backlog {
+        Backlog::None
+    }
+
+    fn before_sleep(&mut self) -> Option<Duration> {
+        Some(self.retry.unwrap_or(self.next_batch).saturating_duration_since(Instant::now()))
+    }
+
+    fn completions(&mut self) -> &mut Completions {
+        &mut self.completions
     }
 }
 
 impl Shared {
-    fn serve(&self, period: Duration) {
+    fn take_batch(&self) -> Batch {
         let mut notes = self.notes.lock();
-        while !notes.ending {
-            self.due.wait_for(&mut notes, period);
-            while !notes.ending
-                && MutexGuard::unlocked(&mut notes, || self.save(PATIENCE_IN_FAULT / 2))
-                && notes.batch.over.len() >= ENOUGH
-            {}
-        }
+        let open = notes.open.values().take(MOST_OPEN).cloned().collect();
+        Batch { open, time: self.clock.now(), ..mem::take(&mut notes.batch) }
     }
 
-    /// Returns whether all that was noted has been dealt with.
-    fn save(&self, patience: Duration) -> bool {
-        let deadline = Instant::now() + patience;
+    /// Writes all that was noted, on this thread. Returns `false` if a lock stayed taken.
+    fn save(&self, timeout: Duration) -> bool {
+        let deadline = Instant::now() + timeout;
         let Some(mut writer) = self.writer.try_lock_until(deadline) else { return false };
-        let take = || {
-            let mut notes = self.notes.lock();
-            let open = notes.open.values().take(MOST_OPEN).cloned().collect();
-            Batch { open, time: self.clock.now(), ..mem::take(&mut notes.batch) }
-        };
-        let is_saved = writer.save(take, deadline);
-        // Or the thread could keep a fault out.
-        MutexGuard::unlock_fair(writer);
-        is_saved
+        writer.save(|| self.take_batch(), deadline)
     }
 }
 
-impl Drop for Recorder {
+/// The recorder has dropped its task by now, so this runs on the thread that drops the recorder.
+impl Drop for Shared {
     fn drop(&mut self) {
-        let thread = self.thread.take();
-        if self.is_inherited() {
-            return mem::forget((thread, self.shared.clone()));
-        }
-        self.shared.notes.lock().ending = true;
-        self.shared.due.notify_one();
-        thread.map(JoinHandle::join);
-        if !self.shared.save(PATIENCE_AT_END) {
+        if !self.save(TIMEOUT_AT_END) {
             tracing::warn!("the trace lacks this rank's last calls, since its file stayed locked");
         }
     }

@@ -47,7 +47,7 @@ pub(super) struct Slice {
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub(super) enum Row {
     /// Its slices nest. A communicator's calls share the row of their first strand.
-    Strand { seat: usize, strand: usize },
+    Strand { slot: usize, strand: usize },
     /// Its slices may overlap, and the viewer lays them out.
     Free,
 }
@@ -63,7 +63,7 @@ pub(super) enum What {
         lack: &'static str,
         peer: usize,
     },
-    Errand(Errand),
+    Operation(Operation),
     Fault {
         group: String,
         error: String,
@@ -111,7 +111,7 @@ pub(super) struct Moved {
 
 /// A message, a probe or a request.
 #[derive(Clone, Serialize)]
-pub(super) struct Errand {
+pub(super) struct Operation {
     #[serde(skip)]
     pub(super) name: &'static str,
     #[serde(serialize_with = "by_name")]
@@ -138,7 +138,7 @@ impl Slice {
     pub(super) fn has_failed(&self) -> bool {
         match &self.what {
             What::Call(call) => call.error.is_some(),
-            What::Errand(errand) => errand.error.is_some(),
+            What::Operation(operation) => operation.error.is_some(),
             What::Fault { .. } => true,
             What::Step(_) | What::Wait { .. } => false,
         }
@@ -155,8 +155,8 @@ impl Slice {
                     .at("fault", self.start)
                     .write(text);
             }
-            What::Errand(Errand { name: name @ "request", .. }) => (*name, *name),
-            What::Errand(errand) => ("message", errand.name),
+            What::Operation(Operation { name: name @ "request", .. }) => (*name, *name),
+            What::Operation(operation) => ("message", operation.name),
         };
         let line = Line::new("B", name, rank, &self.what).at(category, self.start);
         match (thread, self.end) {
@@ -200,7 +200,9 @@ impl<'a, A: Serialize> Line<'a, A> {
     /// The verdict's process comes as the rank after the last.
     pub(super) fn new(ph: &'static str, name: &'a str, rank: usize, args: A) -> Self {
         // Viewers take process 0 for the kernel's idle task.
-        let (pid, s, args) = (rank + 1, (ph == "i").then_some("p"), Some(args));
+        let pid = rank + 1;
+        let s = (ph == "i").then_some("p");
+        let args = Some(args);
         Self { ph, name, cat: "", pid, tid: pid, ts: 0.0, dur: None, s, id2: None, args }
     }
 

@@ -4,13 +4,14 @@ use std::hash::{BuildHasher, RandomState};
 use std::time::Instant;
 
 use rankwise_cluster::Layout;
-use rankwise_transport::{Envelope, Lane, Result as Passed};
+use rankwise_transport::{Abort, Endpoint, Envelope, Lane, Result as Passed};
 
+use super::Trace;
 use super::clock::{self, Clock};
 use super::recorder::Recorder;
 use super::slice::Roster;
 use super::writer::Writer;
-use crate::{Communicator, Config, Error, Result, Topology, TransportError};
+use crate::{Config, Error, Result, Topology, TransportError};
 
 const LANE: u32 = 7;
 /// How often a host asks another for the time.
@@ -18,13 +19,19 @@ const SOUNDINGS: usize = 16;
 /// What is kept of a problem's text, so that it fits any slot.
 const MOST_TOLD: usize = 4000;
 
-impl Communicator {
+impl Trace {
     /// Begins the job's trace, if `config` asks for one. It then waits for all ranks.
-    pub(crate) fn traced(self, config: &Config, layout: &Layout) -> Result<Self> {
-        let Some(path) = &config.trace else { return Ok(self) };
-        let (rank, size) = (self.rank(), self.size());
+    pub(crate) fn begin(
+        config: &Config,
+        layout: &Layout,
+        rank: usize,
+        endpoint: &Endpoint,
+        abort: &Abort,
+    ) -> Result<Option<Self>> {
+        let Some(path) = &config.trace else { return Ok(None) };
+        let size = layout.topology.size();
         let lost = |cause| Error::setting("TRACE", format!("rank {rank} could not begin: {cause}"));
-        let lane = self.endpoint().lane(LANE, self.health().abort().clone());
+        let lane = endpoint.lane(LANE, abort.clone());
         let mut tree = Tree::new(lane.map_err(lost)?, rank, layout);
         let (job, clock) = tree.share_time().map_err(lost)?;
 
@@ -32,8 +39,8 @@ impl Communicator {
             "" => format!("host {}", layout.topology.host_of(rank)),
             name => format!("host {name}"),
         };
-        let recorder = Writer::join(path, job, (rank, size), &host, config.timeout)
-            .and_then(|writer| Recorder::start(writer, clock, size))
+        let recorder = Writer::join(path, job, rank, size, &host, config.timeout)
+            .map(|writer| Recorder::start(writer, clock, size, endpoint.worker()))
             .map_err(|why| format!("rank {rank} can't write {}: {why}", path.display()));
         let problem = match tree.first_problem(recorder.as_ref().err().cloned()) {
             // A rank that is through may have failed the job already. The first call will tell.
@@ -42,7 +49,7 @@ impl Communicator {
         };
         match problem {
             Some(problem) => Err(problem),
-            None => recorder.map(|it| self.traced_by(it.into(), Roster::whole(size))),
+            None => recorder.map(|it| Some(Self::new(it.into(), Roster::whole(size)))),
         }
         .map_err(|problem| Error::setting("TRACE", problem))
     }
@@ -103,17 +110,18 @@ impl Tree {
         }
         if let Some((parent, _)) = self.parent {
             self.lane.send(parent, Envelope::default(), &problem)?;
-            (_, problem) = self.lane.receive(parent)?;
+            problem = self.lane.receive(parent)?.1;
         }
         for &(child, _) in &self.children {
             self.lane.send(child, Envelope::default(), &problem)?;
         }
-        Ok((!problem.is_empty()).then(|| String::from_utf8_lossy(&problem).into()))
+        Ok(if problem.is_empty() { None } else { Some(String::from_utf8_lossy(&problem).into()) })
     }
 }
 
 fn parent_of(rank: usize, topology: &Topology) -> Option<usize> {
-    let (host, first_of) = (topology.host_of(rank), |host: usize| topology.hosts()[host][0]);
+    let host = topology.host_of(rank);
+    let first_of = |host: usize| topology.hosts()[host][0];
     match first_of(host) {
         first if first != rank => Some(first),
         _ => host.checked_sub(1).map(|before| first_of(before / 2)),
@@ -125,7 +133,7 @@ mod tests {
     use std::thread;
     use std::time::Duration;
 
-    use rankwise_transport::{Abort, Endpoint, InProcess, Options, Route};
+    use rankwise_transport::{InProcess, Options, Route};
 
     use super::*;
 

@@ -1,4 +1,4 @@
-//! The minds of a job, joined by queues and run on a made-up clock.
+//! The states of a job, joined by queues and run on a made-up clock.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
@@ -6,26 +6,54 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 
-use crate::health::group::Family;
-use crate::health::mind::Mind;
-use crate::health::note::{GroupId, Note, Survivors};
+use crate::health::entry::Entry;
+use crate::health::message::{GroupId, Message, Path, Survivors};
+use crate::health::state::MonitorState;
 use crate::health::{CallWords, Fault, Limits, Subject};
 
 pub(super) const GROUP: GroupId = 1;
 pub(super) const SILENCE: Duration = Duration::from_secs(8);
 const TICK: Duration = Duration::from_millis(100);
 
-/// A rank's calls, the last one that it completed, and what has stopped it.
 #[derive(Default)]
-pub(super) struct Program(pub(super) Mutex<(Vec<CallWords>, u64, Option<Fault>)>);
+pub(super) struct Program {
+    pub(super) calls: Mutex<Vec<CallWords>>,
+    pub(super) completed: Mutex<u64>,
+    pub(super) fault: Mutex<Option<Fault>>,
+    pub(super) warnings: Mutex<Vec<String>>,
+    /// How often the monitor has asked for `started`, and for `calls`.
+    pub(super) polls: Mutex<usize>,
+    pub(super) copies: Mutex<usize>,
+}
+
+impl Program {
+    /// Starts the next call.
+    pub(super) fn start(&self, count: u64) {
+        let mut calls = self.calls.lock();
+        let number = calls.len() as u64 + 1;
+        calls.push([number, count, 0]);
+    }
+
+    /// Starts and completes it.
+    pub(super) fn make(&self, count: u64) {
+        self.start(count);
+        *self.completed.lock() += 1;
+    }
+}
 
 impl Subject for Program {
     fn calls(&self) -> Vec<CallWords> {
-        self.0.lock().0.clone()
+        *self.copies.lock() += 1;
+        self.calls.lock().clone()
+    }
+
+    fn started(&self) -> u64 {
+        *self.polls.lock() += 1;
+        self.calls.lock().last().map_or(0, |call| call[0])
     }
 
     fn completed(&self) -> u64 {
-        self.0.lock().1
+        *self.completed.lock()
     }
 
     fn describe(&self, [number, count, _]: CallWords) -> String {
@@ -37,15 +65,21 @@ impl Subject for Program {
     }
 
     fn stop(&self, fault: &Fault) {
-        self.0.lock().2 = Some(fault.clone());
+        *self.fault.lock() = Some(fault.clone());
+    }
+
+    fn warn(&self, text: String) {
+        self.warnings.lock().push(text);
     }
 }
 
+#[derive(Default)]
 pub(super) struct Network {
-    pub(super) minds: Vec<Mind>,
+    pub(super) states: Vec<MonitorState>,
     pub(super) programs: Vec<Arc<Program>>,
+    pub(super) roots: Vec<Arc<Entry>>,
     /// By sender and receiver. `None` is the end of the connection.
-    wires: BTreeMap<(usize, usize), VecDeque<Option<Note>>>,
+    connections: BTreeMap<(usize, usize), VecDeque<Option<Message>>>,
     pub(super) dead: BTreeSet<usize>,
     pub(super) frozen: BTreeSet<usize>,
     /// The ranks on the far side of a partition.
@@ -58,101 +92,117 @@ impl Network {
         let topology: rankwise_topology::Topology = hosts.parse().unwrap();
         let ranks: Arc<[usize]> = (0..topology.size()).collect();
         let programs: Vec<Arc<Program>> = ranks.iter().map(|_| Arc::default()).collect();
-        let mind = |&rank: &usize| {
+        let mut network = Self { programs, ..Self::default() };
+        for &rank in &*ranks {
             let limits = Limits { silence: SILENCE, ..Limits::default() };
-            let mut mind = Mind::new(rank, topology.clone(), limits);
-            let family = Family { ranks: ranks.clone(), ancestors: Vec::new() };
-            mind.enter((GROUP, ranks.clone()), family, programs[rank].clone());
-            mind
-        };
-        let (minds, (wires, dead, frozen, cut_off)) =
-            (ranks.iter().map(mind).collect(), Default::default());
-        let mut network = Self { minds, programs, wires, dead, frozen, cut_off, delivered: 0 };
+            let state = MonitorState::new(rank, topology.clone(), limits);
+            let root = Entry::root(GROUP, ranks.clone(), rank, network.programs[rank].clone());
+            state.registry.enter(root.clone());
+            network.states.push(state);
+            network.roots.push(root);
+        }
         network.run(TICK);
         network
     }
 
     pub(super) fn running(&self) -> Vec<usize> {
-        (0..self.minds.len())
+        (0..self.states.len())
             .filter(|it| !self.dead.contains(it) && !self.frozen.contains(it))
             .collect()
     }
 
     pub(super) fn fault(&self, rank: usize) -> Option<Fault> {
-        self.programs[rank].0.lock().2.clone()
+        self.programs[rank].fault.lock().clone()
     }
 
     pub(super) fn survivors(&self, rank: usize) -> Option<Survivors> {
-        self.minds[rank].post.survivors(GROUP).cloned()
+        self.states[rank].outbox.survivors(GROUP).cloned()
     }
 
     pub(super) fn is_denied(&self, rank: usize) -> bool {
-        self.minds[rank].groups[&GROUP].agreement.denial.is_some()
+        self.states[rank].groups[&GROUP].agreement.denial.is_some()
     }
 
-    pub(super) fn act(&mut self, rank: usize, act: impl FnOnce(&mut Mind)) {
-        let mind = &mut self.minds[rank];
-        act(mind);
-        mind.settle();
-        for (peer, note) in std::mem::take(&mut mind.post.outbox) {
+    pub(super) fn act(&mut self, rank: usize, act: impl FnOnce(&mut MonitorState)) {
+        let state = &mut self.states[rank];
+        state.collect();
+        act(state);
+        state.settle();
+        for (peer, message) in std::mem::take(&mut state.outbox.queue) {
             if self.dead.contains(&peer)
                 && self.cut_off.contains(&peer) == self.cut_off.contains(&rank)
             {
-                mind.vigil.note_refusal(peer, false, mind.now);
+                state.note_refusal(peer, false);
             } else {
-                self.wires.entry((rank, peer)).or_default().push_back(Some(note));
+                self.connections.entry((rank, peer)).or_default().push_back(Some(message));
             }
         }
     }
 
     pub(super) fn shrink(&mut self, rank: usize) {
-        self.act(rank, |mind| {
-            _ = mind.with(GROUP, |it, _| it.agreement.call(it.subject.completed()))
+        self.shrink_group(rank, GROUP);
+    }
+
+    pub(super) fn shrink_group(&mut self, rank: usize, id: GroupId) {
+        self.act(rank, |state| {
+            _ = state.with(id, |it, context| it.agreement.call(context.subject.completed()))
         });
     }
 
-    /// Of what it has yet to deliver on each connection, only `kept` notes get out.
+    /// Of what it has yet to deliver on each connection, only `kept` messages get out.
     pub(super) fn kill(&mut self, rank: usize, kept: usize) {
         self.dead.insert(rank);
-        for (_, wire) in self.wires.iter_mut().filter(|it| it.0.0 == rank) {
-            wire.truncate(kept);
-            wire.push_back(None);
+        for (_, connection) in self.connections.iter_mut().filter(|it| it.0.0 == rank) {
+            connection.truncate(kept);
+            connection.push_back(None);
         }
     }
 
-    /// Delivers a note on the `choice`-th connection that has one, and returns whether any had.
+    /// Delivers a message on the `choice`-th connection that has one, and returns whether any had.
     pub(super) fn deliver(&mut self, choice: usize) -> bool {
-        let open = self.open_wires();
-        open.get(choice % open.len().max(1)).map(|&wire| self.deliver_on(wire)).is_some()
+        let open = self.open_connections();
+        open.get(choice % open.len().max(1))
+            .map(|&connection| self.deliver_on(connection))
+            .is_some()
     }
 
-    fn open_wires(&self) -> Vec<(usize, usize)> {
+    fn open_connections(&self) -> Vec<(usize, usize)> {
         let is_open = |(from, to): &(usize, usize)| {
             !self.dead.contains(to)
                 && !self.frozen.contains(to)
                 && self.cut_off.contains(from) == self.cut_off.contains(to)
         };
-        self.wires.iter().filter(|it| !it.1.is_empty() && is_open(it.0)).map(|it| *it.0).collect()
+        self.connections
+            .iter()
+            .filter(|it| !it.1.is_empty() && is_open(it.0))
+            .map(|it| *it.0)
+            .collect()
     }
 
     fn deliver_on(&mut self, (from, to): (usize, usize)) {
         self.delivered += 1;
-        let note = self.wires.get_mut(&(from, to)).unwrap().pop_front().unwrap();
-        self.act(to, |mind| match note {
-            Some(note) => mind.hear(from, note),
-            None => mind.vigil.note_close(from, &mut mind.post),
+        let message = self.connections.get_mut(&(from, to)).unwrap().pop_front().unwrap();
+        self.act(to, |state| match message {
+            Some(message) => state.hear(from, message, Path::Direct),
+            None => state.detector.note_close(from, &mut state.outbox),
         });
     }
 
     pub(super) fn deliver_all(&mut self) {
-        while self.open_wires().into_iter().map(|wire| self.deliver_on(wire)).count() > 0 {}
+        while self
+            .open_connections()
+            .into_iter()
+            .map(|connection| self.deliver_on(connection))
+            .count()
+            > 0
+        {}
     }
 
     pub(super) fn tick(&mut self) {
         for rank in self.running() {
-            self.act(rank, |mind| {
-                mind.now += TICK;
-                mind.tick(BTreeSet::new());
+            self.act(rank, |state| {
+                state.now += TICK;
+                state.tick(BTreeSet::new());
             });
         }
     }

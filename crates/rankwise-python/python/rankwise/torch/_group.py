@@ -45,9 +45,9 @@ class ProcessGroup(dist.ProcessGroup):
 
     def __init__(self, options: Any, backend_options: object = None) -> None:
         super().__init__(options.group_rank, options.group_size)  # type: ignore[call-arg]
-        world = dist.group.WORLD
-        core = join(options, world._issuer.core if isinstance(world, ProcessGroup) else None)
-        self._issuer: Issuer = Issuer(core)
+        groups = dist.distributed_c10d._world.pg_group_ranks
+        ours = [(it._issuer.core, groups[it]) for it in groups if isinstance(it, ProcessGroup)]
+        self._issuer: Issuer = Issuer(join(options, ours))
         self._rank: int = options.group_rank
         self._size: int = options.group_size
         self._name = self._description = ""

@@ -4,19 +4,17 @@ import torch
 from torch import Tensor
 
 from .. import _native
-from .._ending import finalize
 from .._errors import ArgumentError, Error
 from .._native import Core
 from .._request import MessageRequest, Request
+from ._callbacks import CALLBACKS
 from ._jobs import Batch
-from ._work import Completer, HostWork, StreamWork, Tensors, Work
+from ._work import HostWork, StreamWork, Tensors, Work
 
 
 class Issuer:
     def __init__(self, core: Core) -> None:
         self.core = core
-        self._completer = Completer()
-        finalize(self, self._completer.close)
         # Those whose copies are still to be made, even if no one waits for them.
         self._unfinished: set[HostWork] = set()
         self._last_enqueued: _native.Enqueued | None = None
@@ -28,16 +26,15 @@ class Issuer:
             raise ArgumentError("the tensors of one call must be on one device")
         if tensors and tensors[0].is_cuda:
             return self._enqueue(batch, outputs, is_async)
-        if len(batch.jobs) == 1 and not is_async:
+        if len(batch.jobs) == 1 and not is_async and not CALLBACKS.is_current():
             self.core.run(*batch.jobs[0])
             batch.finish()
             if self._unfinished:
                 self._catch_up()
             return Work(outputs)
         request = Request(self.core, self.core.start(batch.jobs))
-        work = self._work(outputs, request, batch, self._completer)
-        # A future's callback may wait for this one's future, which only its own thread completes.
-        if is_async and not self._completer.is_current():
+        work = self._work(outputs, request, batch)
+        if is_async:
             return work
         work.wait()
         return Work(outputs)
@@ -45,29 +42,33 @@ class Issuer:
     def send(self, tensor: Tensor, peer: int, tag: int) -> Work:
         batch = Batch()
         pending = self.core.send(batch.read(tensor.cpu() if tensor.is_cuda else tensor), peer, tag)
-        return self._work([tensor], MessageRequest(self.core, pending, peer), batch, None)
+        return self._work([tensor], MessageRequest(self.core, pending), batch)
 
     def receive(self, tensor: Tensor, peer: int | None, tag: int) -> Work:
-        batch, room = Batch(), tensor
+        batch = Batch()
+        room = tensor
         if tensor.is_cuda:
             room = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
             batch.copy_later(room, tensor)
-        pending = self.core.receive(batch.write(room, keep=True), peer, tag)
-        return self._work([tensor], MessageRequest(self.core, pending, peer), batch, None)
+        # The program may keep the tensor and drop the work.
+        pending = self.core.receive(batch.write(room, keep=True), peer, tag, is_detached=True)
+        return self._work([tensor], MessageRequest(self.core, pending), batch)
 
     def close(self) -> None:
-        """Raises the fault of a call on the GPU, which no later one will."""
-        self._completer.close()
-        self.core.close()
-        self._catch_up()
-        last, self._last_enqueued = self._last_enqueued, None
+        """Raises any fault, even that of a call on the GPU, since no later call will."""
+        last = self._last_enqueued
+        self._last_enqueued = None
+        # They may still make calls.
+        CALLBACKS.wait_for(self)
+        try:
+            self.core.close()
+        finally:
+            self._catch_up()
         if last:
             last.test()
 
-    def _work(
-        self, outputs: Tensors, request: Request, batch: Batch, completer: Completer | None
-    ) -> HostWork:
-        work = HostWork(outputs, request, batch.finish, completer, self._catch_up)
+    def _work(self, outputs: Tensors, request: Request, batch: Batch) -> HostWork:
+        work = HostWork(outputs, request, batch.finish, self, self._catch_up)
         if batch.copies:
             self._unfinished.add(work)
         return work
@@ -102,7 +103,8 @@ class Issuer:
     def _open_stream(self, device: torch.device) -> tuple["_native.Stream", torch.cuda.Stream]:
         if not hasattr(_native, "Stream"):
             raise Error("this rankwise was built without the feature `cuda`")
+        # It comes from PyTorch's pool, and so lasts as long as the allocator may refer to it.
+        stream = torch.cuda.Stream(device)
         with torch.cuda.device(device):
-            ours = _native.Stream(device.index)
-        self._streams = ours, torch.cuda.ExternalStream(ours.handle, device)
+            self._streams = _native.Stream(device.index, stream.cuda_stream), stream
         return self._streams

@@ -20,14 +20,19 @@ class TorchStore:
         return self._store.get(key) if self._store.check([key]) else None
 
 
-def join(options: Any, world: Core | None) -> Core:
-    """A subgroup shares the world's links, if the world is ours."""
+def join(options: Any, groups: list[tuple[Core, dict[int, int]]]) -> Core:
+    """Makes a subgroup of the first of `groups` that has all its ranks, or else a job of its own.
+
+    Each of those comes with its rank for each global one. They are in the order of their making,
+    so all members choose the same.
+    """
     ranks: list[int] = options.global_ranks_in_group
     timeout: timedelta = options.timeout
-    if world and ranks:
-        subgroup = close_at_exit(world.subgroup(ranks))
-        subgroup.set_timeout(timeout.total_seconds())
-        return subgroup
+    for parent, members in groups:
+        if ranks and all(it in members for it in ranks):
+            subgroup = close_at_exit(parent.subgroup([members[it] for it in ranks]))
+            subgroup.set_timeout(timeout.total_seconds())
+            return subgroup
     place = options.group_rank, options.group_size, TorchStore(options.store)
     suffix = f".group-{options.group_id}" if ranks else ""
     return close_at_exit(Core(place, timeout.total_seconds(), suffix))

@@ -1,10 +1,10 @@
 """What PyTorch gets back from a call."""
 
-import queue
 import threading
 import time
 from collections.abc import Callable
 from datetime import timedelta
+from typing import TYPE_CHECKING
 
 import torch
 import torch.distributed as dist
@@ -12,10 +12,17 @@ from torch import Tensor
 from torch.futures import Future
 
 from .._errors import Error
-from .._native import Enqueued
 from .._request import Request, Status
+from ._callbacks import CALLBACKS
+
+if TYPE_CHECKING:
+    # A build without the feature `cuda` lacks it.
+    from .._native import Enqueued
 
 Tensors = list[Tensor]
+
+# The seconds up to which a nap counts. Beyond them the process was suspended.
+LONGEST_NAP = 0.3
 
 
 def seconds(timeout: timedelta | None) -> float | None:
@@ -63,37 +70,6 @@ class Several(Work):
         return each.then(lambda over: [tensor for it in over.value() for tensor in it.wait()])
 
 
-class Completer:
-    """The thread that completes a group's futures, in the order of its collectives."""
-
-    def __init__(self) -> None:
-        self._chores: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
-        self._thread: threading.Thread | None = None
-        self._starting = threading.Lock()
-
-    def is_current(self) -> bool:
-        return threading.current_thread() is self._thread
-
-    def add(self, chore: Callable[[], None]) -> None:
-        self._chores.put(chore)
-        with self._starting:
-            if self._thread is None:
-                self._thread = threading.Thread(target=self._serve, name="rankwise", daemon=True)
-                self._thread.start()
-
-    def close(self) -> None:
-        """Waits for the callbacks, which must not be inside PyTorch when Python ends."""
-        self._chores.put(None)
-        if self._thread and not self.is_current():
-            self._thread.join()
-
-    def _serve(self) -> None:
-        while chore := self._chores.get():
-            chore()
-            # It holds tensors.
-            del chore
-
-
 class HostWork(Work):
     """A request, and the copies that follow it."""
 
@@ -102,22 +78,25 @@ class HostWork(Work):
         outputs: Tensors,
         request: Request,
         finish: Callable[[], None],
-        completer: Completer | None,
+        group: object,
         afterwards: Callable[["HostWork"], None],
     ) -> None:
-        """Without a `completer` it may end out of turn, so its future takes a thread of its own."""
         super().__init__(outputs)
         self._request = request
         self._finish: Callable[[], None] | None = finish
         self._finishing = threading.Lock()
-        self._completer = completer
+        self._group = group
         self._afterwards = afterwards
         self._status: Status | None = None
 
     def wait(self, timeout: timedelta | None = None) -> bool:
-        self._status = self._request.wait(seconds(timeout))
+        limit = seconds(timeout)
+        if limit is None and CALLBACKS.is_current() and not self._request.test():
+            CALLBACKS.run_until_over(self._request)
+        self._status = self._request.wait(limit)
         with self._finishing:
-            finish, self._finish = self._finish, None
+            finish = self._finish
+            self._finish = None
             if finish:
                 finish()
         if finish:
@@ -169,17 +148,18 @@ class HostWork(Work):
 
         # C++ takes what `set_exception` gives it for a value. What a callback raises is an error.
         future = over.then(outputs)
-        if self._completer:
-            self._completer.add(complete)
+        if CALLBACKS.is_current():
+            # The callback may wait for this future, which only its own thread could complete.
+            complete()
         else:
-            threading.Thread(target=complete, name="rankwise", daemon=True).start()
+            CALLBACKS.add(self._group, self._request, complete)
         return future
 
 
 class StreamWork(Work):
     """Calls on a group's stream. As with NCCL, waiting orders the current stream behind them."""
 
-    def __init__(self, outputs: Tensors, stream: torch.cuda.Stream, last: Enqueued) -> None:
+    def __init__(self, outputs: Tensors, stream: torch.cuda.Stream, last: "Enqueued") -> None:
         super().__init__(outputs)
         self._stream = stream
         self._end = stream.record_event()
@@ -188,11 +168,15 @@ class StreamWork(Work):
     def wait(self, timeout: timedelta | None = None) -> bool:
         torch.cuda.current_stream(self._stream.device).wait_event(self._end)
         if (limit := seconds(timeout)) is not None:
-            deadline = time.monotonic() + limit
+            waited = 0.0
             while not self._end.query():
-                if time.monotonic() > deadline:
-                    raise TimeoutError(f"the call did not end within {limit:g} s")
+                if waited > limit:
+                    raise TimeoutError(
+                        f"the wait timed out: the call did not end within {limit:g} s"
+                    )
+                start = time.monotonic()
                 time.sleep(1e-4)
+                waited += min(time.monotonic() - start, LONGEST_NAP)
         self._last.test()
         return True
 

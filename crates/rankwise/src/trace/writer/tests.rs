@@ -5,23 +5,25 @@ use serde_json::Value;
 use tempfile::NamedTempFile;
 
 use super::*;
-use crate::trace::slice::{Errand, Roster};
+use crate::trace::slice::{Operation, Roster};
 
 fn soon() -> Instant {
     Instant::now() + Duration::from_millis(20)
 }
 
 fn join(path: &Path, job: u64, rank: usize) -> Writer {
-    Writer::join(path, job, (rank, 2), "here", Duration::ZERO).unwrap()
+    Writer::join(path, job, rank, 2, "here", Duration::ZERO).unwrap()
 }
 
 /// A batch of one slice, and of the entry into a call at `time`.
 fn batch(name: &'static str, error: Option<&str>, call: u64, time: u64) -> impl FnOnce() -> Batch {
-    let (group, error) = (Arc::new(Roster::whole(2)), error.map(String::from));
+    let group = Arc::new(Roster::whole(2));
+    let error = error.map(String::from);
     let entries = vec![Entry { group: group.clone(), call, time }];
-    let what = What::Errand(Errand { name, group, peer: None, tag: None, bytes: None, error });
+    let what =
+        What::Operation(Operation { name, group, peer: None, tag: None, bytes: None, error });
     let over = vec![Slice { id: call, row: Row::Free, start: time, end: Some(time), what }];
-    move || Batch { over, entries, time, ..Batch::default() }
+    move || Batch { over: over.into(), entries: entries.into(), time, ..Batch::default() }
 }
 
 /// The verdict, and the names of the slices.
@@ -40,7 +42,7 @@ fn the_next_rank_mends_a_turn_that_was_cut_short() {
         killed.save(batch("a", None, 1, 500), soon())
             && survivor.save(batch("b", None, 1, 0), soon())
     );
-    let body = killed.file.unwrap().turn(soon()).unwrap().len();
+    let body = killed.file.unwrap().lock(soon()).unwrap().len();
     fs::write(&file, [&fs::read(&file).unwrap()[..body as usize], b"{\"ph\":\"b\",\"na"].concat())
         .unwrap();
 
@@ -53,7 +55,8 @@ fn the_next_rank_mends_a_turn_that_was_cut_short() {
 #[test]
 fn a_locked_file_holds_one_batch_back_and_loses_none() {
     let file = NamedTempFile::new().unwrap();
-    let (mut writer, frozen) = (join(file.path(), 1, 0), File::open(&file).unwrap());
+    let mut writer = join(file.path(), 1, 0);
+    let frozen = File::open(&file).unwrap();
     frozen.lock().unwrap();
     assert!(!writer.save(batch("a", None, 1, 0), soon()));
     assert!(!writer.save(|| panic!("it took a second batch"), soon()));
@@ -84,4 +87,26 @@ fn an_older_job_leaves_the_file_to_a_newer() {
         older.save(batch("a", None, 1, 0), soon()) && newer.save(batch("b", None, 1, 0), soon())
     );
     assert_eq!(read(file.path()).1, ["b"]);
+}
+
+#[test]
+fn a_long_batch_is_written_in_short_steps_and_a_save_completes_it() {
+    const PART: usize = SLICES_PER_STEP * STEPS_PER_WRITE;
+    let file = NamedTempFile::new().unwrap();
+    let mut writer = join(file.path(), 1, 0);
+    let mut long = batch("a", None, 1, 0)();
+    long.over.resize(PART + 3 * SLICES_PER_STEP, long.over[0].clone());
+    let slices = long.over.len();
+    writer.begin(long);
+
+    let frozen = File::open(&file).unwrap();
+    frozen.lock().unwrap();
+    assert_eq!((0..2 * STEPS_PER_WRITE).filter(|_| writer.step()).count(), STEPS_PER_WRITE);
+    frozen.unlock().unwrap();
+    assert!(writer.step());
+    assert_eq!(read(file.path()).1.len(), PART);
+
+    assert!(writer.step() && !writer.is_idle());
+    assert!(writer.save(batch("b", None, 2, 0), soon()));
+    assert_eq!(read(file.path()).1.len(), slices + 1);
 }

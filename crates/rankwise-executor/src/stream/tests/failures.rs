@@ -1,0 +1,218 @@
+//! What ends calls, and who hears of it before the stream goes on.
+
+use std::sync::atomic::Ordering::Acquire;
+use std::sync::{Arc, mpsc};
+use std::thread;
+use std::time::Duration;
+
+use rankwise_reduce::Op;
+use rankwise_schedule::Collective;
+use rankwise_transport::{self as transport, Abort, Envelope, Lane, Span};
+
+use super::rig::{DEADLINE, Rank, endpoints, eventually, ranks, ranks_on, ranks_with, warm};
+use crate::error::Error;
+use crate::stream::{StreamFailure, Watchdog};
+
+#[test]
+fn a_lost_peer_or_an_abort_lets_the_stream_go_and_spares_earlier_calls() {
+    for (hosts, aborts) in [("2", false), ("2", true), ("1,1", false), ("1,1", true)] {
+        let mut ranks = ranks(hosts);
+        let earlier = warm(&mut ranks);
+        let waiting = ranks[0].add(50_000);
+        assert!(!waiting.test().unwrap());
+
+        let expected = if aborts {
+            ranks[0].abort.raise("enough");
+            "aborted: enough"
+        } else {
+            ranks.pop();
+            "rank 1 lost"
+        };
+        ranks[0].stream.synchronize();
+        let error = waiting.wait().unwrap_err().to_string();
+        assert!(error.starts_with(expected), "{error}");
+        assert_eq!(ranks[0].enqueuer.failure().unwrap().to_string(), error);
+        assert!(earlier[0].test().unwrap());
+    }
+}
+
+#[test]
+fn calls_that_differ_fail_on_both_ranks() {
+    for hosts in ["2", "1,1"] {
+        let mut ranks = ranks(hosts);
+        let pending = [ranks[0].add(100), ranks[1].add(101)];
+        let errors = pending.map(|pending| pending.wait().unwrap_err());
+        assert!(errors.iter().any(|error| matches!(error, Error::Mismatch { .. })), "{errors:?}");
+        for rank in &ranks {
+            rank.stream.synchronize();
+        }
+    }
+}
+
+/// Rank 1's slot is announced, and then overwritten by its abandoned stream before rank 0 reads it.
+#[test]
+fn what_a_failed_peer_has_left_in_its_slots_is_not_believed() {
+    let mut ranks = ranks("2");
+    let resume = ranks[0].stream.pause();
+    let [slow, failing] = [0, 1].map(|rank| ranks[rank].add_in_one_shot());
+    eventually(|| ranks[0].counters.go.load(Acquire) >= 2);
+    ranks[1].abort.raise("enough");
+    failing.wait().unwrap_err();
+    ranks[1].stream.synchronize();
+    drop(resume);
+    assert!(slow.wait().unwrap_err().to_string().starts_with("rank 1 lost"));
+}
+
+/// Ranks of which the first has a handler that returns only when it is let.
+struct Watched {
+    /// First, so that a failed test lets the handler go.
+    release: mpsc::Sender<()>,
+    failures: mpsc::Receiver<StreamFailure>,
+    ranks: Vec<Rank>,
+}
+
+impl Watched {
+    fn on(hosts: &str) -> Self {
+        let (tell, failures) = mpsc::channel();
+        let (release, released) = mpsc::channel();
+        let released = parking_lot::Mutex::new(released);
+        let handler = Arc::new(move |failure| {
+            let _ = tell.send(failure);
+            let _ = released.lock().recv();
+        });
+        let watchdog = |rank| match rank {
+            0 => Watchdog { handler: Some(handler.clone()), holds_streams: true },
+            _ => Watchdog::default(),
+        };
+        Self { release, failures, ranks: ranks_with(hosts, watchdog) }
+    }
+
+    /// Gives what the handler hears, and checks that the stream waits for it.
+    #[track_caller]
+    fn held_failure(&self) -> StreamFailure {
+        let passed = self.ranks[0].stream.mark();
+        let failure = self.failures.recv_timeout(DEADLINE).unwrap();
+        assert!(passed.recv_timeout(Duration::from_millis(100)).is_err(), "the stream went on");
+        self.release.send(()).unwrap();
+        passed.recv_timeout(DEADLINE).unwrap();
+        failure
+    }
+}
+
+#[test]
+fn the_handler_hears_of_a_failure_before_the_stream_goes_on() {
+    for hosts in ["2", "1,1"] {
+        let mut bound = Watched::on(hosts);
+        warm(&mut bound.ranks);
+        bound.ranks[0].add(100);
+        bound.ranks.pop();
+        let failure = bound.held_failure();
+        assert!(failure.cause.to_string().starts_with("rank 1 lost"), "{failure:?}");
+        assert_eq!(failure.call, Some(Collective::AllReduce));
+    }
+}
+
+/// All of rank 0's messages have come, so nothing but the end of the call holds its stream.
+#[test]
+fn a_held_stream_does_not_go_on_with_what_a_failed_peer_has_left() {
+    let mut bound = Watched::on("2");
+    let resume = bound.ranks[0].stream.pause();
+    let [_, failing] = [0, 1].map(|rank| bound.ranks[rank].add_in_one_shot());
+    eventually(|| bound.ranks[0].counters.go.load(Acquire) >= 2);
+    bound.ranks[1].abort.raise("enough");
+    failing.wait().unwrap_err();
+    bound.ranks[1].stream.synchronize();
+    drop(resume);
+    assert_eq!(bound.held_failure().call, Some(Collective::AllReduce));
+}
+
+#[test]
+fn a_fault_between_calls_reaches_the_handler_and_refuses_later_calls() {
+    let mut bound = Watched::on("2");
+    let calls = warm(&mut bound.ranks);
+    let abort = bound.ranks[0].enqueuer.aborter();
+    thread::spawn(move || abort(Error::InOperator));
+    let failure = bound.failures.recv_timeout(DEADLINE).unwrap();
+    assert!(
+        matches!(failure, StreamFailure { cause: Error::InOperator, call: None }),
+        "{failure:?}"
+    );
+    assert!(calls[0].test().unwrap());
+    assert!(bound.ranks[0].abort.check().is_err());
+    // The handler has spared the process, so a stream must not be let through a call now.
+    let late = bound.ranks[0].all_reduce(&rankwise_templates::Mesh, Op::Sum, vec![1u32]);
+    assert!(matches!(late, Err(Error::InOperator)), "{late:?}");
+}
+
+#[test]
+fn a_fault_reaches_the_handler_while_the_worker_is_busy() {
+    let mut bound = Watched::on("2");
+    warm(&mut bound.ranks);
+    let _busy = bound.ranks[0].occupy_worker();
+    let pending = bound.ranks[0].add(100);
+    let abort = bound.ranks[0].enqueuer.aborter();
+    thread::spawn(move || abort(Error::InOperator));
+    assert_eq!(bound.held_failure().call, Some(Collective::AllReduce));
+    assert!(matches!(pending.wait(), Err(Error::InOperator)));
+}
+
+#[test]
+fn the_time_limit_tells_an_absent_peer_from_a_stream_that_stands_still() {
+    let ranks = |hosts, millis| {
+        ranks_on(endpoints(hosts, Duration::from_millis(millis)), hosts, |_| Watchdog::default())
+    };
+    let without_a_peer = |millis| {
+        let mut pair = ranks("2", millis);
+        let pending = pair[0].add(100);
+        pair[0].stream.synchronize();
+        pending.wait().unwrap_err()
+    };
+    // On a busy machine the stream's thread may really stand still for a short limit.
+    let mut errors = [200, 2_000, 20_000].into_iter().map(without_a_peer);
+    let error = errors.find(|it| !matches!(it, Error::Stalled { .. })).expect("it always stalled");
+    let names_it = matches!(&error, Error::Transport(transport::Error::Timeout { peers, .. }) if peers == &[1]);
+    assert!(names_it, "{error}");
+
+    let mut alone = ranks("1", 200);
+    let _paused = alone[0].stream.pause();
+    assert!(matches!(alone[0].add(100).wait(), Err(Error::Stalled { .. })));
+}
+
+/// Sends to rank 0 on new lanes until the link takes no more.
+fn congest(rank: &Rank) -> Vec<Lane> {
+    let mut lanes = Vec::new();
+    loop {
+        let id = lanes.len() as u32 + 1;
+        let mut lane = rank.endpoint.lane(id, Abort::new().unwrap()).unwrap();
+        let port = lane.open(0).unwrap().unwrap();
+        // SAFETY: the bytes are static.
+        let is_sent = unsafe { lane.send_copy(port, Envelope::default(), Span::of(&[0u8; 1024])) };
+        assert!(is_sent.unwrap());
+        let is_full = !lane.channel(port).flush().unwrap();
+        lanes.push(lane);
+        if is_full {
+            return lanes;
+        }
+    }
+}
+
+/// Rank 1 has failed, but its closing of the channel is stuck behind other lanes' messages.
+#[test]
+fn a_read_is_not_believed_while_a_closing_may_be_on_its_way() {
+    let mut ranks = ranks("2");
+    let resume = ranks[0].stream.pause();
+    let [slow, failing] = [0, 1].map(|rank| ranks[rank].add_in_one_shot());
+    eventually(|| ranks[0].counters.go.load(Acquire) >= 3);
+    let busy = [0, 1].map(|rank| ranks[rank].occupy_worker());
+    let _lanes = congest(&ranks[1]);
+    ranks[1].abort.raise("enough");
+    failing.wait().unwrap_err();
+    ranks[1].stream.synchronize();
+    drop(resume);
+    ranks[0].stream.synchronize();
+    for _ in 0..100 {
+        assert!(!slow.test().unwrap());
+    }
+    drop(busy);
+    assert!(slow.wait().unwrap_err().to_string().starts_with("rank 1 lost"));
+}

@@ -1,0 +1,113 @@
+//! Versions, the time, memory and addresses: what needs no communicator.
+
+use std::ffi::{c_int, c_void};
+use std::os::unix::ffi::OsStrExt;
+use std::ptr;
+use std::sync::LazyLock;
+use std::time::Instant;
+
+use crate::abi::*;
+use crate::error::{Error, Outcome};
+use crate::handle::Handle;
+use crate::info::Info;
+use crate::pointer::Out;
+
+/// The Fortran types that a library may lack. All are here.
+const OPTIONAL_TYPES: &str = "logical1 logical2 logical4 logical8 logical16 integer1 integer2 \
+    integer4 integer8 integer16 real2 real4 real8 real16 complex4 complex8 complex16 complex32 \
+    double_complex";
+
+static EPOCH: LazyLock<Instant> = LazyLock::new(Instant::now);
+
+symbols!("MPI_Wtime", () -> f64 { EPOCH.elapsed().as_secs_f64() });
+symbols!("MPI_Wtick", () -> f64 { 1e-9 });
+symbols!("MPI_Aint_add", (base: isize, offset: isize) -> isize { base.wrapping_add(offset) });
+symbols!("MPI_Aint_diff", (first: isize, second: isize) -> isize { first.wrapping_sub(second) });
+// It is there for profiling tools to replace.
+symbols!("MPI_Pcontrol", () -> c_int { SUCCESS });
+
+fn sizes<const N: usize>(sizes: [(&str, usize); N]) -> impl Iterator<Item = (String, String)> {
+    sizes.into_iter().map(|(name, size)| (format!("mpi_{name}_size"), size.to_string()))
+}
+
+fn fixed_already() -> Outcome {
+    Err(Error::new(ERR_ABI, "Fortran's types are fixed as gfortran's defaults"))
+}
+
+export!(
+    fn MPI_Get_version(major: Out<c_int>, minor: Out<c_int>) -> Outcome {
+        major.set(VERSION).and(minor.set(SUBVERSION))
+    }
+
+    fn MPI_Get_library_version(text: Out<u8>, len: Out<c_int>) -> Outcome {
+        let version = concat!("rankwise ", env!("CARGO_PKG_VERSION"));
+        len.set(text.set_text(version.as_bytes(), MAX_LIBRARY_VERSION_STRING)? as c_int)
+    }
+
+    fn MPI_Get_processor_name(text: Out<u8>, len: Out<c_int>) -> Outcome {
+        let name = nix::unistd::gethostname().map_err(|why| Error::new(ERR_OTHER, why))?;
+        len.set(text.set_text(name.as_bytes(), MAX_PROCESSOR_NAME)? as c_int)
+    }
+
+    /// No kind of hardware can be named to split a communicator.
+    fn MPI_Get_hw_resource_info(info: Out<Handle<Info>>) -> Outcome {
+        info.create(Info::default())
+    }
+
+    fn MPI_Abi_get_version(major: Out<c_int>, minor: Out<c_int>) -> Outcome {
+        major.set(ABI_VERSION).and(minor.set(ABI_SUBVERSION))
+    }
+
+    fn MPI_Abi_get_info(info: Out<Handle<Info>>) -> Outcome {
+        info.create(Info::of(sizes([("aint", 8), ("count", 8), ("offset", 8)])))
+    }
+
+    fn MPI_Abi_get_fortran_info(info: Out<Handle<Info>>) -> Outcome {
+        let sizes = sizes([("logical", 4), ("integer", 4), ("real", 4), ("double_precision", 8)]);
+        let supported = |name| (format!("mpi_{name}_supported"), "true".into());
+        info.create(Info::of(sizes.chain(OPTIONAL_TYPES.split(' ').map(supported))))
+    }
+
+    fn MPI_Abi_get_fortran_booleans(
+        size: c_int,
+        yes: Out<u8>,
+        no: Out<u8>,
+        is_set: Out<c_int>,
+    ) -> Outcome {
+        ensure!([1, 2, 4, 8, 16].contains(&size), ERR_ARG, "no logical has {size} bytes");
+        let low = if cfg!(target_endian = "big") { size - 1 } else { 0 };
+        yes.fill((0..size).map(|byte| (byte == low).into()))?;
+        no.fill((0..size).map(|_| 0)).and(is_set.set(1))
+    }
+
+    fn MPI_Abi_set_fortran_info() -> Outcome {
+        fixed_already()
+    }
+
+    fn MPI_Abi_set_fortran_booleans() -> Outcome {
+        fixed_already()
+    }
+
+    fn MPI_Get_address(location: usize, address: Out<usize>) -> Outcome {
+        address.set(location)
+    }
+
+    fn MPI_Alloc_mem(size: isize, info: Handle<Info>, base: Out<*mut c_void>) -> Outcome {
+        ensure!(size >= 0, ERR_ARG, "the size is {size}");
+        let wanted = info.optional()?.and_then(|it| it.get(b"mpi_minimum_memory_alignment"));
+        let wanted = wanted.and_then(|text| String::from_utf8(text).ok()?.parse::<usize>().ok());
+        let alignment = wanted.unwrap_or(0).max(64);
+        let mut memory = ptr::null_mut();
+        base.checked()?;
+        // SAFETY: it writes only `memory`.
+        let code = unsafe { libc::posix_memalign(&mut memory, alignment, size as usize) };
+        ensure!(code == 0, ERR_NO_MEM, "there are no {size} bytes aligned to {alignment}");
+        base.set(memory)
+    }
+
+    fn MPI_Free_mem(base: usize) -> Outcome {
+        // SAFETY: MPI requires that it came from `MPI_Alloc_mem`.
+        unsafe { libc::free(ptr::with_exposed_provenance_mut(base)) };
+        Ok(())
+    }
+);

@@ -1,0 +1,92 @@
+"""What a fault or a late peer does to a rank whose tensors are on a GPU."""
+
+import pytest
+from launching import run_ranks
+
+pytestmark = pytest.mark.gpu
+
+PREAMBLE = """
+import os, resource, signal, threading, time, rankwise.torch, torch, torch.distributed as dist
+def print(*words): os.write(1, " ".join(map(str, words)).encode() + b"\\n")
+resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+rank = int(os.environ["RANKWISE_RANK"])
+dist.init_process_group("rankwise", store=dist.FileStore({store!r}), rank=rank, world_size=2)
+ones = torch.ones(1000, device="cuda")
+dist.all_reduce(ones)
+torch.cuda.synchronize()
+"""
+
+ENDED = "rankwise: ending the process"
+
+
+@pytest.fixture
+def run(tmp_path):
+    return lambda program: run_ranks(PREAMBLE.format(store=str(tmp_path / "store")) + program)
+
+
+def test_a_step_whose_peer_dies_reaches_no_checkpoint(run):
+    finished = run("""
+model = torch.nn.Linear(8, 8, device="cuda")
+model = torch.nn.parallel.DistributedDataParallel(model, process_group=dist.new_group())
+optimizer = torch.optim.SGD(model.parameters(), 0.1)
+for step in range(4):
+    if (rank, step) == (1, 3):
+        time.sleep(2)
+        os.kill(os.getpid(), signal.SIGKILL)
+    model(torch.ones(2, 8, device="cuda")).sum().backward()
+    optimizer.step()
+    model.module.weight.cpu()
+    if rank == 0:
+        print("saved", step)
+""")
+    assert finished.stdout.splitlines() == ["saved 0", "saved 1", "saved 2"]
+    assert "rankwise: all_reduce failed on rank 0: rank 1 lost" in finished.stderr
+    assert ENDED in finished.stderr
+
+
+def test_a_rank_outlives_the_abort_of_its_own_group(run):
+    finished = run("""
+time.sleep(1)
+if rank == 0:
+    dist.all_reduce(ones)
+    dist.group.WORLD.abort()
+    torch.cuda.synchronize()
+time.sleep(2)
+print("alive")
+""")
+    assert finished.stdout.splitlines() == ["alive"] * 2
+
+
+def test_ctrl_c_lets_no_handler_save_a_wrong_result(run):
+    finished = run("""
+if rank == 0:
+    dist.all_reduce(ones)
+    threading.Timer(0.5, os.kill, [os.getpid(), signal.SIGINT]).start()
+    try:
+        dist.barrier()
+    except KeyboardInterrupt:
+        print("saved", ones.cpu()[0])
+time.sleep(4)
+""")
+    assert finished.stdout == ""
+    assert "rank 0 aborted: a signal interrupted" in finished.stderr
+    assert ENDED in finished.stderr
+
+
+def test_other_threads_run_while_a_groups_first_call_is_behind_a_late_peer(run):
+    finished = run("""
+second, more = dist.new_group(), ones.clone()
+ticks = [time.monotonic()]
+def tick():
+    while True:
+        time.sleep(0.01)
+        ticks.append(time.monotonic())
+threading.Thread(target=tick, daemon=True).start()
+time.sleep(3 * rank)
+work = dist.all_reduce(ones, async_op=True)
+dist.all_reduce(more, group=second)
+work.wait()
+time.sleep(0.1)
+print(int(ones[0]), int(more[0]), max(b - a for a, b in zip(ticks, ticks[1:])) < 1.5)
+""")
+    assert finished.stdout.splitlines() == ["4 4 True"] * 2

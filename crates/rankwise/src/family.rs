@@ -1,0 +1,85 @@
+//! What all of a rank's communicators of one job share, and what becomes of them at an exit.
+
+use std::sync::{Arc, Weak};
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use rankwise_cluster::Watch;
+use rankwise_executor::ScratchPool;
+use rankwise_messages::MessageEngine;
+use rankwise_platform::exit::{self, AtExit};
+use rankwise_transport::Endpoint;
+use rustc_hash::FxHashMap;
+
+use crate::WireType;
+use crate::config::Config;
+use crate::health::KnownFaults;
+#[cfg(feature = "cuda")]
+use crate::watchdog::Watchdog;
+
+/// A communicator, its subgroups and its survivors.
+pub(crate) struct Family {
+    #[cfg(feature = "cuda")]
+    pub(crate) peer_access: bool,
+    #[cfg(feature = "cuda")]
+    pub(crate) watchdog: Arc<Watchdog>,
+    pub(crate) warn_after: Duration,
+    pub(crate) wire_type: WireType,
+    pub(crate) scratch: ScratchPool,
+    pub(crate) known_faults: Arc<KnownFaults>,
+    /// By address.
+    members: Mutex<FxHashMap<usize, Weak<Outlet>>>,
+}
+
+/// The parts of a communicator that an exit needs. They are dropped in this order.
+pub(crate) struct Outlet {
+    pub(crate) messages: MessageEngine,
+    /// After all that makes calls, since its drop tells the peers which was the last.
+    pub(crate) watch: Arc<Watch>,
+    pub(crate) endpoint: Endpoint,
+}
+
+impl Family {
+    pub(crate) fn of(config: &Config) -> Arc<Self> {
+        let family = Arc::new(Self {
+            #[cfg(feature = "cuda")]
+            peer_access: !config.transport.is_network() && config.gpu_peer_access,
+            #[cfg(feature = "cuda")]
+            watchdog: Arc::new(Watchdog::new(config.gpu_watchdog.unwrap_or(false))),
+            warn_after: config.warn_after,
+            wire_type: config.wire_type,
+            scratch: ScratchPool::default(),
+            known_faults: Arc::default(),
+            members: Mutex::default(),
+        });
+        exit::register(Arc::<Self>::downgrade(&family));
+        family
+    }
+
+    pub(crate) fn add(&self, member: &Arc<Outlet>) {
+        self.members.lock().insert(Arc::as_ptr(member).addr(), Arc::downgrade(member));
+    }
+
+    pub(crate) fn remove(&self, member: &Arc<Outlet>) {
+        self.members.lock().remove(&Arc::as_ptr(member).addr());
+    }
+}
+
+/// What has been sent leaves, whatever the status. Only with 0 has the rank left in good order.
+impl AtExit for Family {
+    fn at_exit(&self, status: i32) {
+        let Some(locked) = self.members.try_lock_for(Duration::from_secs(1)) else { return };
+        let members: Vec<_> = locked.values().filter_map(Weak::upgrade).collect();
+        // A flush may end in the drop of a communicator that was released.
+        drop(locked);
+        for member in &members {
+            member.messages.flush(member.endpoint.options().linger);
+        }
+        let is_delivered = Endpoint::flush_all(members.iter().map(|it| &it.endpoint)).is_ok();
+        if let (0, true, Some(any)) = (status, is_delivered, members.first()) {
+            any.watch.exit(members.iter().map(|member| &*member.watch));
+        }
+        // Another thread may have dropped its communicator meanwhile.
+        std::mem::forget(members);
+    }
+}
