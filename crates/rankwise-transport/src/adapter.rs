@@ -3,6 +3,7 @@
 use std::fmt;
 use std::sync::Arc;
 
+use crate::connector::Connector;
 use crate::error::Result;
 use crate::memory::Registry;
 use crate::progress::{Registration, Signal};
@@ -107,6 +108,7 @@ pub(crate) struct LinkParts {
     pub(crate) peer: usize,
     /// The TCP connection over which its ends agree.
     pub(crate) control: Box<dyn Wire>,
+    pub(crate) connector: Arc<dyn Connector>,
     pub(crate) slot_size: usize,
     pub(crate) policy: Policy,
     pub(crate) registry: Arc<Registry>,

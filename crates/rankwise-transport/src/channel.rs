@@ -461,6 +461,10 @@ impl Direct for Channel {
         Ok(taken)
     }
 
+    fn has_lapsed(&mut self) -> bool {
+        self.link.mux.lock().has_directness_lapsed()
+    }
+
     fn settle(&mut self) -> Result<bool> {
         let is_settled = self.framed(|end, mux| end.settle(mux))?;
         Ok(self.unless_lacking(is_settled.then_some(()), OUTPUT).is_some())

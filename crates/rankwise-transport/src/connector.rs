@@ -57,6 +57,8 @@ pub struct Paths {
     pub pairs: Vec<Path>,
     /// Whether this end dials them at once, or first leaves that to the peer.
     pub dials_first: bool,
+    /// Whether it lies beyond loopback, where one connection may not fill a path. Both ends must agree.
+    pub is_remote: bool,
     /// A link that has this many connections takes no stripe.
     pub most_connections: usize,
 }

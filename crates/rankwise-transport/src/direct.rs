@@ -24,6 +24,9 @@ pub(crate) trait Direct {
 
     /// Whether all gets are complete, and all puts need nothing more of this rank.
     fn settle(&mut self) -> Result<bool>;
+
+    /// Whether it starts no more accesses, ever: the peer has left the port that its keys are for.
+    fn has_lapsed(&mut self) -> bool;
 }
 
 /// A put or a get of some bytes of a region.

@@ -14,23 +14,15 @@ pub(crate) const MOST_UNDER_WAY: usize = 64;
 #[derive(Clone, Copy)]
 pub(crate) struct Window {
     pub(crate) bytes: u32,
-    /// Each cost is a multiple of this power of two.
-    granule: u32,
 }
 
 impl Window {
     pub(crate) fn of(slot_size: usize) -> Self {
-        Self { bytes: 4 * slot_size as u32, granule: 1 }
-    }
-
-    /// For a wire whose rooms come in units of what a short message costs.
-    pub(crate) fn in_units(self) -> Self {
-        Self { granule: self.cost(0), ..self }
+        Self { bytes: 4 * slot_size as u32 }
     }
 
     pub(crate) fn cost(self, len: usize) -> u32 {
-        let cost = (len as u32).max(self.bytes / MOST_UNDER_WAY as u32);
-        (cost + self.granule - 1) & !(self.granule - 1)
+        (len as u32).max(self.bytes / MOST_UNDER_WAY as u32)
     }
 
     /// A receiver that has nothing to send returns credit once it holds this much. So the sender has

@@ -79,12 +79,7 @@ impl Link {
                 let setup = Setup {
                     peer,
                     connector: connector.clone(),
-                    // Under RDMA it carries only a few notes.
-                    paths: if options.nic.is_none() {
-                        connector.paths(peer)
-                    } else {
-                        Paths::default()
-                    },
+                    paths: connector.paths(peer),
                     policy,
                     probe_interval: options.probe_interval,
                     signal: signal.clone(),
@@ -97,6 +92,7 @@ impl Link {
                         let parts = LinkParts {
                             peer,
                             control: Box::new(stream(pipe, SMALL, 0)?),
+                            connector: connector.clone(),
                             slot_size,
                             policy,
                             registry: registry.clone(),
@@ -109,10 +105,9 @@ impl Link {
             }
         };
         let dials = Arc::<Dials>::default();
-        let window = Window::of(slot_size);
         let parts = Parts {
             peer,
-            window: if medium == Medium::Rdma { window.in_units() } else { window },
+            window: Window::of(slot_size),
             budget: budget.clone(),
             signal: signal.clone(),
             contexts: contexts.clone(),
@@ -139,9 +134,10 @@ impl Link {
 
 /// Records cost a copy at each end, which a link is spared if it has no use for them.
 fn tcp_pipe(setup: Setup, first: io::Result<Socket>) -> io::Result<Box<dyn Pipe>> {
-    let has_one_way = !setup.policy.is_on() && setup.paths.pairs.len() <= 1;
+    let Paths { pairs, is_remote, .. } = &setup.paths;
+    let needs_one = !setup.policy.is_on() && pairs.len() <= 1 && !is_remote;
     Ok(match first {
-        Ok(Socket::Network(stream, cipher)) if has_one_way && !cipher.is_on() => {
+        Ok(Socket::Network(stream, cipher)) if needs_one && !cipher.is_on() => {
             Box::new(TcpPipe::new(setup.peer, stream, setup.probe_interval, setup.registration)?)
         }
         first => Box::new(MultipathPipe::new(setup, first)?),

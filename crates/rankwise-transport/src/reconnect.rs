@@ -51,9 +51,8 @@ pub(crate) enum Event {
     Failed(String),
     /// The same, but it uses up no try: the peer may have given this one up for the next.
     Interrupted(String),
-    /// This end or the peer has given a sound connection up. With retry on that is a failure. With
-    /// retry off, it is all that another attempt follows.
-    Replaced(String),
+    /// This end or the peer has given a sound connection up. Another follows, even with retry off.
+    Replaced,
     /// The peer has started an attempt, so resting would only keep it waiting.
     PeerStarted,
 }
@@ -101,6 +100,17 @@ impl Reconnector {
         self.reconnections
     }
 
+    /// Gives each outage this many tries, unless it has more.
+    #[cfg(feature = "rdma")]
+    pub(crate) fn allow(&mut self, tries: u32) {
+        self.policy.tries = self.policy.tries.max(tries);
+    }
+
+    #[cfg(feature = "rdma")]
+    pub(crate) fn has_tries(&self) -> bool {
+        self.policy.is_on()
+    }
+
     pub(crate) fn is_up(&self) -> bool {
         self.state == State::Up
     }
@@ -112,8 +122,8 @@ impl Reconnector {
             (Event::Established, _) => State::Up,
             (Event::PeerStarted, _) if matches!(self.state, State::Resting { .. }) => rest(now),
             (Event::PeerStarted, _) => self.state,
-            (Event::Replaced(_), _) if !self.policy.is_on() => rest(now),
-            (Event::Failed(cause) | Event::Interrupted(cause) | Event::Replaced(cause), outage)
+            (Event::Replaced, _) => rest(now),
+            (Event::Failed(cause) | Event::Interrupted(cause), outage)
                 if outage.is_none() || self.state == State::Up =>
             {
                 *outage = Some(Outage::new(cause, now));
@@ -124,12 +134,12 @@ impl Reconnector {
                 *outage = Some(Outage::new(cause, now));
                 rest(now + PAUSE)
             }
-            (Event::Failed(cause) | Event::Replaced(cause), Some(outage)) => {
+            (Event::Failed(cause), Some(outage)) => {
                 outage.failed_tries += 1;
                 outage.last_failure = Some(cause);
                 rest(outage.since + self.policy.wait * outage.failed_tries)
             }
-            (Event::Failed(_) | Event::Interrupted(_) | Event::Replaced(_), _) => rest(now + PAUSE),
+            (Event::Failed(_) | Event::Interrupted(_), _) => rest(now + PAUSE),
         };
     }
 

@@ -19,6 +19,9 @@ pub(crate) enum Buffer {
     Heap(Vec<u8>),
     /// In the pinned memory that is sent from.
     Outgoing(Room),
+    /// In the pinned memory that the peer reads from.
+    #[cfg(feature = "rdma")]
+    Slab(crate::rdma::Slab),
     /// The wire keeps it under this number, and may move it until it has given its address.
     Held(u64),
 }
@@ -178,4 +181,6 @@ pub(crate) trait RemoteMemory {
     unsafe fn start(&mut self, lane: u32, access: Access, region: Target) -> Result<usize>;
 
     fn settle(&mut self, lane: u32) -> Result<bool>;
+
+    fn has_lapsed(&self) -> bool;
 }

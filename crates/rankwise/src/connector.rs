@@ -23,6 +23,7 @@ impl Connector for MemberConnector {
         let mut paths = Paths::default();
         paths.pairs = self.0.paths(peer);
         paths.dials_first = self.0.rank() > peer;
+        paths.is_remote = !self.0.layout().one_loopback;
         paths.most_connections = self.0.connections_per_link();
         paths
     }

@@ -4,7 +4,7 @@ mod guest;
 mod probe;
 
 use rankwise::Collective::{AllReduce, Broadcast};
-use rankwise::{Communicator, RdmaCounters, Rights, Transfer, Transport};
+use rankwise::{Communicator, Config, Nic, RdmaCounters, RdmaOptions, Rights, Transfer, Transport};
 use rankwise_tests::{Case, Job, Memory, Style, as_rank, check, report};
 
 use crate::rdma_failover::run;
@@ -12,6 +12,13 @@ use crate::{allocations, collectives, deaths, faults, forks, windows};
 
 fn over_rdma(size: usize) -> Job {
     Job::on(size).over(Transport::Rdma)
+}
+
+/// Leaves the rank only the port that it would take, so that no stripe opens.
+fn on_one_rail(mut config: Config) -> Config {
+    let port = Nic::open(&RdmaOptions::default(), config.rank).unwrap();
+    config.rdma_device = vec![port.to_string()];
+    config
 }
 
 fn counters(comm: &Communicator) -> RdmaCounters {
@@ -31,7 +38,7 @@ fn every_collective_is_right() {
         let comm = Communicator::new(&config)?;
         collectives::check_every_way(&comm);
         let [written, read] = traffic(&comm)?;
-        assert!(written > 5 << 20 && read > 5 << 20, "{written} written and {read} read");
+        assert!(written > 100_000 && read > 10 << 20, "{written} written and {read} read");
         Ok(())
     });
     for job in [over_rdma(2), over_rdma(3), over_rdma(4), Job::on("2,2")] {
@@ -73,21 +80,25 @@ fn every_template_is_right() {
 fn each_byte_crosses_once_and_the_librarys_buffers_are_not_copied() {
     const BYTES: u64 = 1 << 20;
     as_rank(|config| {
+        let config = on_one_rail(config);
         let comm = Communicator::new(&config)?;
         let cost = |collective, memory| {
+            // A long message is read as soon as it comes, even before its call.
             let before = counters(&comm);
+            comm.barrier().unwrap();
             let style = Style { memory, ..Style::APART };
             check(&comm, &[Case::new(collective, BYTES as usize / 4).styled([style])]);
             let after = counters(&comm);
+            comm.barrier().unwrap();
             let written = after.bytes_written - before.bytes_written;
             // Less the headers.
             [
                 written / 4096 * 4096,
                 after.bytes_read - before.bytes_read,
-                after.bytes_copied - before.bytes_copied,
+                (after.bytes_copied - before.bytes_copied) / 4096 * 4096,
             ]
         };
-        assert_eq!(cost(AllReduce, Memory::Private), [BYTES, 0, BYTES]);
+        assert_eq!(cost(AllReduce, Memory::Private), [0, BYTES, BYTES]);
         assert_eq!(cost(AllReduce, Memory::Shared), [0, BYTES, 0]);
         assert_eq!(cost(Broadcast, Memory::Shared), [0, comm.rank() as u64 * BYTES, 0]);
         Ok(())
@@ -101,19 +112,19 @@ fn in_the_vm_ranks_spread_over_both_devices_and_a_host_stays_off_the_wire() {
     as_rank(|config| {
         let comm = Communicator::new(&config)?;
         comm.broadcast(&mut [0u8; 100_000], 0)?;
-        report(format_args!("{} {}", comm.nic().unwrap(), counters(&comm).bytes_written / 100_000));
+        report(format_args!("{} {}", comm.nic().unwrap(), counters(&comm).bytes_read / 100_000));
         comm.barrier()
     });
     let mut ranks = Job::on("2,2").forcing("broadcast=star").launch();
     let reports = [0, 1, 2, 3].map(|rank| ranks.next_report(rank));
-    assert_eq!(reports, ["rxe0:1 2", "rxe1:1 0", "rxe0:1 0", "rxe1:1 0"]);
+    assert_eq!(reports, ["rxe0:1 0", "rxe1:1 0", "rxe0:1 1", "rxe1:1 1"]);
     ranks.succeed();
 }
 
 #[test]
 #[ignore = "needs an RDMA device: cargo xtask rxe"]
 fn a_warm_call_allocates_nothing() {
-    as_rank(allocations::make_warm_calls);
+    as_rank(|config| allocations::make_warm_calls(on_one_rail(config)));
     over_rdma(2).launch().succeed();
 }
 
@@ -185,7 +196,7 @@ fn messages_travel_in_a_subgroup() {
                 output.fill(0);
             }
         }
-        assert!(counters(&comm).bytes_read > 1 << 20 && counters(&comm).bytes_written > 1 << 20);
+        assert!(counters(&comm).bytes_read > 2 << 20);
         Ok(())
     });
     over_rdma(3).launch().succeed();

@@ -1,4 +1,4 @@
-//! A job over verbs loses a rail in the middle of its calls.
+//! A job over verbs loses a rail in the middle of its calls, or is told to leave one.
 
 use std::process::Command;
 use std::time::{Duration, Instant};
@@ -69,7 +69,6 @@ fn in_the_vm_calls_in_place_stay_right_when_a_rail_goes_down() {
     as_rank(|mut config| {
         let rank = config.rank;
         config.rdma_device = vec![format!("rxe{rank}"), format!("rxe0_spare{rank}")];
-        config.retries = 5;
         let comm = Communicator::new(&config)?;
         // The peer reads this where it lies.
         let mut values = comm.alloc::<u64>(100_003)?;
@@ -101,4 +100,41 @@ fn in_the_vm_calls_in_place_stay_right_when_a_rail_goes_down() {
     thread::sleep(Duration::from_millis(500));
     set_link("wire0", "down");
     ranks.succeed();
+}
+
+#[test]
+#[ignore = "needs the virtual machine: cargo xtask rxe"]
+fn in_the_vm_a_job_uses_both_rails_and_leaves_the_one_that_is_drained() {
+    const RAILS: [&str; 2] = ["wire0", "spare0"];
+    const LEN: usize = 1 << 20;
+    as_rank(|mut config| {
+        let rank = config.rank;
+        config.rdma_device = vec![format!("rxe{rank}"), format!("rxe0_spare{rank}")];
+        let comm = Communicator::new(&config)?;
+        let sent = |rail| {
+            let count = fs::read_to_string(format!("/sys/class/net/{rail}/statistics/tx_bytes"));
+            count.unwrap().trim().parse::<usize>().unwrap()
+        };
+        let work_until_used = |expected: [bool; 2]| loop {
+            let before = RAILS.map(sent);
+            let mut values = vec![1 + rank as u8; LEN];
+            comm.all_reduce(&mut values, Op::Sum)?;
+            assert!(values.iter().all(|&it| it == 3));
+            let is_used = [0, 1].map(|rail| sent(RAILS[rail]) - before[rail] > 16 << 10);
+            let mut is_over = [u8::from(is_used == expected)];
+            comm.all_reduce(&mut is_over, Op::Min)?;
+            if is_over == [1] {
+                return rankwise::Result::Ok(());
+            }
+        };
+        for (drained, rail) in RAILS.into_iter().enumerate() {
+            work_until_used([true; 2])?;
+            comm.drain_interface(rail)?;
+            work_until_used([0, 1].map(|it| it != drained))?;
+            comm.restore_interface(rail)?;
+        }
+        Ok(())
+    });
+    let _spare = SpareRail::up();
+    Job::on(2).over(Transport::Rdma).launch().succeed();
 }

@@ -24,6 +24,8 @@ const MODULES: &[&str] = &[
     "sch_ingress",
     "cls_u32",
     "act_gact",
+    // For one that is slow.
+    "sch_tbf",
 ];
 
 pub(super) struct Parts {

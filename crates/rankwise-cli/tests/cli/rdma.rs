@@ -58,7 +58,7 @@ fn auto_falls_back_on_all_ranks_with_one_warning() {
 fn rdma_fails_with_the_limit_the_need_and_the_remedy() {
     let Finished { code, stderr, .. } = bench_with_odd_rank(with_little_locked_memory(), "rdma");
     let expected = "rankwise: RANKWISE_TRANSPORT: it is rdma, but on rank 1, RDMA needs to lock \
-                    6938 KiB of memory, but the limit for the whole process is 64 KiB; raise it \
+                    2720 KiB of memory, but the limit for the whole process is 64 KiB; raise it \
                     with `ulimit -l unlimited`";
     assert!(code == Some(1) && stderr.iter().any(|line| line.starts_with(expected)), "{stderr:#?}");
 }
@@ -108,7 +108,7 @@ fn in_the_vm_the_settings_reach_the_queue_pair() {
 #[test]
 #[ignore = "needs an RDMA device: cargo xtask rxe"]
 fn buffers_leave_room_for_the_links_that_open_later() {
-    let limited = with_little_locked_memory().replace("65536", "5505024");
+    let limited = with_little_locked_memory().replace("65536", "3670016");
     let bench = "bench all_reduce --transport rdma --buffers shared -b 1536k -e 1536k -n 1 -w 0";
     let mut shell = command("sh");
     let Finished { code, stdout, stderr } =

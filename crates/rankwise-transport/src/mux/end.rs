@@ -59,6 +59,27 @@ impl End {
     fn read_until<T>(
         &self,
         mux: &mut Mux,
+        look: impl FnMut(&mut Mux) -> Option<T>,
+    ) -> Result<Option<T>> {
+        self.read_unless(mux, |lane| lane.failure.clone(), look)
+    }
+
+    /// The same for a payload, which may still be on its way when the peer's end has closed.
+    fn read_payload<T>(
+        &self,
+        mux: &mut Mux,
+        look: impl FnMut(&mut Mux) -> Option<T>,
+    ) -> Result<Option<T>> {
+        let failure = |lane: &LaneState| {
+            lane.failure.clone().filter(|_| lane.is_broken || lane.front().is_none())
+        };
+        self.read_unless(mux, failure, look)
+    }
+
+    fn read_unless<T>(
+        &self,
+        mux: &mut Mux,
+        failure_of: impl Fn(&LaneState) -> Option<Error>,
         mut look: impl FnMut(&mut Mux) -> Option<T>,
     ) -> Result<Option<T>> {
         loop {
@@ -66,7 +87,7 @@ impl End {
                 mux.pass_on_read_ahead();
                 return Ok(Some(found));
             }
-            if let Some(failure) = mux.lanes.entry(self.lane).failure.clone() {
+            if let Some(failure) = failure_of(mux.lanes.entry(self.lane)) {
                 mux.pass_on_read_ahead();
                 return Err(failure);
             }
@@ -215,13 +236,13 @@ impl End {
 
     pub(crate) fn fetch(&self, mux: &mut Mux) -> Result<Option<*const u8>> {
         let look = |mux: &mut Mux| mux.wire.fetch(mux.lanes.entry(self.lane).front()?).transpose();
-        self.read_until(mux, look)?.transpose()
+        self.read_payload(mux, look)?.transpose()
     }
 
     /// # Safety
     /// As for [`Channel::read_into`](crate::Channel::read_into).
     pub(crate) unsafe fn read_into(&self, mux: &mut Mux, pieces: &[Span]) -> Result<bool> {
-        let whole = self.read_until(mux, |mux| {
+        let whole = self.read_payload(mux, |mux| {
             let Some(message) = mux.lanes.entry(self.lane).front() else {
                 // SAFETY: no whole message precedes the peeked one, so that is the one incoming.
                 unsafe { mux.wire.direct(pieces) };

@@ -356,6 +356,10 @@ impl Mux {
         self.wire.remote_memory().is_some()
     }
 
+    pub(crate) fn has_directness_lapsed(&mut self) -> bool {
+        self.wire.remote_memory().is_none_or(|memory| memory.has_lapsed())
+    }
+
     pub(crate) fn reconnections(&self) -> u64 {
         self.wire.reconnections()
     }

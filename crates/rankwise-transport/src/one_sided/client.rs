@@ -126,15 +126,15 @@ impl Connection<'_> {
         unsafe { self.run(exchanges).map(drop) }
     }
 
-    /// Has the NIC do `accesses` on the region at `target`.
+    /// Has the NIC do `accesses` on the region at `target`. Gives those that are left, if it can't.
     ///
     /// # Safety
     /// As for [`through_server`](Self::through_server).
-    pub(super) unsafe fn directly(
+    pub(super) unsafe fn directly<A: Iterator<Item = Access> + Clone>(
         &mut self,
         target: Target,
-        accesses: impl Iterator<Item = Access>,
-    ) -> Result<()> {
+        accesses: A,
+    ) -> Result<impl Iterator<Item = Access> + Clone + use<A>> {
         let mut accesses = accesses.filter(|access| access.local.len > 0).peekable();
         self.lane.drive(|lane| {
             let Reach::Direct(channel) = lane.channel(self.port).reach() else {
@@ -144,7 +144,9 @@ impl Connection<'_> {
             while let Some(access) = accesses.peek_mut() {
                 // SAFETY: the caller vouches for the bytes until we have settled or dropped the lane.
                 let taken = unsafe { channel.start(*access, target)? };
-                if taken == 0 {
+                if taken == 0 && channel.has_lapsed() {
+                    break;
+                } else if taken == 0 {
                     return Ok(progress);
                 }
                 access.local = access.local.skip(taken);
@@ -153,7 +155,8 @@ impl Connection<'_> {
                 progress = Progress::Moved;
             }
             Ok(if channel.settle()? { Progress::Done(()) } else { progress })
-        })
+        })?;
+        Ok(accesses)
     }
 
     /// Sends requests and takes replies side by side, since neither end has room for all of them.

@@ -126,14 +126,7 @@ impl<T: Pod> Remote<T> {
         let accesses = transfers.iter_mut().map(|transfer| self.check(transfer));
         let accesses = accesses.collect::<Result<smallvec::SmallVec<[_; 8]>>>()?;
         // SAFETY: each is within the region, and `transfers` borrows its local bytes.
-        unsafe { self.perform(&accesses)? };
-        // What the server serves travels as messages, which are counted already.
-        if let Side::Peer(attachment, Way::Mapped(_) | Way::Direct(_)) = &self.side {
-            for access in &accesses {
-                attachment.count(access);
-            }
-        }
-        Ok(())
+        unsafe { self.perform(&accesses) }
     }
 
     /// Waits until all of this rank's puts to the owner are in its memory.
@@ -176,7 +169,9 @@ impl<T: Pod> Remote<T> {
                 }
                 Side::Peer(attachment, Way::Mapped(mapping)) => {
                     attachment.check_owner()?;
-                    for Access { direction, local, offset } in accesses {
+                    for Access { direction, local, offset } in
+                        accesses.inspect(|it| attachment.count(it))
+                    {
                         let theirs = mapping.base().add(offset);
                         match direction {
                             Direction::Put => copy_racy(local.ptr, theirs, local.len),
@@ -188,7 +183,15 @@ impl<T: Pod> Remote<T> {
                 Side::Peer(attachment, Way::Direct(target)) => {
                     // Its key may be gone, and the NIC would fail the link for all lanes.
                     attachment.check_owner()?;
-                    attachment.client.with(|connection| connection.directly(*target, accesses))
+                    attachment.client.with(|connection| {
+                        let left = connection.directly(*target, accesses.clone())?;
+                        if left.clone().next().is_some() {
+                            return connection.through_server(attachment.region, left);
+                        }
+                        // What the server serves travels as messages, which are counted already.
+                        accesses.for_each(|access| attachment.count(&access));
+                        Ok(())
+                    })
                 }
                 Side::Peer(attachment, Way::Served) => attachment
                     .client

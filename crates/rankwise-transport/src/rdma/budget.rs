@@ -11,6 +11,16 @@ use rankwise_platform::host;
 
 use crate::error::{Error, Result};
 
+/// How much a registration is needed.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Need {
+    /// It was counted at start-up.
+    Reserved,
+    Firm,
+    /// It only adds speed, and so leaves half the limit to the program.
+    Spare,
+}
+
 #[derive(Debug, Default)]
 pub(super) struct Budget {
     bytes: AtomicU64,
@@ -19,17 +29,28 @@ pub(super) struct Budget {
 }
 
 impl Budget {
-    /// Counts `bytes` more, if they fit. `can_pin` tries to pin some bytes for a moment.
-    pub(super) fn take(&self, bytes: usize, can_pin: impl FnOnce(usize) -> bool) -> Result<()> {
-        let need = self.bytes.fetch_add(bytes as u64, Relaxed) + bytes as u64;
+    /// Counts `bytes` more if they fit, and gives what it has counted. `can_pin` tries to pin some
+    /// bytes for a moment.
+    pub(super) fn take(
+        &self,
+        bytes: usize,
+        need: Need,
+        can_pin: impl FnOnce(usize) -> bool,
+    ) -> Result<usize> {
+        if need == Need::Reserved {
+            return Ok(0);
+        }
+        let total = self.bytes.fetch_add(bytes as u64, Relaxed) + bytes as u64;
+        let weight = if need == Need::Spare { 2 } else { 1 };
         match host::memlock_limit() {
             Ok(Some(limit))
-                if need > limit && !self.is_exempt.get_or_init(|| can_pin(limit as usize + 1)) =>
+                if total > limit / weight
+                    && !self.is_exempt.get_or_init(|| can_pin(limit as usize + 1)) =>
             {
                 self.give(bytes);
-                Err(Error::LockedMemory { need, limit })
+                Err(Error::LockedMemory { need: total, limit })
             }
-            _ => Ok(()),
+            _ => Ok(bytes),
         }
     }
 

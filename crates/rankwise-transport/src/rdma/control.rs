@@ -18,21 +18,34 @@ const BODY: Body = Body::Message(ENVELOPE, size_of::<Note>());
 /// Such a peer has no use for this lane.
 const LANE: u32 = u32::MAX;
 
-/// The kinds of note. Only an offer uses all fields.
+/// The kinds of note. None uses all fields.
 pub(super) const OFFER: u32 = 0;
 /// The sender has connected in this attempt.
 pub(super) const READY: u32 = 1;
 pub(super) const RECEIPT: u32 = 2;
+/// These are about [stripes](super::stripes). The end that reads sends the first two.
+pub(super) const CALL: u32 = 3;
+pub(super) const HANG_UP: u32 = 4;
+pub(super) const ANSWER: u32 = 5;
+pub(super) const DECLINE: u32 = 6;
 
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 pub(super) struct Note {
     pub(super) kind: u32,
     pub(super) attempt: u32,
-    /// How many frames the sender has, and the units that it holds of them.
+    /// How many frames the sender has, and the units that it holds of them. In an answer, how many
+    /// it has written.
     pub(super) received: u64,
     pub(super) holds: [u32; 3],
-    pub(super) unused: u32,
+    /// How many tries have failed, which tells what rail is next.
+    pub(super) turn: u32,
+    /// The number of a stripe's call, and its way.
+    pub(super) call: u32,
+    pub(super) way: u16,
+    /// How many rails the sender has, and whether it offers its own port.
+    pub(super) rails: u8,
+    pub(super) is_home: u8,
     pub(super) offer: Offer,
 }
 

@@ -1,21 +1,24 @@
-//! The messages that have arrived and are not released, and the rooms that they lie in.
+//! The messages that have arrived and are not released, and where they lie.
 //!
-//! A message stays in its room until its lane is done with it. But a frame in the overflow shows that
-//! the peer is out of rooms, and then all messages whose addresses no lane has are copied out.
+//! A short message stays in its room until its lane is done with it. But a frame in the overflow shows
+//! that the peer is out of rooms, and then all messages whose addresses no lane has are copied out. A
+//! loan gives its room back at once.
 
 use std::collections::VecDeque;
 use std::io;
 
 use rankwise_platform::Span;
 use rustc_hash::FxHashMap;
-use smallvec::SmallVec;
 
 use super::layout::{
-    FEW, GENERAL, HEADER, Header, Kind, MOST_PIECES, Memory, OVERFLOW, Piece, Units,
+    self, EAGER, GENERAL, HEADER, Header, Kind, List, MOST_PIECES, Memory, OVERFLOW, Piece, Units,
 };
+use super::port::HcaPort;
+use super::reads::Destination;
+use super::slabs::Slab;
 use crate::frame::{Body, Frame};
 use crate::pool::Pool;
-use crate::wire::{Input, Room};
+use crate::wire::Room;
 
 /// Freed rooms ride on the next frame, unless they come to this many units before there is one.
 const REPORT_DUE: u8 = GENERAL.end / 2;
@@ -31,34 +34,32 @@ pub(super) struct Landed {
 }
 
 pub(super) struct Held {
-    lane: u32,
+    pub(super) lane: u32,
     pub(super) len: usize,
-    place: Place,
     /// Whether its lane has its address.
     is_exposed: bool,
+    /// Whether it is lent from a slab. Then its sender's lane may have gone on, or closed.
+    pub(super) is_copy: bool,
     pub(super) state: State,
 }
 
-enum Place {
+pub(super) enum Place {
     Room(Room),
+    Slab(Slab),
     Heap(Vec<u8>),
-    /// It is a loan whose room was needed.
-    Nowhere,
 }
 
 pub(super) enum State {
-    /// The payload is in its place.
-    Here,
-    /// It is a loan, which may be read over the queue pair of this attempt.
+    Here(Place),
+    /// It is a loan, and has a list.
     Lent {
-        attempt: u64,
-        pieces: SmallVec<[Piece; FEW]>,
+        is_wanted: bool,
     },
     Reading {
         is_withdrawn: bool,
         is_recycled: bool,
     },
-    /// It is a loan whose queue pair is gone. The lender sends its bytes, or closes its lane.
+    /// It is a loan that can't be read. The lender renews it, or closes its lane.
     Orphaned,
     /// It has been read into memory of the lane's caller.
     Delivered,
@@ -68,13 +69,17 @@ pub(super) enum State {
 /// A loan that is over, which the lender has to hear.
 pub(super) struct Return {
     pub(super) number: u64,
-    /// The lane that has read it, if it has.
+    /// The lane that has read it, if a lane of the lender's waits for that.
     pub(super) reader: Option<u32>,
 }
 
 pub(super) struct Inbox {
     /// By the number of its frame.
     held: FxHashMap<u64, Held>,
+    /// Of those that are lent, each with the number of the frame that it came in.
+    lists: FxHashMap<u64, (u64, List)>,
+    /// The loans that are to be read into slabs.
+    wanted: VecDeque<u64>,
     rooms: Rooms,
     pub(super) received: u64,
     pub(super) returns: Vec<Return>,
@@ -97,25 +102,22 @@ impl Rooms {
         self.freed_units = self.freed_units.saturating_add(weight);
     }
 
-    fn vacate(&mut self, place: Place, pool: &mut Pool) {
-        match place {
-            Place::Room(room) => self.free(room),
-            Place::Heap(buffer) => pool.give(buffer),
-            Place::Nowhere => {}
+    fn vacate(&mut self, state: State, pool: &mut Pool) {
+        match state {
+            State::Here(Place::Room(room)) => self.free(room),
+            State::Here(Place::Heap(buffer)) => pool.give(buffer),
+            _ => {}
         }
     }
 }
 
 impl Held {
-    pub(super) fn room(&self) -> Option<Room> {
-        if let Place::Room(room) = self.place { Some(room) } else { None }
-    }
-
     /// Its payload, if that is here.
     pub(super) fn bytes(&self, memory: &Memory) -> Option<Span> {
-        match (&self.state, &self.place) {
-            (State::Here, &Place::Room(room)) => Some(memory.incoming(room, self.len)),
-            (State::Here, Place::Heap(buffer)) => Some(Span::of(&buffer[..self.len])),
+        match &self.state {
+            State::Here(Place::Room(room)) => Some(memory.incoming(*room, self.len)),
+            State::Here(Place::Slab(slab)) => Some(slab.span),
+            State::Here(Place::Heap(buffer)) => Some(Span::of(&buffer[..self.len])),
             _ => None,
         }
     }
@@ -126,18 +128,30 @@ impl Held {
         self.is_exposed = true;
         Some(bytes.ptr.cast_const())
     }
+}
 
-    /// Makes a copy of `bytes` its payload.
-    ///
-    /// # Safety
-    /// They are readable.
-    unsafe fn fill(&mut self, bytes: Span, rooms: &mut Rooms, pool: &mut Pool) -> io::Result<()> {
-        let mut buffer = pool.take(self.len)?;
-        // SAFETY: the caller vouches for the bytes.
-        unsafe { bytes.scatter(&[Span::of_mut(&mut buffer[..self.len])]) };
-        rooms.vacate(std::mem::replace(&mut self.place, Place::Heap(buffer)), pool);
-        self.state = State::Here;
-        Ok(())
+/// # Safety
+/// `bytes` are readable.
+unsafe fn copy_out(bytes: Span, port: &HcaPort, pool: &mut Pool) -> io::Result<State> {
+    let mut buffer = pool.take(bytes.len)?;
+    // SAFETY: the caller vouches for the bytes.
+    port.count_copy(unsafe { bytes.scatter(&[Span::of_mut(&mut buffer[..bytes.len])]) });
+    Ok(State::Here(Place::Heap(buffer)))
+}
+
+impl Landed {
+    /// That of a loan of `len` bytes, if it is sound.
+    fn list(&self, len: usize, memory: &Memory) -> Option<List> {
+        let count = usize::from(self.header.pieces);
+        let bytes = count * size_of::<Piece>();
+        if count > MOST_PIECES || layout::units(bytes) > self.room.count {
+            return None;
+        }
+        let start = memory.incoming(self.room, bytes).ptr.cast::<Piece>();
+        // SAFETY: the list lies within the room.
+        let pieces = (0..count).map(|index| unsafe { start.add(index).read_unaligned() }).collect();
+        let list = List { pieces, ways: self.header.ways, is_copy: self.kind != Kind::Loan };
+        (len > 0 && (count == 0 || list.len() == len)).then_some(list)
     }
 }
 
@@ -146,6 +160,8 @@ impl Inbox {
         let rooms = usize::from(OVERFLOW.end);
         Self {
             held: FxHashMap::with_capacity_and_hasher(2 * rooms, Default::default()),
+            lists: FxHashMap::with_capacity_and_hasher(32, Default::default()),
+            wanted: VecDeque::with_capacity(rooms),
             rooms: Rooms::default(),
             received: 0,
             returns: Vec::with_capacity(rooms),
@@ -174,18 +190,22 @@ impl Inbox {
 
     /// Reads the header of the room that the peer has filled at `first`.
     pub(super) fn land(&mut self, first: u8, memory: &Memory) -> Option<Landed> {
-        let Memory { area, inbox, .. } = memory;
         if first >= OVERFLOW.end {
             return None;
         }
-        let start = inbox.span(area.offset(first), HEADER);
+        let start = memory.inbox.span(layout::offset(first), HEADER);
         // SAFETY: each unit has room for a header, and the completion says that it has landed.
         let header = unsafe { start.ptr.cast::<Header>().read_unaligned() };
         let frame = Frame::decode(header.frame);
         let len = if let Body::Message(_, len) = frame.body { len } else { 0 };
-        let room = Room { first, count: area.units(len.min(area.slot_size)) };
-        let fits = len <= area.slot_size && first + room.count <= OVERFLOW.end;
-        let kind = header.kind().filter(|_| fits && self.rooms.taken.claim(room))?;
+        let room = Room { first, count: header.units };
+        let kind = header.kind()?;
+        let fits = len <= memory.slot_size
+            && (1..=OVERFLOW.end - first).contains(&room.count)
+            && (kind != Kind::Frame || (len <= EAGER && layout::units(len) <= room.count));
+        if !fits || !self.rooms.taken.claim(room) {
+            return None;
+        }
         self.received += 1;
         Some(Landed { number: self.received - 1, room, header, kind, frame, len })
     }
@@ -194,125 +214,148 @@ impl Inbox {
         self.rooms.free(room);
     }
 
-    /// Keeps a message or a loan. Returns whether it is sound.
-    pub(super) fn hold(&mut self, landed: &Landed, memory: &Memory) -> bool {
-        let &Landed { number, room, header, kind, frame, len } = landed;
-        let mut state = State::Here;
-        if kind == Kind::Loan {
-            let count = usize::from(header.pieces);
-            if count > MOST_PIECES || count * size_of::<Piece>() > len {
-                return false;
-            }
-            let list = memory.incoming(room, len).ptr.cast::<Piece>();
-            // SAFETY: the list lies within the room.
-            let read = |index| unsafe { list.add(index).read_unaligned() };
-            let pieces: SmallVec<_> = (0..count).map(read).collect();
-            if pieces.iter().map(|piece: &Piece| piece.len as usize).sum::<usize>() != len {
-                return false;
-            }
-            state = State::Lent { attempt: header.subject, pieces };
+    /// Keeps a message or a loan, if it is sound.
+    pub(super) fn hold(&mut self, landed: &Landed, memory: &Memory) -> Option<()> {
+        let &Landed { number, room, kind, frame, len, .. } = landed;
+        let state = State::Here(Place::Room(room));
+        let mut held = Held { lane: frame.to, len, is_exposed: false, is_copy: false, state };
+        if kind == Kind::Frame {
+            self.held.insert(number, held);
+            return Some(());
         }
-        let place = Place::Room(room);
-        self.held.insert(number, Held { lane: frame.to, len, place, is_exposed: false, state });
-        true
+        let list = landed.list(len, memory)?;
+        self.rooms.free(room);
+        held.state = State::Orphaned;
+        self.held.insert(number, held);
+        self.lend(number, number, list);
+        Some(())
     }
 
-    /// Frees the rooms of all messages that can be moved. Gives the bytes that it has copied.
-    pub(super) fn evict(&mut self, memory: &Memory, pool: &mut Pool) -> io::Result<usize> {
-        let mut copied = 0;
-        for held in self.held.values_mut() {
-            if held.room().is_none() || held.is_exposed {
-                continue;
-            } else if let Some(bytes) = held.bytes(memory) {
-                // SAFETY: the room is ours until it is freed.
-                unsafe { held.fill(bytes, &mut self.rooms, pool)? };
-                copied += held.len;
-            } else if !matches!(held.state, State::Reading { .. }) {
-                self.rooms.vacate(std::mem::replace(&mut held.place, Place::Nowhere), pool);
-            }
+    /// Takes the new list of a loan, if that is sound or no longer needed.
+    pub(super) fn renew(&mut self, landed: &Landed, memory: &Memory) -> Option<()> {
+        let number = landed.header.subject;
+        if let Some(&Held { len, state: State::Orphaned, .. }) = self.held.get(&number) {
+            self.lend(number, landed.number, landed.list(len, memory)?);
         }
-        Ok(copied)
+        Some(())
     }
 
-    /// Takes the bytes of a loan that could not be read. Gives its lane, if it was still wanted.
-    pub(super) fn refill(
-        &mut self,
-        landed: &Landed,
-        memory: &Memory,
-        pool: &mut Pool,
-    ) -> io::Result<Option<u32>> {
-        let is_wanted = |held: &&mut Held| {
-            held.len == landed.len && matches!(held.state, State::Lent { .. } | State::Orphaned)
-        };
-        let Some(held) = self.held.get_mut(&landed.header.subject).filter(is_wanted) else {
-            return Ok(None);
-        };
-        // SAFETY: the room is ours until it is freed.
-        unsafe { held.fill(memory.incoming(landed.room, landed.len), &mut self.rooms, pool)? };
-        Ok(Some(held.lane))
-    }
-
-    /// One end of `lane` has closed. What is read of its loans from here on is worthless.
-    pub(super) fn withdraw(&mut self, lane: u32) {
-        for (&number, held) in self.held.iter_mut().filter(|it| it.1.lane == lane) {
-            match &mut held.state {
-                State::Lent { .. } | State::Orphaned => {
-                    held.state = State::Withdrawn;
-                    self.returns.push(Return { number, reader: None });
-                }
-                State::Reading { is_withdrawn, .. } => *is_withdrawn = true,
-                State::Here | State::Delivered | State::Withdrawn => {}
+    fn lend(&mut self, number: u64, listed: u64, list: List) {
+        let is_copy = list.is_copy;
+        self.get(number).is_copy = is_copy;
+        if !list.pieces.is_empty() {
+            self.get(number).state = State::Lent { is_wanted: false };
+            self.lists.insert(number, (listed, list));
+            if is_copy {
+                self.want(number);
             }
         }
     }
 
-    /// The reads of loan `number` are over, and have left it in the state `outcome`. If its bytes
-    /// went to `staged`, they are copied.
-    ///
-    /// # Safety
-    /// `staged` is readable.
-    pub(super) unsafe fn end_read(
+    /// Has a loan read into a slab, unless it is on its way or can't be.
+    pub(super) fn want(&mut self, number: u64) {
+        if let State::Lent { is_wanted: is_wanted @ false } = &mut self.get(number).state {
+            *is_wanted = true;
+            self.wanted.push_back(number);
+        }
+    }
+
+    /// The oldest loan that waits for a slab.
+    pub(super) fn next_wanted(&mut self) -> Option<u64> {
+        while self.wanted.pop_front_if(|number| !self.lists.contains_key(number)).is_some() {}
+        self.wanted.front().copied()
+    }
+
+    /// Gives the list of a loan that has one, and the number of the frame that it came in.
+    pub(super) fn begin_read(&mut self, number: u64) -> (u64, List) {
+        self.get(number).state = State::Reading { is_withdrawn: false, is_recycled: false };
+        self.lists.remove(&number).expect("a loan that can be read has a list")
+    }
+
+    /// The reads of loan `number` are over. They have filled `destination`, or been given up. Gives
+    /// its lane.
+    pub(super) fn end_read(
         &mut self,
         number: u64,
-        outcome: State,
-        staged: Option<Span>,
+        destination: Option<Destination>,
+        port: &HcaPort,
         pool: &mut Pool,
-        events: &mut VecDeque<Input>,
-    ) -> io::Result<()> {
+    ) -> io::Result<u32> {
         let held = self.held.get_mut(&number).expect("it is held while it is read");
         let State::Reading { is_withdrawn, is_recycled } = held.state else {
             unreachable!("a loan has one read at a time");
         };
-        events.push_back(Input::Ready(held.lane));
+        let lane = held.lane;
+        held.state = State::Orphaned;
         if is_withdrawn || is_recycled {
             held.state = State::Withdrawn;
             self.returns.push(Return { number, reader: None });
-        } else if matches!(outcome, State::Orphaned) {
-            held.state = outcome;
-        } else {
-            held.state = State::Orphaned;
-            if let Some(bytes) = staged {
-                // SAFETY: the caller vouches for them.
-                unsafe { held.fill(bytes, &mut self.rooms, pool)? };
-            }
-            held.state = outcome;
-            self.returns.push(Return { number, reader: Some(held.lane) });
+        } else if let Some(destination) = destination {
+            held.state = match destination {
+                Destination::Callers(_) => State::Delivered,
+                Destination::Slab(slab) if slab.may_be_kept() => State::Here(Place::Slab(slab)),
+                // SAFETY: the read has filled it.
+                Destination::Slab(slab) => unsafe { copy_out(slab.span, port, pool)? },
+            };
+            self.returns.push(Return { number, reader: (!held.is_copy).then_some(lane) });
         }
         if is_recycled {
             self.recycle(number, pool);
         }
+        Ok(lane)
+    }
+
+    /// The queue pair has ended, and with it all lists' keys.
+    pub(super) fn orphan_all(&mut self) {
+        for (number, _) in self.lists.drain() {
+            self.held.entry(number).and_modify(|held| held.state = State::Orphaned);
+        }
+        self.wanted.clear();
+    }
+
+    /// Frees the rooms of all messages that can be moved.
+    pub(super) fn evict(
+        &mut self,
+        memory: &Memory,
+        port: &HcaPort,
+        pool: &mut Pool,
+    ) -> io::Result<()> {
+        for held in self.held.values_mut().filter(|held| !held.is_exposed) {
+            if let State::Here(Place::Room(room)) = held.state {
+                // SAFETY: the room is ours until it is freed.
+                held.state = unsafe { copy_out(memory.incoming(room, held.len), port, pool)? };
+                self.rooms.free(room);
+            }
+        }
         Ok(())
     }
 
+    /// One end of `lane` has closed. What is read of its caller's memory from here on is worthless.
+    pub(super) fn withdraw(&mut self, lane: u32) {
+        for (&number, held) in self.held.iter_mut().filter(|it| it.1.lane == lane && !it.1.is_copy)
+        {
+            match &mut held.state {
+                State::Lent { .. } | State::Orphaned => {
+                    held.state = State::Withdrawn;
+                    self.lists.remove(&number);
+                    self.returns.push(Return { number, reader: None });
+                }
+                State::Reading { is_withdrawn, .. } => *is_withdrawn = true,
+                State::Here(_) | State::Delivered | State::Withdrawn => {}
+            }
+        }
+    }
+
     pub(super) fn recycle(&mut self, number: u64, pool: &mut Pool) {
-        // The NIC may still write to its room.
+        // The peer keeps its memory until the NIC is done with it.
         if let State::Reading { is_recycled, .. } = &mut self.get(number).state {
             *is_recycled = true;
         } else if let Some(held) = self.held.remove(&number) {
             if matches!(held.state, State::Lent { .. } | State::Orphaned) {
+                self.lists.remove(&number);
                 self.returns.push(Return { number, reader: None });
             }
-            self.rooms.vacate(held.place, pool);
+            self.rooms.vacate(held.state, pool);
         }
     }
 }

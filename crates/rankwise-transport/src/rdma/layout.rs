@@ -1,16 +1,24 @@
-//! Where frames lie in pinned memory, and what is written with them.
+//! Where frames lie in a link's pinned memory, and what is written with them.
 //!
 //! The memory is cut into *units*, of which a *room* is a run. The sender picks a room in its own
 //! memory, and writes it to the same place in the receiver's, which frees rooms in any order.
 
 use std::ops::Range;
+use std::sync::Arc;
 
 use bytemuck::{Pod, Zeroable};
 use rankwise_platform::Span;
+use smallvec::SmallVec;
 
-use super::port::{HcaPort, Pinned};
+use super::budget::Need;
+use super::pins::Pinned;
+use super::port::HcaPort;
+use super::slabs::{Reserve, Slab, Slabs};
+use crate::direct::Target;
 use crate::error::Result;
-use crate::frame::{self, Window};
+use crate::frame;
+use crate::progress::Signal;
+use crate::registrar::Keys;
 use crate::rights::Rights;
 use crate::wire::Room;
 
@@ -18,66 +26,75 @@ use crate::wire::Room;
 pub(super) const MOST_PIECES: usize = 64;
 /// A loan of up to this many allocates nothing.
 pub(super) const FEW: usize = 8;
+/// The most queue pairs over which a loan is read: the link's first, and its stripes.
+pub(super) const MOST_WAYS: usize = 8;
 
-/// The units that lanes may keep. They are a slot more than one lane's window.
+/// The payload that a unit holds beside a header.
+const UNIT: usize = 1024;
+/// The longest payload that travels in a room. A longer one is lent.
+pub(super) const EAGER: usize = 8 * UNIT;
+/// The units that lanes may keep.
 pub(super) const GENERAL: Range<u8> = 0..80;
-/// A slot's worth that no lane can keep, so that every frame gets through: the sender fills these
-/// only to write them at once, and the receiver copies them out on arrival.
+/// No lane can keep these, so that every frame gets through: the sender fills them only to write
+/// them at once, and the receiver copies them out on arrival.
 pub(super) const OVERFLOW: Range<u8> = 80..96;
-/// These only the sender has. They stand in for memory that isn't registered.
-pub(super) const STAGING: Range<u8> = 96..112;
+/// The bytes of the inbox that a new stripe reads, into the same of its own. They make the largest packet.
+pub(super) const TRIAL: Range<usize> = offset(OVERFLOW.end)..offset(OVERFLOW.end) + 4096;
+/// What a link pins.
+pub(super) const LINK_BYTES: usize = TRIAL.start + TRIAL.end;
 
-/// A link's pinned memory.
+pub(super) const fn offset(unit: u8) -> usize {
+    unit as usize * (HEADER + UNIT)
+}
+
+/// How many units a payload takes that fits a room.
+pub(super) fn units(len: usize) -> u8 {
+    len.div_ceil(UNIT).max(1) as u8
+}
+
+/// A link's pinned memory, and that which it shares.
 pub(super) struct Memory {
-    pub(super) area: Area,
+    pub(super) slot_size: usize,
     pub(super) inbox: Pinned,
     pub(super) outbox: Pinned,
+    pub(super) slabs: Arc<Slabs>,
+    /// The link's.
+    signal: Arc<Signal>,
 }
 
 impl Memory {
-    pub(super) fn new(port: &HcaPort, slot_size: usize) -> Result<Self> {
-        let area = Area::new(slot_size);
-        let inbox = port.alloc(area.inbox_size(), Rights::Write)?;
-        Ok(Self { area, inbox, outbox: port.alloc(area.outbox_size(), Rights::Local)? })
+    pub(super) fn new(
+        home: &HcaPort,
+        port: &HcaPort,
+        slot_size: usize,
+        signal: Arc<Signal>,
+    ) -> Result<Self> {
+        Ok(Self {
+            slot_size,
+            inbox: port.alloc(TRIAL.end, Rights::ReadWrite, Need::Reserved)?,
+            outbox: port.alloc(TRIAL.start, Rights::Local, Need::Reserved)?,
+            slabs: home.slabs(slot_size, port)?,
+            signal,
+        })
+    }
+
+    /// The inbox as the peer names it, on the port where it has `keys`.
+    pub(super) fn inbox_with(&self, keys: Keys) -> Target {
+        Target { address: self.inbox.span(0, 0).ptr.addr() as u64, key: keys.remote }
     }
 
     /// The first `len` bytes of the payload in a room of the inbox.
     pub(super) fn incoming(&self, room: Room, len: usize) -> Span {
-        self.inbox.span(self.area.offset(room.first) + HEADER, len)
+        self.inbox.span(offset(room.first) + HEADER, len)
     }
 
     pub(super) fn outgoing(&self, room: Room, len: usize) -> Span {
-        self.outbox.span(self.area.offset(room.first) + HEADER, len)
-    }
-}
-
-#[derive(Clone, Copy)]
-pub(super) struct Area {
-    pub(super) slot_size: usize,
-    /// The payload that a unit holds beside a header. It is what a short message costs in credit.
-    unit: usize,
-}
-
-impl Area {
-    pub(super) fn new(slot_size: usize) -> Self {
-        Self { slot_size, unit: Window::of(slot_size).cost(0) as usize }
+        self.outbox.span(offset(room.first) + HEADER, len)
     }
 
-    pub(super) fn inbox_size(self) -> usize {
-        self.offset(OVERFLOW.end)
-    }
-
-    pub(super) fn outbox_size(self) -> usize {
-        self.offset(STAGING.end)
-    }
-
-    pub(super) fn offset(self, unit: u8) -> usize {
-        usize::from(unit) * (HEADER + self.unit)
-    }
-
-    /// How many units a payload takes that is no longer than a slot.
-    pub(super) fn units(self, len: usize) -> u8 {
-        len.div_ceil(self.unit).max(1) as u8
+    /// If there is none, the link is woken when there may be.
+    pub(super) fn slab(&self, len: usize, port: &HcaPort, reserve: Reserve) -> Option<Slab> {
+        self.slabs.take_or_wait(len, port, reserve, &self.signal)
     }
 }
 
@@ -86,7 +103,7 @@ impl Area {
 pub(super) struct Units(u128);
 
 fn mask(room: Room) -> u128 {
-    ((1 << room.count) - 1) << room.first
+    u128::MAX >> (128 - room.count) << room.first
 }
 
 impl Units {
@@ -121,16 +138,17 @@ impl Units {
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 pub(super) struct Header {
-    /// Whatever the kind, its length gives the room's size.
     pub(super) frame: [u8; frame::HEADER],
-    /// In a loan, the attempt on whose queue pair its keys are good. In what refers to a loan, that
-    /// one's number among all that its sender has written.
+    /// In a loan and in what refers to one, the number of the frame that announces it.
     pub(super) subject: u64,
     /// The first unit of each room that the writer has freed since it last said so.
     pub(super) freed: [u32; 3],
-    pub(super) kind: u16,
-    /// In a loan, the number of [`Piece`]s that stand in place of the payload.
-    pub(super) pieces: u16,
+    pub(super) kind: u8,
+    /// The size of its room.
+    pub(super) units: u8,
+    /// Of the [`List`] that stands in place of a loan's payload.
+    pub(super) pieces: u8,
+    pub(super) ways: u8,
 }
 
 pub(super) const HEADER: usize = size_of::<Header>();
@@ -138,12 +156,15 @@ pub(super) const HEADER: usize = size_of::<Header>();
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Kind {
     Frame,
+    /// A message that lies in memory of the sender's caller.
     Loan,
-    /// The bytes of a loan whose queue pair is gone.
-    Refill,
-    /// A loan is over, and has been read.
+    /// A message that lies in a slab of the sender's, or will.
+    Copy,
+    /// A loan that could not be read has become such a copy, or has got its slab.
+    Renewal,
+    /// A loan of the caller's memory is over, and has been read.
     Returned,
-    /// It is over, and never will be.
+    /// Any other is over.
     Refused,
     /// It is to be passed over, since a put before it has failed.
     Void,
@@ -151,12 +172,12 @@ pub(super) enum Kind {
 
 impl Header {
     pub(super) fn new(kind: Kind, frame: [u8; frame::HEADER], subject: u64) -> Self {
-        Self { frame, subject, kind: kind as u16, ..Self::zeroed() }
+        Self { frame, subject, kind: kind as u8, ..Self::zeroed() }
     }
 
     pub(super) fn kind(&self) -> Option<Kind> {
         use Kind::*;
-        [Frame, Loan, Refill, Returned, Refused, Void].get(usize::from(self.kind)).copied()
+        [Frame, Loan, Copy, Renewal, Returned, Refused, Void].get(usize::from(self.kind)).copied()
     }
 }
 
@@ -173,8 +194,30 @@ pub(super) fn unpack(words: [u32; 3]) -> u128 {
 #[repr(C)]
 pub(super) struct Piece {
     pub(super) address: u64,
-    pub(super) len: u32,
-    pub(super) key: u32,
+    pub(super) len: u64,
+    /// By way.
+    pub(super) keys: [u32; MOST_WAYS],
+}
+
+impl Piece {
+    pub(super) fn of(span: Span) -> Self {
+        Self { address: span.ptr.addr() as u64, len: span.len as u64, ..Self::zeroed() }
+    }
+}
+
+/// Where a loan lies. With no pieces it can't be read, until it is renewed.
+#[derive(Default)]
+pub(super) struct List {
+    pub(super) pieces: SmallVec<[Piece; FEW]>,
+    /// A bit for each way that the pieces have keys for.
+    pub(super) ways: u8,
+    pub(super) is_copy: bool,
+}
+
+impl List {
+    pub(super) fn len(&self) -> usize {
+        self.pieces.iter().fold(0, |sum, piece| sum.saturating_add(piece.len as usize))
+    }
 }
 
 /// The immediate value of a write.
@@ -215,7 +258,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn one_lanes_window_fits_among_short_frames_and_rooms_are_freed_in_any_order() {
+    fn long_rooms_fit_among_short_ones_and_rooms_are_freed_in_any_order() {
         let mut units = Units::default();
         let mut take = |count| units.take(count, GENERAL);
         let long = [(); 4].map(|()| take(1).and(take(16)).unwrap());
@@ -228,10 +271,10 @@ mod tests {
     }
 
     #[test]
-    fn the_longest_message_fits_the_overflow_at_each_slot_size() {
-        for area in (12..=23).map(|power| Area::new(1 << power)) {
-            assert_eq!(usize::from(area.units(area.slot_size)), OVERFLOW.len());
-            assert!(area.offset(OVERFLOW.start) + HEADER + area.slot_size <= area.inbox_size());
+    fn the_longest_payload_and_the_longest_list_fit_the_overflow() {
+        for len in [EAGER, MOST_PIECES * size_of::<Piece>()] {
+            assert!(usize::from(units(len)) <= OVERFLOW.len());
+            assert!(HEADER + len <= offset(units(len)));
         }
     }
 

@@ -9,32 +9,41 @@ use rankwise_platform::Span;
 use rankwise_platform::verbs::Verb;
 
 use super::connection::{Connection, Step};
-use super::inbox::{Inbox, Landed, Return, State};
-use super::layout::{self, Header, Immediate, Kind, Memory, OVERFLOW};
+use super::division::GRAIN;
+use super::inbox::{Inbox, Landed, Return};
+use super::layout::{self, Immediate, Kind, MOST_WAYS, Memory, OVERFLOW};
+use super::loans::Loans;
 use super::outbox::{Outbox, Outgoing};
 use super::port::HcaPort;
-use super::transfers::{Purpose, Transfer, Transfers};
+use super::reads::{Destination, Reads};
+use super::slabs::Reserve;
+use super::stripes::Stripes;
+use super::transfers::{Local, Purpose, Transfers};
 use super::work_queue::{Breakage, Polled};
 use crate::adapter::LinkParts;
 use crate::error::{Error, Result};
-use crate::frame::{self, Body, Frame};
+use crate::frame::Body;
 use crate::memory::Registry;
-use crate::message::Envelope;
 use crate::pool::Pool;
 use crate::wire::{Buffer, Incoming, Input};
 
 pub(super) struct RdmaLink {
-    /// First, so that the NIC stops before any memory below is let go.
+    /// These two first, so that the NICs stop before any memory below is let go.
     pub(super) connection: Connection,
+    pub(super) stripes: Stripes,
     pub(super) memory: Memory,
     pub(super) inbox: Inbox,
     pub(super) outbox: Outbox,
+    pub(super) loans: Loans,
+    pub(super) reads: Reads,
     pub(super) transfers: Transfers,
     pub(super) pool: Pool,
     pub(super) registry: Arc<Registry>,
     /// What is still to be read, and the error that comes after it.
     pub(super) events: VecDeque<Input>,
     pub(super) failure: Option<Error>,
+    /// Whether that is why it has failed.
+    pub(super) has_peer_left: bool,
     /// The puts and gets that the last queue pair left unfinished: each one's lane, and the number of
     /// a frame whose arrival would show that it is done after all.
     pub(super) doubts: Vec<(u32, u64)>,
@@ -43,19 +52,22 @@ pub(super) struct RdmaLink {
 impl RdmaLink {
     pub(super) fn new(home: Arc<HcaPort>, parts: LinkParts) -> Result<Self> {
         let mut port = home.clone();
-        if parts.policy.is_on() {
-            home.fail_over();
+        if parts.policy.is_on() || home.rails.len() > 1 {
             port = home.working_rail(0).map_or(port, |(_, working)| working);
         }
         Ok(Self {
-            memory: Memory::new(&port, parts.slot_size)?,
+            memory: Memory::new(&home, &port, parts.slot_size, parts.signal.clone())?,
+            stripes: Stripes::default(),
             inbox: Inbox::new(),
             outbox: Outbox::new(),
+            loans: Loans::new(),
+            reads: Reads::new(),
             transfers: Transfers::new(),
             pool: Pool::new(parts.slot_size, 0).map_err(|it| Error::link(parts.peer, it))?,
             registry: parts.registry.clone(),
             events: VecDeque::with_capacity(4 * usize::from(OVERFLOW.end)),
             failure: None,
+            has_peer_left: false,
             doubts: Vec::new(),
             connection: Connection::new(home, port, parts),
         })
@@ -69,25 +81,54 @@ impl RdmaLink {
         Error::Protocol { peer: self.connection.peer, what }
     }
 
-    /// Takes all completions.
+    /// Takes all completions, and starts the reads that they call for.
     pub(super) fn poll(&mut self) {
+        // They are judged after the frames, of which one may withdraw a loan that they have read.
+        self.stripes.advance();
         let mut has_news = false;
         while let Some(queue) = self.connection.queue() {
             match queue.poll() {
                 Ok(None) => break,
                 Ok(Some(polled)) => {
                     has_news = true;
-                    if let Err(failure) = self.take_in(polled) {
-                        self.fail(failure);
-                    }
+                    let outcome = self.take_in(polled);
+                    self.bear(outcome);
                 }
                 Err(breakage) => self.break_off(&breakage),
             }
         }
-        let has_output = self.outbox.is_backlogged() || self.connection.is_backlogged();
+        if self.stripes.has_calls() {
+            let outcome = self.take_in_stripes();
+            has_news |= self.bear(outcome) == Some(true);
+        }
+        self.read_wanted();
+        let has_output = self.outbox.is_backlogged()
+            || self.connection.is_backlogged()
+            || self.loans.has_unplaced();
         if has_news && (has_output || self.inbox.is_report_due()) {
             self.events.push_back(Input::Output);
         }
+    }
+
+    fn bear<T>(&mut self, outcome: Result<T>) -> Option<T> {
+        outcome.map_err(|failure| self.fail(failure)).ok()
+    }
+
+    /// Returns whether a loan has become whole.
+    fn take_in_stripes(&mut self) -> Result<bool> {
+        for way in 1..MOST_WAYS {
+            self.complete_reads(way, self.stripes.completed(way))?;
+        }
+        let has_news = !self.inbox.returns.is_empty();
+        self.queue_returns();
+        while let Some(way) = self.stripes.take_broken(&mut self.connection) {
+            if let Some(first) = self.connection.queue() {
+                self.reads.reassign(way, first);
+            }
+            self.post();
+            self.connection.signal.notify();
+        }
+        Ok(has_news)
     }
 
     fn take_in(&mut self, polled: Polled) -> Result<()> {
@@ -111,23 +152,63 @@ impl RdmaLink {
         self.connection.complete(request);
         self.outbox.complete(request);
         while let Some(transfer) = self.transfers.take(request) {
-            let staged = transfer.staging.map(|room| self.memory.outgoing(room, transfer.len));
-            match (transfer.purpose, staged) {
-                (Purpose::Loan(number), _) => {
-                    let is_direct = transfer.is_in_callers_memory();
-                    let state = if is_direct { State::Delivered } else { State::Here };
-                    let Self { inbox, pool, events, .. } = self;
-                    // SAFETY: the read has filled the staging.
-                    let ended = unsafe { inbox.end_read(number, state, staged, pool, events) };
-                    ended.map_err(|cause| self.error(cause))?;
-                }
+            if let (Purpose::Get { to }, Local::Staged(slab)) = (transfer.purpose, &transfer.local)
+            {
                 // SAFETY: the read has filled the one, and its lane waits for the other.
-                (Purpose::Get { to }, Some(staged)) => _ = unsafe { staged.scatter(&[to]) },
-                (Purpose::Get { .. } | Purpose::Put { .. }, _) => {}
+                unsafe { slab.span.scatter(&[to]) };
             }
         }
         self.wake_stalled();
+        self.complete_reads(0, request)
+    }
+
+    fn complete_reads(&mut self, way: usize, request: u64) -> Result<()> {
+        while let Some((number, destination)) = self.reads.take(way, request) {
+            self.end_read(number, Some(destination))?;
+        }
         Ok(())
+    }
+
+    fn end_read(&mut self, number: u64, destination: Option<Destination>) -> Result<()> {
+        let lane = self.inbox.end_read(number, destination, &self.connection.port, &mut self.pool);
+        self.events.push_back(Input::Ready(lane.map_err(|cause| self.error(cause))?));
+        Ok(())
+    }
+
+    /// Starts reading the loans that wait for slabs, as far as there are any.
+    pub(super) fn read_wanted(&mut self) {
+        while let Some(number) = self.inbox.next_wanted()
+            && self.connection.is_live()
+        {
+            let Connection { port, peer, .. } = &self.connection;
+            let len = self.inbox.get(number).len;
+            let Some(slab) = self.memory.slab(len, port, Reserve::Staging) else { break };
+            let keys = port.keys_for_link(slab.pin, *peer);
+            if self.bear(keys).is_some() {
+                // SAFETY: the slab has the loan's length, and the read keeps it.
+                unsafe { self.read_loan(number, Destination::Slab(slab)) };
+            }
+        }
+    }
+
+    /// Starts reading a loan that has a list, unless there is no queue pair.
+    ///
+    /// # Safety
+    /// As for [`Reads::start`].
+    pub(super) unsafe fn read_loan(&mut self, number: u64, destination: Destination) {
+        let rails = self.connection.home.rails.len();
+        let Some(first) = self.connection.queue() else { return };
+        let lane = self.inbox.get(number).lane;
+        let (listed, list) = self.inbox.begin_read(number);
+        let mut queues = self.stripes.queues(listed);
+        queues[0] = Some(first);
+        // SAFETY: the contracts are the same.
+        unsafe { self.reads.start(lane, number, &list, destination, queues) };
+        let has_call_due = rails > 1 && list.len() >= 2 * GRAIN && self.stripes.want(rails);
+        if self.stripes.post() || has_call_due {
+            self.connection.signal.notify();
+        }
+        self.post();
     }
 
     fn wake_stalled(&mut self) {
@@ -138,10 +219,8 @@ impl RdmaLink {
         let &Landed { number, room, header, kind, frame, .. } = landed;
         self.outbox.free(layout::unpack(header.freed)).map_err(|it| self.offence(it))?;
         match (kind, frame.body) {
-            (Kind::Frame | Kind::Loan, Body::Message(envelope, len)) => {
-                if !self.inbox.hold(landed, &self.memory) {
-                    return Err(self.offence(MISFIT));
-                }
+            (Kind::Frame | Kind::Loan | Kind::Copy, Body::Message(envelope, len)) => {
+                self.inbox.hold(landed, &self.memory).ok_or_else(|| self.offence(MISFIT))?;
                 let buffer = Buffer::Held(number);
                 self.events.push_back(Input::Header(frame));
                 self.events.push_back(Input::Message(Incoming {
@@ -157,8 +236,8 @@ impl RdmaLink {
             }
         }
         if room.first + room.count > OVERFLOW.start {
-            let copied = self.inbox.evict(&self.memory, &mut self.pool);
-            self.connection.port.count_copy(copied.map_err(|cause| self.error(cause))?);
+            let evicted = self.inbox.evict(&self.memory, &self.connection.port, &mut self.pool);
+            evicted.map_err(|cause| self.error(cause))?;
         }
         Ok(())
     }
@@ -173,17 +252,15 @@ impl RdmaLink {
                 }
                 self.events.push_back(Input::Header(landed.frame));
             }
-            Kind::Refill => {
-                let lane = self.inbox.refill(landed, &self.memory, &mut self.pool);
-                self.events.extend(lane.map_err(|cause| self.error(cause))?.map(Input::Ready));
+            Kind::Renewal => {
+                self.inbox.renew(landed, &self.memory).ok_or_else(|| self.offence(MISFIT))?;
             }
             Kind::Returned | Kind::Refused => {
-                let loan = self.outbox.loans.remove(&landed.header.subject);
                 let event =
                     if landed.kind == Kind::Returned { Input::Ready } else { Input::Dropped };
-                self.events.extend(loan.filter(|it| !it.is_withdrawn).map(|it| event(it.lane)));
+                self.events.extend(self.loans.end(landed.header.subject).map(event));
             }
-            Kind::Loan => return Err(self.offence(MISFIT)),
+            Kind::Loan | Kind::Copy => return Err(self.offence(MISFIT)),
             Kind::Void => {}
         }
         Ok(())
@@ -192,8 +269,7 @@ impl RdmaLink {
     fn queue_returns(&mut self) {
         for Return { number, reader } in self.inbox.returns.drain(..) {
             let kind = if reader.is_some() { Kind::Returned } else { Kind::Refused };
-            let header = Header::new(kind, [0; frame::HEADER], number);
-            self.outbox.add(Outgoing { header, lane: None, len: 0, body: 0, buffer: Buffer::None });
+            self.outbox.add(Outgoing::notice(kind, number));
             // A lender that never heard of it would take this rank for lost.
             let end = self.outbox.end();
             self.events.extend(reader.map(|lane| Input::Answered { lane, end }));
@@ -203,10 +279,25 @@ impl RdmaLink {
     /// Writes what there are rooms for, and returns whether there was anything.
     pub(super) fn transmit(&mut self) -> bool {
         self.queue_returns();
-        let Some(queue) = self.connection.queue() else { return false };
-        let has_written =
-            self.outbox.write(queue, &self.memory, &mut self.pool, || self.inbox.take_freed());
-        if self.inbox.is_report_due() {
+        let mut has_written = false;
+        loop {
+            let written = self.write_frames();
+            has_written |= self.bear(written) == Some(true);
+            // A copy gets a slab only when the peer can hear of that at once, so that a link that
+            // is held up keeps no reserve.
+            if !self.loans.has_unplaced()
+                || !self.connection.is_live()
+                || self.outbox.is_backlogged()
+            {
+                break;
+            }
+            let placed = self.loans.place(&self.memory, &self.connection.port, &mut self.pool);
+            let Some(number) = placed else { break };
+            self.outbox.add(Outgoing::notice(Kind::Renewal, number));
+        }
+        if self.inbox.is_report_due()
+            && let Some(queue) = self.connection.queue()
+        {
             for value in Immediate::freed(self.inbox.take_freed()) {
                 // SAFETY: it names no memory.
                 unsafe { queue.add(Verb::WriteWithImmediate(value), Span::EMPTY, 0, queue.inbox) };
@@ -214,6 +305,14 @@ impl RdmaLink {
         }
         self.post();
         has_written
+    }
+
+    fn write_frames(&mut self) -> Result<bool> {
+        let Self { connection, stripes, memory, inbox, outbox, loans, pool, .. } = self;
+        let peer = connection.peer;
+        let Some((queue, port)) = connection.queue_and_port() else { return Ok(false) };
+        let list_of = |number, pool: &mut Pool| loans.list(number, stripes.ports(port), peer, pool);
+        outbox.write(queue, memory, pool, || inbox.take_freed(), list_of)
     }
 
     pub(super) fn post(&mut self) {
@@ -224,7 +323,7 @@ impl RdmaLink {
 
     #[cold]
     pub(super) fn break_off(&mut self, breakage: &Breakage) {
-        self.connection.break_off(breakage, !self.transfers.is_empty());
+        self.connection.break_off(breakage, !self.transfers.is_empty() || !self.reads.is_empty());
         self.salvage();
     }
 
@@ -232,51 +331,65 @@ impl RdmaLink {
     /// peer may have been told that its writes have arrived.
     pub(super) fn salvage(&mut self) {
         let Some(queue) = self.connection.broken.take() else { return };
+        self.stripes = Stripes::default();
         let mut outcome = Ok(());
         for polled in queue.drain() {
             outcome = outcome.and_then(|()| self.take_in(polled));
         }
+        for number in self.reads.abandon() {
+            outcome = outcome.and(self.end_read(number, None));
+        }
+        self.inbox.orphan_all();
         while let Some(transfer) = self.transfers.take(u64::MAX) {
-            outcome = outcome.and(self.abandon(&transfer));
+            let before =
+                if let Purpose::Put { before } = transfer.purpose { before } else { u64::MAX };
+            self.doubts.push((transfer.lane, before));
         }
-        if let Err(failure) = outcome {
-            self.fail(failure);
-        }
+        self.bear(outcome);
     }
 
-    fn abandon(&mut self, transfer: &Transfer) -> Result<()> {
-        match transfer.purpose {
-            Purpose::Loan(number) => {
-                let Self { inbox, pool, events, .. } = self;
-                // SAFETY: nothing is staged.
-                let ended = unsafe { inbox.end_read(number, State::Orphaned, None, pool, events) };
-                return ended.map_err(|cause| self.error(cause));
-            }
-            Purpose::Put { before } => self.doubts.push((transfer.lane, before)),
-            Purpose::Get { .. } => self.doubts.push((transfer.lane, u64::MAX)),
-        }
-        Ok(())
-    }
-
-    /// Does what is due of setting up a queue pair. Gives how soon to do so again regardless.
+    /// Does what is due of setting up queue pairs. Gives how soon to do so again regardless.
     pub(super) fn connect(&mut self) -> Result<Option<Duration>> {
         self.poll();
+        // A slab may have come back.
+        self.wake_stalled();
         if self.failure.is_some() {
             return Ok(None);
         }
         let timer = self.connection.service()?;
+        if self.connection.is_live() {
+            self.supervise_rails();
+        }
         loop {
             self.salvage();
             if self.failure.is_some() {
                 return Ok(None);
             }
-            match self.connection.advance(&mut self.memory, &mut self.inbox)? {
+            match self.connection.advance(&self.memory, &mut self.inbox)? {
                 Step::Again => {}
                 Step::Resumed { received, holds } => self.resume(received, holds)?,
                 Step::Receipt(received) => self.outbox.confirm(received),
-                Step::Wait(wait) => return Ok(timer.into_iter().chain(wait).min()),
+                Step::Stripe(note) => {
+                    let written = self.outbox.position();
+                    self.stripes.hear(&note, written, &mut self.connection, &self.memory);
+                }
+                Step::Wait(wait) => {
+                    self.poll();
+                    return Ok(timer.into_iter().chain(wait).min());
+                }
             }
         }
+    }
+
+    fn supervise_rails(&mut self) {
+        // Only a stripe that works shows that there is another way.
+        if self.connection.should_leave() {
+            if self.stripes.queues(u64::MAX).iter().any(Option::is_some) {
+                return self.connection.leave();
+            }
+            self.stripes.want(self.connection.home.rails.len());
+        }
+        self.stripes.service(&mut self.connection, &self.memory);
     }
 
     /// Goes on over a new queue pair, to a peer that has `received` so many frames.
@@ -284,44 +397,23 @@ impl RdmaLink {
         self.outbox.rewind(received, holds).map_err(|it| self.offence(it))?;
         // A put can't be made again, since it may have taken effect.
         for (lane, _) in self.doubts.drain(..).filter(|&(_, before)| received <= before) {
-            self.outbox.void(lane);
+            for number in self.outbox.void(lane) {
+                self.loans.end(number);
+            }
             let why = "a put or a get was refused, or its queue pair was replaced";
             let failure = self.connection.port.failure(self.connection.peer, why);
             self.events.push_back(Input::Failed(lane, failure));
         }
         self.wake_stalled();
-        // The keys of the loans that are out may be another device's.
-        let loans = Vec::from_iter(self.outbox.loans.drain().filter(|it| !it.1.is_withdrawn));
-        for (number, loan) in loans {
-            let pieces = Vec::from_iter(loan.pieces.iter().map(|piece| piece.0));
-            let len = Span::total(&pieces);
-            let (buffer, payload) = self.take_buffer(len)?;
-            // SAFETY: the loan is not withdrawn, and the buffer has its length.
-            unsafe { gather(&pieces, payload) };
-            self.connection.port.count_copy(len);
-            let body = Body::Message(Envelope::default(), len);
-            let frame = Frame { to: 0, from: 0, credit: 0, body };
-            let header = Header::new(Kind::Refill, frame.encode(), number);
-            self.outbox.add(Outgoing { header, lane: Some(loan.lane), len, body: len, buffer });
-            self.events.push_back(Input::Answered { lane: loan.lane, end: self.outbox.end() });
+        let renewed = self.loans.renew(&self.connection.port, &mut self.pool);
+        for (number, lane) in renewed.map_err(|cause| self.error(cause))? {
+            // At once, even if it has no slab yet: the lane's closing would withdraw it.
+            if number < received {
+                self.outbox.add(Outgoing::notice(Kind::Renewal, number));
+            }
+            self.events.extend(lane.map(Input::Ready));
         }
         Ok(())
-    }
-
-    /// A buffer to send from, and its payload.
-    pub(super) fn take_buffer(&mut self, len: usize) -> Result<(Buffer, Span)> {
-        let buffer = self.outbox.reserve(len, &self.memory, &mut self.pool);
-        let mut buffer = buffer.map_err(|cause| self.error(cause))?;
-        let payload = self.payload_of(&mut buffer, len);
-        Ok((buffer, payload))
-    }
-
-    pub(super) fn payload_of(&self, buffer: &mut Buffer, len: usize) -> Span {
-        match buffer {
-            Buffer::Outgoing(room) => self.memory.outgoing(*room, len),
-            Buffer::Heap(bytes) => Span::of_mut(&mut bytes[..len]),
-            Buffer::None | Buffer::Held(_) => Span::EMPTY,
-        }
     }
 
     /// Stops the NIC, and tells the peer. The first failure stays.
@@ -351,7 +443,7 @@ impl Drop for RdmaLink {
 
 /// # Safety
 /// The pieces are readable, and `room` is writable and has their length.
-pub(super) unsafe fn gather(pieces: &[Span], mut room: Span) {
+pub(super) unsafe fn gather(pieces: impl Iterator<Item = Span>, mut room: Span) {
     for piece in pieces {
         // SAFETY: the caller vouches for both.
         room = room.skip(unsafe { piece.scatter(&[room]) });

@@ -1,58 +1,57 @@
 //! Links over RDMA verbs.
 //!
-//! A link has one reliable queue pair and one set of pinned rooms, which all its lanes share. Its
-//! ends meet over a TCP connection, which afterwards tells when the peer has gone.
+//! A link has one reliable queue pair and a few pinned rooms for its frames, which all its lanes share.
+//! Its ends meet over a TCP connection, which afterwards tells when the peer has gone.
 //!
 //! | A message travels | When | Work requests | Copies |
 //! |---|---|---|---|
-//! | as a write into a room | usually; inline if the device takes it | 1 | 1, and read in place |
-//! | as a loan, which the peer reads | from 32 KiB, in registered memory | 2, and 1 for each piece | 0 |
-//! | through the overflow | when stalled lanes hold the rooms | 1 | 3 |
+//! | as a write into a room | up to 8 KiB; inline if the device takes it | 1 | 1, and read in place |
+//! | as a loan of a slab, which the peer reads at once | above that | 3 | 1, and read in place |
+//! | as a loan of the caller's memory | from 32 KiB, if that is registered | 2, and 1 for each piece | 0 |
 //!
-//! A room stays as it is until the peer frees it. So after a failure, what the peer lacks is written
-//! again from there, over a new queue pair.
+//! So the bulk of the bytes are read, from and into [slabs] that all links share. The reader
+//! [divides](division) them among the link's [stripes].
+//!
+//! A room stays as it is until the peer frees it, and a loan until the peer returns it. So after a
+//! failure, what the peer lacks is written or lent again, over a new queue pair.
 
 mod budget;
 mod choice;
 mod connection;
 mod control;
+mod division;
 mod inbox;
 mod layout;
 mod link;
+mod loans;
 mod offer;
 mod outbox;
 mod pins;
 mod port;
 mod probe;
 mod rails;
+mod reads;
+mod slabs;
+mod stripes;
 mod transfers;
 mod wire;
 mod work_queue;
 
 use std::sync::Arc;
 
-use rankwise_platform::Span;
-
+use self::budget::Need;
 use self::choice::Choice;
-use self::layout::Area;
+use self::layout::LINK_BYTES;
 use self::link::RdmaLink;
 pub(crate) use self::port::HcaPort;
-
+pub(crate) use self::slabs::Slab;
+use self::slabs::Slabs;
 use crate::adapter::{Adapter, Alternative, LinkParts, RdmaCounters, Swap};
 use crate::error::{Error, Result};
-use crate::registrar::{Pin, Registrar};
-use crate::rights::Rights;
 use crate::wire::Wire;
 
 /// Allows for a queue pair's own queues, which most drivers pin too.
 const QUEUE_BYTES: usize = 128 << 10;
-
-impl Registrar for HcaPort {
-    unsafe fn pin(&self, span: Span, rights: Rights) -> Result<Box<dyn Pin>> {
-        // SAFETY: the contracts are the same.
-        Ok(Box::new(unsafe { self.pins.add(span, rights, self.pin_counted(span, rights)?) }))
-    }
-}
 
 impl Adapter for HcaPort {
     fn name(&self) -> &str {
@@ -64,8 +63,9 @@ impl Adapter for HcaPort {
     }
 
     fn reserve(&self, links: usize, slot_size: usize) -> Result<()> {
-        let area = Area::new(slot_size);
-        self.afford(links.saturating_mul(area.inbox_size() + area.outbox_size() + QUEUE_BYTES))
+        let shared = if links > 0 { Slabs::chunk_size(slot_size) } else { 0 };
+        let bytes = links.saturating_mul(LINK_BYTES + QUEUE_BYTES).saturating_add(shared);
+        self.afford(bytes, Need::Firm).map(drop)
     }
 
     fn counters(&self) -> RdmaCounters {

@@ -4,10 +4,11 @@ use std::net::Ipv6Addr;
 use std::sync::Arc;
 
 use bytemuck::{Pod, Zeroable};
+use rankwise_platform::host;
 use rankwise_platform::verbs::{Depths, GlobalRoute, PartitionKey, Path, QueuePair};
 
 use super::choice::{Choice, Network, flid};
-use super::port::{HcaPort, Pinned};
+use super::port::HcaPort;
 use super::work_queue::WorkQueue;
 use crate::adapter::RdmaOptions;
 use crate::direct::Target;
@@ -37,7 +38,7 @@ impl Offer {
         port: &HcaPort,
         peer: usize,
         depths: Depths,
-        inbox: &Pinned,
+        inbox: Target,
         slot_size: usize,
     ) -> Result<(QueuePair, Self)> {
         let failed = |cause| port.set_up_failure(peer, cause);
@@ -46,8 +47,8 @@ impl Offer {
             QueuePair::new(&port.device, info.number, pkey.index, depths).map_err(failed)?;
         pair.post_receives(depths.receives as usize).map_err(failed)?;
         let ours = Self {
-            inbox_address: inbox.span(0, 0).ptr.addr() as u64,
-            inbox_key: inbox.keys().remote,
+            inbox_address: inbox.address,
+            inbox_key: inbox.key,
             slot_size: slot_size as u32,
             queue_pair: pair.number(),
             // So that a stray packet for an earlier queue pair of this number is dropped.
@@ -59,9 +60,15 @@ impl Offer {
     }
 
     /// The queue of `pair`, which is this offer's and has been connected to `theirs`.
-    pub(super) fn queue_to(&self, theirs: &Self, pair: QueuePair, port: Arc<HcaPort>) -> WorkQueue {
+    pub(super) fn queue_to(
+        &self,
+        theirs: &Self,
+        pair: QueuePair,
+        port: Arc<HcaPort>,
+        outbox_key: u32,
+    ) -> WorkQueue {
         let limit = self.message_limit.min(theirs.message_limit).max(self.mtu) as usize;
-        WorkQueue::new(pair, port, limit, theirs.inbox())
+        WorkQueue::new(pair, port, limit, theirs.inbox(), outbox_key)
     }
 
     pub(super) fn inbox(&self) -> Target {
@@ -74,6 +81,22 @@ impl Offer {
 
     fn address_on(&self, network: Network) -> Option<Ipv6Addr> {
         Some(Ipv6Addr::from(self.gids[network as usize])).filter(|it| !it.is_unspecified())
+    }
+
+    /// Whether its port shares a subnet with `ours`, as far as their addresses tell.
+    pub(super) fn is_beside(&self, ours: &Choice) -> bool {
+        let interfaces = host::addresses().unwrap_or_default();
+        ours.addresses.iter().any(|(network, own)| match (network, self.address_on(*network)) {
+            (_, None) => false,
+            (Network::InfiniBand, Some(theirs)) => share_a_subnet(own.address, theirs),
+            (Network::RoceV1, Some(_)) => true,
+            (Network::RoceV2Ipv4 | Network::RoceV2Ipv6, Some(theirs)) => {
+                let common = (own.address.to_bits() ^ theirs.to_bits()).leading_zeros();
+                let mapping = if *network == Network::RoceV2Ipv4 { 96 } else { 0 };
+                let mut own = interfaces.iter().filter(|it| it.ip == own.address.to_canonical());
+                own.any(|it| common >= mapping + u32::from(it.prefix))
+            }
+        })
     }
 
     fn networks(&self) -> String {

@@ -1,36 +1,43 @@
-//! Frames on their way to the peer's rooms, and the loans that are out.
+//! Frames on their way to the peer's rooms.
 //!
 //! Frames are numbered from 0, and written in that order.
 
 use std::collections::VecDeque;
-use std::io;
 
 use rankwise_platform::Span;
 use rankwise_platform::verbs::Verb;
-use rustc_hash::FxHashMap;
-use smallvec::SmallVec;
 
-use super::layout::{self, FEW, GENERAL, HEADER, Header, Immediate, Kind, Memory, OVERFLOW, Units};
+use super::layout::{
+    self, GENERAL, HEADER, Header, Immediate, Kind, List, Memory, OVERFLOW, Units,
+};
 use super::work_queue::WorkQueue;
-use crate::memory::Hold;
+use crate::error::Result;
+use crate::frame;
 use crate::pool::Pool;
 use crate::wire::{Buffer, Room};
+
+/// The error is what the peer has done wrong.
+type Offence = std::result::Result<(), &'static str>;
 
 pub(super) struct Outgoing {
     pub(super) header: Header,
     /// The lane that waits for it to leave.
     pub(super) lane: Option<u32>,
-    /// The payload's length, and how many bytes follow the header. They differ in a loan.
+    /// The bytes that follow the header.
     pub(super) len: usize,
-    pub(super) body: usize,
     pub(super) buffer: Buffer,
 }
 
-pub(super) struct Loan {
-    pub(super) lane: u32,
-    pub(super) pieces: SmallVec<[(Span, Hold); FEW]>,
-    /// Its lane has closed. It stays registered, since a read of a dead key ends the queue pair.
-    pub(super) is_withdrawn: bool,
+impl Outgoing {
+    /// A frame of the link's own, about loan `number`.
+    pub(super) fn notice(kind: Kind, number: u64) -> Self {
+        let header = Header::new(kind, [0; frame::HEADER], number);
+        Self { header, lane: None, len: 0, buffer: Buffer::None }
+    }
+
+    fn has_list(&self) -> bool {
+        matches!(self.header.kind(), Some(Kind::Loan | Kind::Copy | Kind::Renewal))
+    }
 }
 
 pub(super) struct Outbox {
@@ -41,8 +48,6 @@ pub(super) struct Outbox {
     written: Box<[Option<(u64, Outgoing)>]>,
     /// The request and the number of each frame that isn't known to have arrived.
     unconfirmed: VecDeque<(u64, u64)>,
-    /// By the number of the frame that announced each.
-    pub(super) loans: FxHashMap<u64, Loan>,
     end: u64,
     arrived: u64,
 }
@@ -55,7 +60,6 @@ impl Outbox {
             waiting: VecDeque::with_capacity(rooms),
             written: (0..rooms).map(|_| None).collect(),
             unconfirmed: VecDeque::with_capacity(rooms),
-            loans: FxHashMap::with_capacity_and_hasher(rooms, Default::default()),
             end: 0,
             arrived: 0,
         }
@@ -79,23 +83,6 @@ impl Outbox {
         self.waiting.iter().filter_map(|(_, frame)| frame.lane)
     }
 
-    pub(super) fn lenders(&self) -> impl Iterator<Item = u32> {
-        self.loans.values().filter(|loan| !loan.is_withdrawn).map(|loan| loan.lane)
-    }
-
-    /// A room if there is one, and else a buffer that is copied to one later.
-    pub(super) fn reserve(
-        &mut self,
-        len: usize,
-        memory: &Memory,
-        pool: &mut Pool,
-    ) -> io::Result<Buffer> {
-        match self.units.take(memory.area.units(len), GENERAL) {
-            Some(room) => Ok(Buffer::Outgoing(room)),
-            None => pool.take(len).map(Buffer::Heap),
-        }
-    }
-
     /// Gives its number.
     pub(super) fn add(&mut self, frame: Outgoing) -> u64 {
         self.waiting.push_back((self.end, frame));
@@ -104,52 +91,42 @@ impl Outbox {
     }
 
     /// Writes the frames for which there are rooms, and returns whether there were any. The first
-    /// carries what `take_freed` gives.
+    /// carries what `take_freed` gives. `list_of` tells where a loan lies, as of now.
     pub(super) fn write(
         &mut self,
         queue: &mut WorkQueue,
         memory: &Memory,
         pool: &mut Pool,
         mut take_freed: impl FnMut() -> u128,
-    ) -> bool {
+        mut list_of: impl FnMut(u64, &mut Pool) -> Result<List>,
+    ) -> Result<bool> {
         let before = self.waiting.len();
-        while let Some(room) = self.place_next(queue, memory, pool)
-            && let Some((number, mut frame)) = self.waiting.pop_front()
-        {
+        while let Some((_, frame)) = self.waiting.front_mut() {
+            let room = if frame.has_list() {
+                let list = list_of(frame.header.subject, pool)?;
+                place_list(frame, &list, &mut self.units, memory)
+            } else {
+                place_payload(frame, &mut self.units, queue, memory, pool)
+            };
+            let Some(room) = room else { break };
             frame.header.freed = layout::pack(take_freed());
-            let start = memory.area.offset(room.first);
-            let bytes = memory.outbox.span(start, HEADER + frame.body);
+            frame.header.units = room.count;
+            let start = layout::offset(room.first);
+            let bytes = memory.outbox.span(start, HEADER + frame.len);
             let verb = Verb::WriteWithImmediate(Immediate::filled(room));
             // SAFETY: the room is ours and registered, and stays as it is until the peer frees it.
             unsafe {
                 bytes.ptr.cast::<Header>().write_unaligned(frame.header);
-                queue.add(verb, bytes, memory.outbox.keys().local, queue.inbox.skip(start));
+                queue.add(verb, bytes, queue.outbox_key, queue.inbox.skip(start));
             }
-            self.unconfirmed.push_back((queue.latest(), number));
-            self.written[usize::from(room.first)] = Some((number, frame));
+            self.unconfirmed.push_back((queue.latest(), self.position()));
+            self.written[usize::from(room.first)] = self.waiting.pop_front();
         }
-        self.waiting.len() < before
+        Ok(self.waiting.len() < before)
     }
 
-    /// The room of the next frame, with its payload in it.
-    fn place_next(&mut self, queue: &WorkQueue, memory: &Memory, pool: &mut Pool) -> Option<Room> {
-        let (_, frame) = self.waiting.front_mut()?;
-        if let Buffer::Outgoing(room) = frame.buffer {
-            return Some(room);
-        }
-        let count = memory.area.units(frame.len);
-        let room = self.units.take(count, GENERAL).or_else(|| self.units.take(count, OVERFLOW))?;
-        if let Buffer::Heap(bytes) = std::mem::replace(&mut frame.buffer, Buffer::Outgoing(room)) {
-            // SAFETY: the room is ours, and as long as the payload.
-            unsafe { Span::of(&bytes[..frame.body]).scatter(&[memory.outgoing(room, frame.body)]) };
-            queue.port().count_copy(frame.body);
-            pool.give(bytes);
-        }
-        Some(room)
-    }
-
-    /// The peer has freed the rooms that start at `firsts`. The error is its offence.
-    pub(super) fn free(&mut self, mut firsts: u128) -> Result<(), &'static str> {
+    /// The peer has freed the rooms that start at `firsts`.
+    pub(super) fn free(&mut self, mut firsts: u128) -> Offence {
         while firsts != 0 {
             let written = self.written.get_mut(firsts.trailing_zeros() as usize);
             let (number, frame) =
@@ -189,7 +166,7 @@ impl Outbox {
 
     /// For a new queue pair, queues again what the peer has not `received`, and frees the rooms
     /// outside the units that it still `holds`.
-    pub(super) fn rewind(&mut self, received: u64, holds: u128) -> Result<(), &'static str> {
+    pub(super) fn rewind(&mut self, received: u64, holds: u128) -> Offence {
         let lacking = self.position().checked_sub(received);
         let mut again = Vec::new();
         let mut freed = 0;
@@ -211,26 +188,68 @@ impl Outbox {
         self.free(freed)
     }
 
-    /// Has the peer pass over the lane's messages that are still to be written.
-    pub(super) fn void(&mut self, lane: u32) {
-        for (_, frame) in self.waiting.iter_mut().filter(|it| it.1.lane == Some(lane)) {
-            frame.header.kind = Kind::Void as u16;
-        }
+    /// Has the peer pass over the lane's messages that are still to be written. Gives their numbers.
+    pub(super) fn void(&mut self, lane: u32) -> impl Iterator<Item = u64> {
+        self.waiting.iter_mut().filter(move |it| it.1.lane == Some(lane)).map(|(number, frame)| {
+            frame.header.kind = Kind::Void as u8;
+            *number
+        })
     }
 
-    /// Returns whether the lane had any loans out.
-    pub(super) fn withdraw(&mut self, lane: u32) -> bool {
-        let mut had_any = false;
-        for loan in self.loans.values_mut().filter(|loan| loan.lane == lane) {
-            loan.is_withdrawn = true;
-            had_any = true;
-        }
-        had_any
-    }
-
-    /// Forgets what is queued or on loan, when there will be no more queue pairs.
+    /// Forgets what is queued, when there will be no more queue pairs.
     pub(super) fn clear(&mut self) {
         self.waiting.clear();
-        self.loans.clear();
     }
+}
+
+fn take_room(units: &mut Units, len: usize) -> Option<Room> {
+    let count = layout::units(len);
+    units.take(count, GENERAL).or_else(|| units.take(count, OVERFLOW))
+}
+
+/// The room of a frame, with its payload in it.
+fn place_payload(
+    frame: &mut Outgoing,
+    units: &mut Units,
+    queue: &WorkQueue,
+    memory: &Memory,
+    pool: &mut Pool,
+) -> Option<Room> {
+    if let Buffer::Outgoing(room) = frame.buffer {
+        return Some(room);
+    }
+    let room = take_room(units, frame.len)?;
+    if let Buffer::Heap(bytes) = std::mem::replace(&mut frame.buffer, Buffer::Outgoing(room)) {
+        // SAFETY: the room is ours, and as long as the payload.
+        unsafe { Span::of(&bytes[..frame.len]).scatter(&[memory.outgoing(room, frame.len)]) };
+        queue.port().count_copy(frame.len);
+        pool.give(bytes);
+    }
+    Some(room)
+}
+
+/// The room of a frame, with `list` in it.
+fn place_list(
+    frame: &mut Outgoing,
+    list: &List,
+    units: &mut Units,
+    memory: &Memory,
+) -> Option<Room> {
+    let bytes = Span::of(&list.pieces);
+    // One that is written again keeps its room, or later frames might hold them all.
+    let room = match frame.buffer {
+        Buffer::Outgoing(room) => room,
+        _ => take_room(units, bytes.len)?,
+    };
+    assert!(layout::units(bytes.len) <= room.count, "on a new queue pair a loan is one piece");
+    // SAFETY: the room is ours, and holds the list.
+    unsafe { bytes.scatter(&[memory.outgoing(room, bytes.len)]) };
+    frame.buffer = Buffer::Outgoing(room);
+    frame.len = bytes.len;
+    frame.header.pieces = list.pieces.len() as u8;
+    frame.header.ways = list.ways;
+    if list.is_copy && frame.header.kind() == Some(Kind::Loan) {
+        frame.header.kind = Kind::Copy as u8;
+    }
+    Some(room)
 }

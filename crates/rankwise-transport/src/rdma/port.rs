@@ -1,26 +1,23 @@
-//! An open port: its registrations, its events and its counters.
+//! An open port: its events and its counters.
 
 use std::collections::HashMap;
-use std::io::{self, ErrorKind};
-use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::Relaxed;
+use std::io;
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
-use rankwise_platform::verbs::{self, Device, EventScope, MemoryRegion, RemoteAccess, WriteOrder};
-use rankwise_platform::{Access, Mapping, SharedFile, Span, host};
+use rankwise_platform::host;
+use rankwise_platform::verbs::{self, Device, EventScope};
 
 use super::budget::Budget;
 use super::choice::{self, Choice};
-use super::pins::{Counted, Pins, keys_of};
+use super::pins::Pins;
+use super::rails::Rails;
+use super::slabs::Slabs;
 use crate::adapter::{RdmaCounters, RdmaOptions};
 use crate::error::{Error, Result};
 use crate::progress::Signal;
-use crate::registrar::Keys;
-use crate::rights::Rights;
 
-const PAGE: usize = 4096;
 /// For so long, a link that went down may be what a failure comes from.
 const RECENT: Duration = Duration::from_secs(60);
 
@@ -33,48 +30,21 @@ pub(crate) struct HcaPort {
     pub(super) candidates: Arc<[Choice]>,
     pub(super) options: RdmaOptions,
     pub(super) rails: Rails,
+    /// By slot size.
+    slabs: Mutex<HashMap<usize, Arc<Slabs>>>,
     /// These three are shared with its rails.
-    budget: Arc<Budget>,
+    pub(super) budget: Arc<Budget>,
     pub(super) pins: Pins,
     pub(super) counters: Arc<Mutex<RdmaCounters>>,
-    /// Whether retry is on. Only then is a link that goes down a fault. Otherwise the NIC sends
-    /// again until its retries are used up, and a short outage costs nothing but time.
-    fails_over: AtomicBool,
-    /// The latest event that said so, and when it was read.
+    /// The latest event that said that its link went down, and when it was read. Queue pairs
+    /// outlive that for as long as the NIC sends again.
     outage: Mutex<Option<(String, Instant)>>,
-    /// Why the port or its device stopped working.
+    /// Why its device stopped working.
     fault: OnceLock<String>,
     /// The signals of its links. Only one thread gets an event, and all may have to act on it.
     links: Mutex<Vec<Arc<Signal>>>,
     /// By number, why queue pairs stopped working.
     broken: Mutex<HashMap<u32, String>>,
-}
-
-/// The ports that a rank may fail over to.
-#[derive(Debug, Default)]
-pub(super) struct Rails {
-    /// As `DEVICE:PORT`. The rank's own comes first.
-    pub(super) names: Vec<String>,
-    /// By index, the ports that were opened since start-up.
-    pub(super) opened: Mutex<HashMap<usize, Arc<HcaPort>>>,
-}
-
-impl Rails {
-    fn new(names: Vec<String>) -> Self {
-        Self { names, opened: Mutex::default() }
-    }
-
-    pub(super) fn len(&self) -> usize {
-        self.names.len()
-    }
-}
-
-/// Memory of the transport's own. It is a shared mapping, so a fork never moves its pages.
-pub(super) struct Pinned {
-    /// With its device. There is none after a move to another device has failed.
-    region: Option<(MemoryRegion, Arc<Device>)>,
-    keys: Keys,
-    mapping: Mapping,
 }
 
 impl HcaPort {
@@ -117,7 +87,7 @@ impl HcaPort {
             options: options.clone(),
             budget: Arc::default(),
             counters: Arc::default(),
-            fails_over: AtomicBool::new(false),
+            slabs: Mutex::default(),
             outage: Mutex::default(),
             fault: OnceLock::new(),
             links: Mutex::default(),
@@ -138,15 +108,14 @@ impl HcaPort {
         Self::on(self.alternative(index)?.clone(), &self.candidates, &self.options).map(Arc::new)
     }
 
-    /// The port `name` as it is now, to fail over to. It stays in this one's partition if it can.
+    /// The port `name` as it is now, to be a rail. It stays in this one's partition if it can.
     pub(super) fn open_backup(&self, name: &str) -> Result<Self> {
         let options = RdmaOptions { devices: vec![name.to_owned()], ..self.options.clone() };
         let candidates = survey(&options)?;
         let alike =
             candidates.iter().find(|it| it.pkey.partition() == self.choice.pkey.partition());
-        let port = Self::choose(vec![alike.unwrap_or(&candidates[0])], &candidates, &options, 0)?;
-        port.fail_over();
-        Ok(port)
+        let (choice, _) = choice::choose(vec![alike.unwrap_or(&candidates[0])], &options, None, 0);
+        Self::on(choice, &candidates, &options)
     }
 
     /// Makes it a rail of `home`.
@@ -156,90 +125,15 @@ impl HcaPort {
         self.counters = home.counters.clone();
     }
 
-    /// From here on, a link that goes down is a fault.
-    pub(super) fn fail_over(&self) {
-        self.fails_over.store(true, Relaxed);
-    }
-
-    /// # Safety
-    /// As for [`Registrar::pin`](crate::registrar::Registrar::pin).
-    pub(super) unsafe fn pin_counted(&self, span: Span, rights: Rights) -> Result<Counted> {
-        // The kernel counts whole pages, and the span may begin and end within one.
-        let bytes = span.len + 2 * PAGE;
-        self.afford(bytes)?;
-        // Puts to a window land in order.
-        // SAFETY: the contracts are the same.
-        match unsafe { self.register(span, rights, WriteOrder::Strict) } {
-            Ok(region) => Ok(Counted { region, bytes, budget: self.budget.clone() }),
-            Err(failure) => {
-                self.budget.give(bytes);
-                Err(failure)
-            }
+    /// Those that its links share. If they are the first, they are registered with `rail`.
+    pub(super) fn slabs(&self, slot_size: usize, rail: &Self) -> Result<Arc<Slabs>> {
+        let mut known = self.slabs.lock();
+        if let Some(slabs) = known.get(&slot_size) {
+            return Ok(slabs.clone());
         }
-    }
-
-    /// The keys on `rail` of the memory that has `keys` here, if it can be registered there.
-    pub(super) fn keys_on(&self, rail: &Self, keys: Keys) -> Option<Keys> {
-        if Arc::ptr_eq(&self.device, &rail.device) {
-            return Some(keys);
-        }
-        self.pins.keys_on(&rail.device, keys, |span, rights| {
-            // SAFETY: it ends with the registration here, which has the same rights.
-            let pinned = unsafe { rail.pin_counted(span, rights) };
-            if let Err(failure) = &pinned {
-                tracing::warn!("a buffer travels over {} as copies: {failure}", rail.name);
-            }
-            pinned.ok()
-        })
-    }
-
-    pub(super) fn alloc(&self, len: usize, rights: Rights) -> Result<Pinned> {
-        let file = SharedFile::create(c"rankwise-rdma", len);
-        let mapping = file.and_then(|file| file.map(len, Access::Write));
-        let mapping = mapping.map_err(Error::system("allocate memory for RDMA"))?;
-        let mut pinned = Pinned { region: None, keys: Keys::default(), mapping };
-        self.adopt(&mut pinned, rights).map(|()| pinned)
-    }
-
-    /// Registers `pinned` with this port's device instead of any other, on which nothing may use it.
-    pub(super) fn adopt(&self, pinned: &mut Pinned, rights: Rights) -> Result<()> {
-        // The old registration ends first, so that the memory is never locked twice.
-        pinned.region.take_if(|(_, device)| !Arc::ptr_eq(device, &self.device));
-        if pinned.region.is_none() {
-            let span = pinned.span(0, pinned.mapping.size());
-            // Only a completion leads anyone to look at this memory, so its writes need no order.
-            // SAFETY: the region is dropped before the mapping, which hands out only pointers.
-            let region = unsafe { self.register(span, rights, WriteOrder::Relaxed)? };
-            pinned.keys = keys_of(&region);
-            pinned.region = Some((region, self.device.clone()));
-        }
-        Ok(())
-    }
-
-    /// # Safety
-    /// As for [`Registrar::pin`](crate::registrar::Registrar::pin).
-    unsafe fn register(
-        &self,
-        span: Span,
-        rights: Rights,
-        order: WriteOrder,
-    ) -> Result<MemoryRegion> {
-        let read = rights.allow(Rights::Read);
-        let write = rights.allow(Rights::Write);
-        // SAFETY: the contracts are the same.
-        unsafe { self.device.register(span, RemoteAccess { read, write }, order) }.map_err(
-            |cause| {
-                // The kernel answers EPERM where the limit is zero.
-                let is_short =
-                    matches!(cause.kind(), ErrorKind::OutOfMemory | ErrorKind::PermissionDenied);
-                let shortage = self.budget.shortage(span.len).filter(|_| is_short);
-                shortage.unwrap_or_else(|| Error::system("register memory for RDMA")(cause))
-            },
-        )
-    }
-
-    pub(super) fn afford(&self, bytes: usize) -> Result<()> {
-        self.budget.take(bytes, |trial| self.alloc(trial, Rights::Local).is_ok())
+        let slabs = Slabs::new(rail, slot_size)?;
+        known.insert(slot_size, slabs.clone());
+        Ok(slabs)
     }
 
     /// Takes the device's events, and gives the one that has broken `queue_pair`, if any has.
@@ -252,12 +146,18 @@ impl HcaPort {
     /// Whether it is up, and has been so whenever it was looked at.
     pub(super) fn is_sound(&self) -> bool {
         self.take_events(&mut self.broken.lock());
-        self.fault.get().is_none() && self.is_active()
+        self.fault.get().is_none() && self.outage.lock().is_none() && self.is_active()
     }
 
-    /// Whether the port or its device is known to have stopped working.
+    /// Whether the port or its device is known not to work.
     pub(super) fn has_failed(&self) -> bool {
-        self.fault.get().is_some()
+        self.fault.get().is_some() || self.present_outage().is_some()
+    }
+
+    /// The event with which the link went down, if it still is.
+    pub(super) fn present_outage(&self) -> Option<String> {
+        let (event, _) = self.outage.lock().clone()?;
+        (!self.is_active()).then_some(event)
     }
 
     pub(super) fn is_active(&self) -> bool {
@@ -291,12 +191,12 @@ impl HcaPort {
                     self.wake_links();
                 }
                 EventScope::Port(it) if it != self.choice.port.number => {}
-                // Queue pairs outlive a link that was down for a moment.
-                EventScope::Port(_) if !self.fails_over.load(Relaxed) || self.is_active() => {
+                EventScope::Port(_) => {
                     tracing::warn!("the link of {} went down: {text}", self.name);
                     *self.outage.lock() = Some((text, Instant::now()));
+                    self.wake_links();
                 }
-                EventScope::Port(_) | EventScope::Device => self.raise(text),
+                EventScope::Device => self.raise(text),
             }
         }
     }
@@ -378,17 +278,6 @@ fn survey(options: &RdmaOptions) -> Result<Arc<[Choice]>> {
 
 impl Drop for HcaPort {
     fn drop(&mut self) {
-        self.pins.forget(&self.device);
-    }
-}
-
-impl Pinned {
-    pub(super) fn keys(&self) -> Keys {
-        self.keys
-    }
-
-    pub(super) fn span(&self, offset: usize, len: usize) -> Span {
-        debug_assert!(offset + len <= self.mapping.size());
-        Span { ptr: self.mapping.base().wrapping_add(offset), len }
+        self.unpin_all();
     }
 }

@@ -16,9 +16,12 @@ use rankwise_platform::verbs::{
 };
 use rankwise_platform::{Interest, Poller, Span};
 
+use super::budget::Need;
 use super::offer::Offer;
-use super::port::{HcaPort, Pinned};
+use super::pins::Pinned;
+use super::port::HcaPort;
 use crate::adapter::{ProbeNote, Swap};
+use crate::direct::Target;
 use crate::error::{Error, Result};
 use crate::rights::Rights;
 
@@ -125,15 +128,17 @@ fn step<T>(
 impl Subject {
     fn open(own: &Arc<HcaPort>, alternative: usize) -> Result<Arc<Self>> {
         let port = own.open_alternative(alternative)?;
-        let buffer = port.alloc(2 * LARGEST_PACKET, Rights::Write)?;
+        let buffer = port.alloc(2 * LARGEST_PACKET, Rights::Write, Need::Reserved)?;
         Ok(Arc::new(Self { buffer, port }))
     }
 }
 
 impl End {
     fn new(subject: Arc<Subject>, peer: usize) -> Result<Self> {
-        let (pair, ours) =
-            Offer::make(&subject.port, peer, DEPTHS, &subject.buffer, LARGEST_PACKET)?;
+        let Subject { buffer, port } = &*subject;
+        let address = buffer.span(0, 0).ptr.addr() as u64;
+        let inbox = Target { address, key: buffer.keys().remote };
+        let (pair, ours) = Offer::make(port, peer, DEPTHS, inbox, LARGEST_PACKET)?;
         Ok(Self { pair, subject, peer, ours, theirs: None })
     }
 

@@ -1,36 +1,34 @@
-//! The reads and plain writes that are under way: of loans, gets and puts.
+//! The puts and gets that are under way.
 
 use std::collections::VecDeque;
 
 use rankwise_platform::Span;
 use rankwise_platform::verbs::Verb;
-use smallvec::SmallVec;
 
-use super::layout::{FEW, Memory, Piece, STAGING, Units};
+use super::budget::Need;
+use super::layout::Memory;
+use super::slabs::{Reserve, Slab};
 use super::work_queue::{DEPTHS, WorkQueue};
 use crate::direct::{Access, Direction, Target};
+use crate::error::Result;
 use crate::memory::Hold;
-use crate::wire::Room;
 
 /// All lanes' frames wait behind puts and gets, so these take turns in chunks of this many bytes.
 const CHUNK: usize = 4 << 20;
+/// The slabs that a link's may take.
+const MOST_STAGED: usize = 8;
 
 pub(super) struct Transfer {
     /// The number of its last request.
     request: u64,
     pub(super) lane: u32,
     pub(super) purpose: Purpose,
-    /// Where it lies in the outbox, if the memory that it is for isn't registered.
-    pub(super) staging: Option<Room>,
-    /// On the caller's memory that the NIC uses until the completion.
-    holds: SmallVec<[Hold; FEW]>,
-    pub(super) len: usize,
+    pub(super) local: Local,
+    len: usize,
 }
 
 #[derive(Clone, Copy)]
 pub(super) enum Purpose {
-    /// It reads the loan of this number.
-    Loan(u64),
     Get {
         to: Span,
     },
@@ -40,51 +38,46 @@ pub(super) enum Purpose {
     },
 }
 
+/// What the NIC uses until the completion.
+pub(super) enum Local {
+    /// The bytes are in the request.
+    Inline,
+    Callers(#[expect(dead_code)] Hold),
+    /// It stands in for memory that isn't registered.
+    Staged(Slab),
+}
+
 impl Transfer {
-    pub(super) fn is_in_callers_memory(&self) -> bool {
-        !self.holds.is_empty()
-    }
-
     /// Whether its lane waits for its completion.
-    pub(super) fn is_awaited(&self) -> bool {
-        self.is_in_callers_memory() || matches!(self.purpose, Purpose::Get { .. })
+    fn is_awaited(&self) -> bool {
+        matches!(self.local, Local::Callers(_)) || matches!(self.purpose, Purpose::Get { .. })
     }
 }
 
-/// Local memory that the NIC can use.
-pub(super) struct Local {
-    /// Each with its key.
-    pub(super) spans: SmallVec<[(Span, u32); FEW]>,
-    pub(super) holds: SmallVec<[Hold; FEW]>,
-    staging: Option<Room>,
-}
-
-impl Local {
-    pub(super) fn new() -> Self {
-        Self { spans: SmallVec::new(), holds: SmallVec::new(), staging: None }
-    }
-
-    pub(super) fn of(span: Span, key: u32) -> Self {
-        let mut local = Self::new();
-        local.spans.push((span, key));
-        local
-    }
+/// Who makes an access, and when.
+pub(super) struct Origin {
+    pub(super) peer: usize,
+    pub(super) lane: u32,
+    /// On the local bytes, if they are registered.
+    pub(super) hold: Option<Hold>,
+    /// The number of the next frame.
+    pub(super) before: u64,
 }
 
 pub(super) struct Transfers {
     /// In the order of their requests.
     under_way: VecDeque<Transfer>,
     bytes: usize,
-    staging: Units,
+    staged: usize,
     /// The lanes that have been told to ask again, and that any completion may help.
     pub(super) stalled: Vec<u32>,
 }
 
 impl Transfers {
-    /// With room for a few lanes' loans, so that a warm call allocates nothing however its timing falls.
+    /// With room for a few, so that a warm call allocates nothing however its timing falls.
     pub(super) fn new() -> Self {
         let under_way = VecDeque::with_capacity(16);
-        Self { under_way, bytes: 0, staging: Units::default(), stalled: Vec::with_capacity(16) }
+        Self { under_way, bytes: 0, staged: 0, stalled: Vec::with_capacity(16) }
     }
 
     pub(super) fn is_empty(&self) -> bool {
@@ -103,114 +96,59 @@ impl Transfers {
         self.stall(lane);
     }
 
-    /// Room for `len` bytes, which are no more than a slot.
-    pub(super) fn stage(
-        &mut self,
-        lane: u32,
-        len: usize,
-        queue: &mut WorkQueue,
-        memory: &Memory,
-    ) -> Option<Local> {
-        let Some(room) = self.staging.take(memory.area.units(len), STAGING) else {
-            self.await_all(lane, queue);
-            return None;
-        };
-        queue.port().count_copy(len);
-        let local = Local::of(memory.outgoing(room, len), memory.outbox.keys().local);
-        Some(Local { staging: Some(room), ..local })
-    }
-
-    fn add(&mut self, lane: u32, purpose: Purpose, local: Local, queue: &WorkQueue) {
-        let Local { spans, holds, staging } = local;
-        let len = spans.iter().map(|(span, _)| span.len).sum();
-        self.bytes += len;
-        let request = queue.latest();
-        self.under_way.push_back(Transfer { request, lane, purpose, staging, holds, len });
-    }
-
-    /// Reads the `pieces` of loan `number`.
-    ///
-    /// # Safety
-    /// `local` has their length, and stays writable and unused until the transfer is taken.
-    pub(super) unsafe fn read_loan(
-        &mut self,
-        lane: u32,
-        number: u64,
-        pieces: &[Piece],
-        local: Local,
-        queue: &mut WorkQueue,
-    ) {
-        let mut targets = local.spans.iter().copied();
-        let mut target = (Span::EMPTY, 0);
-        for piece in pieces {
-            let mut from = Target { address: piece.address, key: piece.key };
-            let mut left = piece.len as usize;
-            while left > 0 {
-                if target.0.len == 0 {
-                    target = targets.next().expect("the targets hold the loan");
-                }
-                let (span, key) = target;
-                let len = left.min(span.len);
-                // SAFETY: the caller vouches for the target, and it is registered.
-                unsafe { queue.add(Verb::Read, Span { len, ..span }, key, from) };
-                target.0 = span.skip(len);
-                from = from.skip(len);
-                left -= len;
-            }
-        }
-        queue.has_completed(queue.latest());
-        self.add(lane, Purpose::Loan(number), local, queue);
-    }
-
-    /// Takes as much of `access` as there is room for, and returns how many bytes. `hold` is on its
-    /// local bytes if they are registered, and `before` is the number of the next frame.
+    /// Takes as much of `access` as there is room for, and returns how many bytes.
     ///
     /// # Safety
     /// As for [`Direct::start`](crate::direct::Direct::start).
-    #[expect(clippy::too_many_arguments)]
     pub(super) unsafe fn start(
         &mut self,
-        lane: u32,
+        Origin { peer, lane, hold, before }: Origin,
         access: Access,
         region: Target,
-        hold: Option<Hold>,
-        before: u64,
         queue: &mut WorkQueue,
         memory: &Memory,
-    ) -> usize {
+    ) -> Result<usize> {
         if self.bytes >= 2 * CHUNK || queue.backlog() >= DEPTHS.sends as usize {
             self.await_all(lane, queue);
-            return 0;
+            return Ok(0);
         }
         let puts = access.direction == Direction::Put;
+        let port = queue.port();
+        let registered = |hold: Hold| Some((port.keys_of((&hold).into(), Need::Firm)?, hold));
         let mut bytes = access.local;
-        let local = if puts && queue.inlines(bytes.len) {
-            Local::of(bytes, 0)
-        } else if let Some(hold) = hold {
+        let (span, key, local) = if puts && queue.inlines(bytes.len) {
+            (bytes, 0, Local::Inline)
+        } else if let Some((keys, hold)) = hold.and_then(registered) {
             bytes.len = bytes.len.min(CHUNK);
-            let mut local = Local::of(bytes, hold.keys.local);
-            local.holds.push(hold);
-            local
+            (bytes, keys.local, Local::Callers(hold))
         } else {
-            bytes.len = bytes.len.min(memory.area.slot_size / 2);
-            let Some(local) = self.stage(lane, bytes.len, queue, memory) else { return 0 };
+            bytes.len = bytes.len.min(memory.slot_size / 2);
+            let slab = || memory.slab(bytes.len, port, Reserve::Staging);
+            let Some(slab) = (self.staged < MOST_STAGED).then(slab).flatten() else {
+                self.await_all(lane, queue);
+                return Ok(0);
+            };
+            let keys = port.keys_for_link(slab.pin, peer)?;
             if puts {
-                // SAFETY: the room is free, and the caller vouches for the bytes.
-                unsafe { bytes.scatter(&[local.spans[0].0]) };
+                // SAFETY: the slab is ours, and the caller vouches for the bytes.
+                unsafe { bytes.scatter(&[slab.span]) };
             }
-            local
+            port.count_copy(bytes.len);
+            self.staged += 1;
+            (slab.span, keys.local, Local::Staged(slab))
         };
-        let (span, key) = local.spans[0];
         let verb = if puts { Verb::Write } else { Verb::Read };
         // SAFETY: the bytes are registered or inline, and `is_settled` waits for the caller's.
         unsafe { queue.add(verb, span, key, region.skip(access.offset)) };
-        if bytes.len < access.local.len {
-            // Its completion makes room for the chunk after the next.
+        // Its completion gives the slab back, or makes room for the chunk after the next.
+        if matches!(local, Local::Staged(_)) || bytes.len < access.local.len {
             queue.has_completed(queue.latest());
         }
         let purpose = if puts { Purpose::Put { before } } else { Purpose::Get { to: bytes } };
-        self.add(lane, purpose, local, queue);
-        bytes.len
+        let len = bytes.len;
+        self.bytes += len;
+        self.under_way.push_back(Transfer { request: queue.latest(), lane, purpose, local, len });
+        Ok(len)
     }
 
     /// Whether nothing more is done with the memory of `lane`'s caller, once the queue is posted. If
@@ -231,14 +169,11 @@ impl Transfers {
         is_settled
     }
 
-    /// The oldest one, if its requests are among the first `completed`. Its staging is good until the
-    /// next is [staged](Self::stage).
+    /// The oldest one, if its requests are among the first `completed`.
     pub(super) fn take(&mut self, completed: u64) -> Option<Transfer> {
         let transfer = self.under_way.pop_front_if(|it| it.request <= completed)?;
         self.bytes -= transfer.len;
-        if let Some(room) = transfer.staging {
-            self.staging.give(room);
-        }
+        self.staged -= usize::from(matches!(transfer.local, Local::Staged(_)));
         Some(transfer)
     }
 }

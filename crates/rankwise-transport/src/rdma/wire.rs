@@ -7,21 +7,23 @@ use rankwise_platform::Span;
 use rankwise_platform::host::clock::Instant;
 use smallvec::SmallVec;
 
-use super::inbox::State;
-use super::layout::{Header, Kind, MOST_PIECES, Piece};
+use super::budget::Need;
+use super::inbox::{Held, State};
+use super::layout::{self, EAGER, FEW, GENERAL, Header, Kind, MOST_PIECES};
 use super::link::{RdmaLink, gather};
-use super::outbox::{Loan, Outgoing};
-use super::transfers::Local;
+use super::loans::{Loan, Source};
+use super::outbox::Outgoing;
+use super::reads::Destination;
+use super::transfers::Origin;
 use crate::direct::{Access, Target};
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::frame::{Body, Frame};
 use crate::memory::Hold;
 use crate::pipe::LaneSet;
-use crate::registrar::Keys;
 use crate::rights::Rights;
 use crate::wire::{Buffer, Incoming, Input, RemoteMemory, Wire};
 
-/// Below this, a copy is quicker than the loan's further round trip.
+/// Below this, a copy is quicker than waiting for the caller's memory to come back.
 const LEAST_LENT: usize = 32 << 10;
 /// How long a lane that closes waits for the NICs, before it stops them by ending the queue pair.
 const QUIESCING: Duration = Duration::from_millis(250);
@@ -34,70 +36,45 @@ fn number_of(message: &Incoming) -> u64 {
 }
 
 impl RdmaLink {
-    /// A hold on `span` if it is registered, and its keys on the present port.
-    fn find(&self, span: Span, rights: Rights) -> Option<(Hold, Keys)> {
-        let hold = self.registry.find(span, rights)?;
-        let keys = self.connection.home.keys_on(&self.connection.port, hold.keys)?;
-        Some((hold, keys))
-    }
-
-    /// Writes the list of `pieces` to `room`, if the peer can read them.
-    ///
-    /// # Safety
-    /// The room is ours, and holds the list.
-    unsafe fn list(&self, lane: u32, pieces: &[Span], room: Span) -> Option<Loan> {
-        let mut loan = Loan { lane, pieces: SmallVec::new(), is_withdrawn: false };
-        for (index, &span) in pieces.iter().enumerate() {
-            let (hold, keys) = self.find(span, Rights::Read)?;
-            let address = span.ptr.addr() as u64;
-            let piece = Piece { address, len: span.len as u32, key: keys.remote };
-            // SAFETY: the caller vouches for the room.
-            unsafe { room.ptr.cast::<Piece>().add(index).write_unaligned(piece) };
-            loan.pieces.push((span, hold));
-        }
-        Some(loan)
-    }
-
-    /// `pieces`, if they are few and registered.
-    fn registered(&self, pieces: &[Span]) -> Option<Local> {
+    /// Holds on `pieces`, if they are few and the present port can use them.
+    fn registered(&self, pieces: &[Span], rights: Rights) -> Option<SmallVec<[(Span, Hold); FEW]>> {
         if pieces.is_empty() || pieces.len() > MOST_PIECES {
             return None;
         }
-        let mut local = Local::new();
-        for &span in pieces.iter().filter(|span| span.len > 0) {
-            let (hold, keys) = self.find(span, Rights::Local)?;
-            local.spans.push((span, keys.local));
-            local.holds.push(hold);
+        let hold = |&span: &Span| {
+            let hold = self.registry.find(span, rights)?;
+            self.connection.port.keys_of((&hold).into(), Need::Firm).and(Some((span, hold)))
+        };
+        pieces.iter().filter(|span| span.len > 0).map(hold).collect()
+    }
+
+    fn payload_of(&self, buffer: &mut Buffer, len: usize) -> Span {
+        match buffer {
+            Buffer::Outgoing(room) => self.memory.outgoing(*room, len),
+            Buffer::Slab(slab) => slab.span,
+            Buffer::Heap(bytes) => Span::of_mut(&mut bytes[..len]),
+            Buffer::None | Buffer::Held(_) => Span::EMPTY,
         }
-        Some(local)
     }
 
     /// If `message` is a loan that can be read, starts that: into `pieces` if the NIC can reach them.
     ///
     /// # Safety
     /// There are no pieces, or they are as for [`Wire::read_into`].
-    unsafe fn read_loan(&mut self, message: &Incoming, pieces: &[Span]) -> Result<()> {
-        let &Incoming { lane, len, .. } = message;
+    unsafe fn request(&mut self, message: &Incoming, pieces: &[Span]) -> Result<()> {
         let number = number_of(message);
-        match self.inbox.get(number).state {
-            State::Lent { attempt, .. } if attempt == self.connection.attempt.into() => {}
-            State::Withdrawn => return Err(self.lost()),
+        match self.inbox.get(number) {
+            Held { state: State::Lent { is_wanted: false }, .. } => {}
+            Held { state: State::Withdrawn, .. } => return Err(self.lost()),
             _ => return Ok(()),
         }
-        let callers = self.registered(pieces);
-        let Some(queue) = self.connection.queue() else { return Ok(()) };
-        let held = self.inbox.get(number);
-        let key = self.memory.inbox.keys().local;
-        let own = held.room().map(|room| Local::of(self.memory.incoming(room, len), key));
-        let staged = || self.transfers.stage(lane, len, queue, &self.memory);
-        let reading = State::Reading { is_withdrawn: false, is_recycled: false };
-        if let Some(local) = callers.or(own).or_else(staged)
-            && let State::Lent { pieces, .. } = std::mem::replace(&mut held.state, reading)
-        {
-            // SAFETY: the memory is the caller's, or is ours while the loan is being read.
-            unsafe { self.transfers.read_loan(lane, number, &pieces, local, queue) };
+        if let Some(callers) = self.registered(pieces, Rights::Local) {
+            // SAFETY: the caller vouches for the pieces.
+            unsafe { self.read_loan(number, Destination::Callers(callers)) };
+        } else {
+            self.inbox.want(number);
+            self.read_wanted();
         }
-        self.post();
         Ok(())
     }
 
@@ -107,21 +84,34 @@ impl RdmaLink {
         self.transmit();
         self.poll();
         let Some(queue) = self.connection.queue() else { return true };
-        let is_settled = self.transfers.is_settled(lane, queue);
+        let is_settled = self.transfers.is_settled(lane, queue) && !self.reads.involve(lane);
         let is_told = self.outbox.has_arrived(end, Some(queue));
         self.post();
-        is_settled && is_told
+        // Nothing orders one NIC's completions with another's.
+        let may_be_read = self.stripes.has_answers() && self.loans.is_withdrawing(lane);
+        is_settled && is_told && !may_be_read
     }
 }
 
 impl Wire for RdmaLink {
     fn reserve(&mut self, len: usize) -> Result<(Buffer, *mut u8)> {
-        self.take_buffer(len).map(|(buffer, payload)| (buffer, payload.ptr))
+        let pinned = if len <= EAGER {
+            self.outbox.units.take(layout::units(len), GENERAL).map(Buffer::Outgoing)
+        } else if self.loans.may_take_slab(&self.memory) {
+            self.memory.slabs.take(len, &self.connection.port).map(Buffer::Slab)
+        } else {
+            None
+        };
+        // It is copied to pinned memory later.
+        let buffer = pinned.map_or_else(|| self.pool.take(len).map(Buffer::Heap), Ok);
+        let mut buffer = buffer.map_err(|cause| self.error(cause))?;
+        let payload = self.payload_of(&mut buffer, len);
+        Ok((buffer, payload.ptr))
     }
 
     fn recycle(&mut self, buffer: Buffer) {
         match buffer {
-            Buffer::None => {}
+            Buffer::None | Buffer::Slab(_) => {}
             Buffer::Heap(bytes) => self.pool.give(bytes),
             Buffer::Outgoing(room) => self.outbox.units.give(room),
             Buffer::Held(number) => self.inbox.recycle(number, &mut self.pool),
@@ -129,41 +119,47 @@ impl Wire for RdmaLink {
     }
 
     fn borrows(&self, pieces: &[Span]) -> bool {
-        Span::total(pieces) >= LEAST_LENT.min(self.memory.area.slot_size)
-            && pieces.len() <= MOST_PIECES
+        Span::total(pieces) >= LEAST_LENT.min(self.memory.slot_size)
             && self.connection.is_live()
-            && pieces.iter().all(|&piece| self.find(piece, Rights::Read).is_some())
+            && self.registered(pieces, Rights::Read).is_some()
     }
 
     unsafe fn send(&mut self, frame: Frame, mut buffer: Buffer, lent: &[Span]) -> Result<()> {
         let len = if let Body::Message(_, len) = frame.body { len } else { 0 };
-        let payload = self.payload_of(&mut buffer, len);
-        let header = Header::new(Kind::Frame, frame.encode(), 0);
-        let mut outgoing = Outgoing { header, lane: frame.holder(), len, body: len, buffer };
-        let mut copied = len;
         // The queue pair may have failed since `borrows`.
-        if !lent.is_empty()
-            && self.connection.is_live()
-            // SAFETY: the least loan is longer than the longest list.
-            && let Some(loan) = unsafe { self.list(frame.from, lent, payload) }
-        {
-            outgoing.header.kind = Kind::Loan as u16;
-            outgoing.header.subject = self.connection.attempt.into();
-            outgoing.header.pieces = lent.len() as u16;
-            outgoing.body = lent.len() * size_of::<Piece>();
-            copied = 0;
-            self.outbox.loans.insert(self.outbox.end(), loan);
-        } else {
+        let callers = self.registered(lent, Rights::Read).filter(|_| self.connection.is_live());
+        if callers.is_none() {
             // SAFETY: the buffer was reserved for the pieces, which are readable.
-            unsafe { gather(lent, payload) };
+            unsafe { gather(lent.iter().copied(), self.payload_of(&mut buffer, len)) };
         }
         if let Body::Message(..) = frame.body {
             self.connection.port.count(|counters| {
                 counters.messages += 1;
-                counters.bytes_copied += copied as u64;
+                counters.bytes_copied += if callers.is_none() { len as u64 } else { 0 };
             });
         }
-        self.outbox.add(outgoing);
+        let number = self.outbox.end();
+        let header = |kind| Header::new(kind, frame.encode(), number);
+        let lane = frame.holder();
+        let source = match (callers, buffer) {
+            (Some(pieces), unused) => {
+                self.recycle(unused);
+                Source::Callers(pieces)
+            }
+            (None, Buffer::Slab(slab)) => Source::Slab(slab),
+            (None, Buffer::Heap(bytes)) if len > EAGER => Source::Heap(bytes),
+            (None, buffer) => {
+                self.outbox.add(Outgoing { header: header(Kind::Frame), lane, len, buffer });
+                return Ok(());
+            }
+        };
+        self.loans.add(number, Loan { lane: frame.from, len, source });
+        self.outbox.add(Outgoing {
+            header: header(Kind::Loan),
+            lane,
+            len: 0,
+            buffer: Buffer::None,
+        });
         Ok(())
     }
 
@@ -181,7 +177,7 @@ impl Wire for RdmaLink {
     }
 
     fn holds(&self, lane: u32) -> bool {
-        let mut holders = self.outbox.queued_lanes().chain(self.outbox.lenders());
+        let mut holders = self.outbox.queued_lanes().chain(self.loans.lenders());
         // An event may say that a loan was refused.
         !self.events.is_empty() || holders.any(|holder| holder == lane)
     }
@@ -216,13 +212,13 @@ impl Wire for RdmaLink {
         let is_delivered = matches!(self.inbox.get(number_of(message)).state, State::Delivered);
         assert!(!is_delivered, "`fetch` doesn't follow `read_into`");
         // SAFETY: there are no pieces.
-        unsafe { self.read_loan(message, &[])? };
+        unsafe { self.request(message, &[])? };
         Ok(self.payload(message))
     }
 
     unsafe fn read_into(&mut self, message: &Incoming, pieces: &[Span]) -> Result<bool> {
         // SAFETY: the contracts are the same.
-        unsafe { self.read_loan(message, pieces)? };
+        unsafe { self.request(message, pieces)? };
         let held = self.inbox.get(number_of(message));
         let Some(bytes) = held.bytes(&self.memory) else {
             return Ok(matches!(held.state, State::Delivered));
@@ -233,9 +229,9 @@ impl Wire for RdmaLink {
     }
 
     /// A loan is withdrawn once the lane's closing is in the peer's completion queue. Then any read
-    /// that sees later bytes completes after it there.
+    /// that sees later bytes completes after it there. With stripes it takes the peer's answer.
     fn reclaim(&mut self, lane: u32) -> Result<()> {
-        let end = if self.outbox.withdraw(lane) { self.outbox.end() } else { 0 };
+        let end = if self.loans.withdraw(lane) { self.outbox.end() } else { 0 };
         self.inbox.withdraw(lane);
         let start = Instant::now();
         while !self.is_quiet(lane, end) {
@@ -253,8 +249,9 @@ impl Wire for RdmaLink {
     }
 
     fn abandon_output(&mut self) -> Vec<u32> {
-        let holders = self.outbox.queued_lanes().chain(self.outbox.lenders()).collect();
+        let holders = self.outbox.queued_lanes().chain(self.loans.lenders()).collect();
         self.outbox.clear();
+        self.loans.clear(self.has_peer_left);
         holders
     }
 
@@ -267,12 +264,16 @@ impl Wire for RdmaLink {
         if let Err(breakage) = self.connection.arm() {
             self.break_off(&breakage);
         }
+        if self.stripes.arm(&self.connection.registration) {
+            self.connection.signal.notify();
+        }
         Ok(())
     }
 
     fn service(&mut self) -> Result<Option<Duration>> {
         // A failure shows to whoever reads, after the peer's last frames.
         Ok(self.connect().unwrap_or_else(|failure| {
+            self.has_peer_left = matches!(failure, Error::Lost { .. });
             self.fail(failure);
             None
         }))
@@ -284,8 +285,7 @@ impl Wire for RdmaLink {
 
     fn has_delivered(&mut self, owed: u64) -> bool {
         self.connection.send_receipt(self.inbox.received);
-        self.outbox.has_arrived(owed, self.connection.queue())
-            && self.outbox.lenders().next().is_none()
+        self.outbox.has_arrived(owed, self.connection.queue()) && self.loans.are_read(owed)
     }
 
     fn reconnections(&self) -> u64 {
@@ -294,22 +294,31 @@ impl Wire for RdmaLink {
 
     /// With retry on there is none: after a failure, nothing would tell whether a put has taken effect.
     fn remote_memory(&mut self) -> Option<&mut dyn RemoteMemory> {
-        if self.connection.retries() { None } else { Some(self) }
+        self.connection.has_windows = !self.connection.retries();
+        self.connection.has_windows.then_some(self)
     }
 }
 
 impl RemoteMemory for RdmaLink {
     unsafe fn start(&mut self, lane: u32, access: Access, region: Target) -> Result<usize> {
+        if self.has_lapsed() {
+            return Ok(0);
+        }
         // It must not overtake the lane's messages, nor the news that the lane has failed.
         let is_next = self.events.is_empty() && self.outbox.queued_lanes().all(|it| it != lane);
+        let peer = self.connection.peer;
         let Some(queue) = self.connection.queue().filter(|_| is_next) else {
             self.transfers.stall(lane);
             return Ok(0);
         };
         let hold = self.registry.find(access.local, Rights::Local);
-        let before = self.outbox.position();
+        let origin = Origin { peer, lane, hold, before: self.outbox.position() };
         // SAFETY: the contracts are the same.
-        Ok(unsafe { self.transfers.start(lane, access, region, hold, before, queue, &self.memory) })
+        unsafe { self.transfers.start(origin, access, region, queue, &self.memory) }
+    }
+
+    fn has_lapsed(&self) -> bool {
+        self.connection.has_peer_moved
     }
 
     fn settle(&mut self, lane: u32) -> Result<bool> {

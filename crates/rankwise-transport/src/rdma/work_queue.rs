@@ -45,27 +45,38 @@ pub(super) struct WorkQueue {
     message_limit: usize,
     /// The peer's area, which writes of no bytes name.
     pub(super) inbox: Target,
+    /// The local key of ours.
+    pub(super) outbox_key: u32,
     backlog: Vec<WorkRequest>,
     added: u64,
     completed: u64,
     last_signalled: u64,
     last_read: u64,
     spent_receives: usize,
+    is_armed: bool,
 }
 
 impl WorkQueue {
-    pub(super) fn new(pair: QueuePair, port: Arc<HcaPort>, limit: usize, inbox: Target) -> Self {
+    pub(super) fn new(
+        pair: QueuePair,
+        port: Arc<HcaPort>,
+        limit: usize,
+        inbox: Target,
+        outbox_key: u32,
+    ) -> Self {
         Self {
             pair,
             port,
             message_limit: limit,
             inbox,
+            outbox_key,
             backlog: Vec::with_capacity(DEPTHS.sends as usize),
             added: 0,
             completed: 0,
             last_signalled: 0,
             last_read: 0,
             spent_receives: 0,
+            is_armed: false,
         }
     }
 
@@ -76,6 +87,11 @@ impl WorkQueue {
     /// The number of the latest request.
     pub(super) fn latest(&self) -> u64 {
         self.added
+    }
+
+    /// That of the latest that is known to be complete.
+    pub(super) fn completed(&self) -> u64 {
+        self.completed
     }
 
     pub(super) fn port(&self) -> &HcaPort {
@@ -163,11 +179,10 @@ impl WorkQueue {
         if count == 0 {
             return Ok(());
         }
-        // SAFETY: the callers of `add` vouch for the memory.
-        unsafe { self.pair.post(&self.backlog[..count])? };
+        // First, so that whoever has seen a request's effect finds it counted.
         self.port.count(|counters| {
             counters.posts += 1;
-            for request in self.backlog.drain(..count) {
+            for request in &self.backlog[..count] {
                 counters.requests += 1;
                 counters.inline += u64::from(request.inline);
                 counters.signalled += u64::from(request.signalled);
@@ -177,6 +192,9 @@ impl WorkQueue {
                 }
             }
         });
+        // SAFETY: the callers of `add` vouch for the memory.
+        unsafe { self.pair.post(&self.backlog[..count])? };
+        self.backlog.drain(..count);
         Ok(())
     }
 
@@ -205,6 +223,12 @@ impl WorkQueue {
         }
     }
 
+    /// Takes all completions of a queue pair that receives nothing, and posts what waits.
+    pub(super) fn settle(&mut self) -> Result<(), Breakage> {
+        while self.completed < self.added && self.poll()?.is_some() {}
+        self.post()
+    }
+
     /// Ends the queue pair, and gives what it has completed that [`poll`](Self::poll) has not.
     pub(super) fn drain(mut self) -> Vec<Polled> {
         // It fails only on a dead device, which has stopped anyway.
@@ -223,7 +247,15 @@ impl WorkQueue {
 
     /// Has the next completion wake the link. Those from before this call don't.
     pub(super) fn arm(&mut self, registration: &Registration) -> Result<(), Breakage> {
-        self.pair.arm()?;
-        Ok(registration.arm(&self.pair, &[Interest::Read])?)
+        if !std::mem::replace(&mut self.is_armed, true) {
+            self.pair.arm()?;
+            registration.arm(&self.pair, &[Interest::Read])?;
+        }
+        Ok(())
+    }
+
+    /// The link has been woken, perhaps by this.
+    pub(super) fn disarm(&mut self) {
+        self.is_armed = false;
     }
 }

@@ -121,7 +121,7 @@ fn a_peers_attempt_ends_a_rest() {
 fn with_retry_off_only_a_replacement_is_followed_by_an_attempt() {
     let mut bench = Bench::new(0);
     bench.after(Event::Established, 1);
-    assert_eq!(bench.after(Event::Replaced("cancelled".into()), 2), Action::Start);
+    assert_eq!(bench.after(Event::Replaced, 2), Action::Start);
     assert_eq!(bench.after(Event::Established, 3), Action::Wait(None));
     assert_eq!(bench.machine.reconnections(), 0);
     assert_eq!(bench.after(failed("reset"), 4), Action::GiveUp("reset".into()));

@@ -66,9 +66,10 @@ fn a_cancelled_lane_fails_its_peer_and_no_other_lane(route: Route) {
 
 fn a_dropped_lane_is_lost_while_its_link_lives_on(route: Route) {
     let [[mut dropped, mut bereft], [mut a, mut b]] = lanes(route, options(SLOT));
-    dropped.send(b"last words").unwrap();
+    let lengths = [10, 20_000, 30_000];
+    lengths.iter().for_each(|&len| dropped.send(&pattern(len, len)).unwrap());
     drop(dropped);
-    assert_eq!(bereft.receive().unwrap(), b"last words");
+    lengths.iter().for_each(|&len| assert_pattern(bereft.receive(), len, len));
     assert_lost(bereft.receive(), 0);
     a.send(b"there").unwrap();
     assert_eq!(b.receive().unwrap(), b"there");

@@ -52,6 +52,8 @@ mod pair;
 mod rdma;
 #[cfg(feature = "rdma")]
 mod rdma_failover;
+#[cfg(feature = "rdma")]
+mod rdma_rails;
 mod relay;
 mod resets;
 mod retry;

@@ -43,7 +43,11 @@ pub(crate) struct Rank {
 
 /// The owner and its peer: ranks 0 and 1.
 pub(crate) fn ranks(route: Route, options: Options) -> [Rank; 2] {
-    let mut ranks = endpoints(route, options).into_iter().enumerate();
+    ranks_on(endpoints(route, options))
+}
+
+pub(crate) fn ranks_on(endpoints: [Endpoint; 2]) -> [Rank; 2] {
+    let mut ranks = endpoints.into_iter().enumerate();
     [(); 2].map(|()| {
         let ((rank, endpoint), abort) = (ranks.next().unwrap(), Abort::new().unwrap());
         let access = OneSided::new(&endpoint, rank, 2, [4, 5], abort.clone()).unwrap();

@@ -4,13 +4,13 @@ use std::process::Command;
 use std::time::Duration;
 
 use rankwise_transport::{
-    Endpoint, Error, InProcess, Nic, RdmaCounters, RdmaOptions, Rights, Span, Transfer,
+    Endpoint, Error, InProcess, Nic, Options, RdmaCounters, RdmaOptions, Rights, Span, Transfer,
 };
 
-use crate::one_sided::ranks;
+use crate::one_sided::{ranks, ranks_on};
 use crate::pair::{
     End, HUGE, Route, SLOT, assert_lost, assert_pattern, beside, endpoints, ends, lane, lanes,
-    let_it_sleep, options, pair, pattern, until,
+    let_it_sleep, options, pair, pattern, promptly, until,
 };
 
 fn counters(endpoint: &Endpoint) -> RdmaCounters {
@@ -26,6 +26,24 @@ fn work(endpoint: &Endpoint) -> [u64; 5] {
 fn work_since(before: [u64; 5], endpoint: &Endpoint) -> [u64; 5] {
     let now = work(endpoint);
     std::array::from_fn(|index| now[index] - before[index])
+}
+
+/// Ranks that have one port each, and so neither stripes nor another rail.
+fn on_one_rail(mut options: Options) -> [Endpoint; 2] {
+    let mut connectors = InProcess::connectors(2, |_, _| rankwise_transport::Route::Network);
+    [0, 1].map(|rank| {
+        let mut rdma = RdmaOptions::default();
+        rdma.devices = vec![Nic::open(&rdma, rank).unwrap().to_string()];
+        options.nic = Some(Nic::open(&rdma, 0).unwrap());
+        Endpoint::new(connectors.remove(0), options.clone()).unwrap()
+    })
+}
+
+/// In KiB, for the whole process.
+fn pinned() -> usize {
+    let status = std::fs::read_to_string("/proc/self/status").unwrap();
+    let line = status.lines().find(|line| line.starts_with("VmPin")).unwrap();
+    line.split_whitespace().nth(1).unwrap().parse().unwrap()
 }
 
 /// The queue pair is up, and each end has sent what it does only once.
@@ -44,7 +62,7 @@ pub(crate) fn warm([mut a, mut b]: [End; 2]) -> [End; 2] {
 #[test]
 #[ignore = "needs an RDMA device: cargo xtask rxe"]
 fn an_exchange_takes_one_request_and_one_copy_a_message() {
-    for (len, inline) in [(8, 64), (2048, 0), (SLOT / 4, 0)] {
+    for (len, inline) in [(8, 64), (2048, 0), (8192, 0)] {
         let [mut a, mut b] = warm(pair(Route::Rdma));
         let before = work(a.lane.endpoint());
         for seed in 0..64 {
@@ -64,32 +82,65 @@ fn an_exchange_takes_one_request_and_one_copy_a_message() {
 
 #[test]
 #[ignore = "needs an RDMA device: cargo xtask rxe"]
-fn a_whole_window_is_not_copied_aside_and_its_credit_takes_two_requests() {
-    for (len, count) in [(8, 64), (SLOT / 16 + 1, 32), (SLOT, 4)] {
-        let [mut a, mut b] = warm(pair(Route::Rdma));
-        // So that no credit is outstanding.
-        b.send(b"").unwrap();
-        a.receive().unwrap();
+fn a_window_of_short_messages_is_not_copied_aside_and_its_credit_takes_two_requests() {
+    let [mut a, mut b] = warm(pair(Route::Rdma));
+    // So that no credit is outstanding.
+    b.send(b"").unwrap();
+    a.receive().unwrap();
+    let before = [&a, &b].map(|end| work(end.lane.endpoint()));
+    assert_eq!(a.fill(8), 64);
+    let [requests, .., copied] = work_since(before[0], a.lane.endpoint());
+    assert_eq!([requests, copied], [64, 64 * 8]);
+    for seed in 0..64 {
+        assert_pattern(b.receive(), seed, 8);
+    }
+    let [requests, .., copied] = work_since(before[1], b.lane.endpoint());
+    assert_eq!([requests, copied], [2, 0]);
+}
+
+#[test]
+#[ignore = "needs an RDMA device: cargo xtask rxe"]
+fn a_long_message_takes_three_requests_and_one_copy_and_nothing_of_its_lane() {
+    for len in [8193, SLOT] {
+        let [mut a, mut b] = warm(ends(&on_one_rail(options(SLOT)), 0));
         let before = [&a, &b].map(|end| work(end.lane.endpoint()));
-        assert_eq!(a.fill(len), count);
-        let [requests, .., copied] = work_since(before[0], a.lane.endpoint());
-        assert_eq!([requests, copied], [count, count * len].map(|it| it as u64));
-        for seed in 0..count {
-            assert_pattern(b.receive(), seed, len);
-        }
-        let [requests, .., copied] = work_since(before[1], b.lane.endpoint());
-        assert_eq!([requests, copied], [2, 0], "{len} bytes");
+        a.send(&pattern(0, len)).unwrap();
+        let [requests, inline, .., copied] = work_since(before[0], a.lane.endpoint());
+        assert_eq!([requests, inline, copied], [1, 1, len as u64]);
+        promptly(|| drop(a));
+        assert_pattern(b.receive(), 0, len);
+        let [requests, inline, .., copied] = work_since(before[1], b.lane.endpoint());
+        assert_eq!([requests, inline, copied], [2, 1, 0]);
     }
 }
 
 #[test]
 #[ignore = "needs an RDMA device: cargo xtask rxe"]
+fn a_further_peer_pins_less_than_half_a_mebibyte() {
+    const PEERS: usize = 8;
+    let mut rdma = RdmaOptions::default();
+    rdma.devices = vec![Nic::open(&rdma, 0).unwrap().to_string()];
+    let mut options = options(SLOT);
+    // So that all share what a rank pins once.
+    options.nic = Some(Nic::open(&rdma, 0).unwrap());
+    let connectors = InProcess::connectors(PEERS + 1, |_, _| rankwise_transport::Route::Network);
+    let endpoint = |connector| Endpoint::new(connector, options.clone()).unwrap();
+    let mut lanes = Vec::from_iter(connectors.into_iter().map(|it| lane(&endpoint(it), 0)));
+    let after = Vec::from_iter((1..=PEERS).map(|peer| {
+        for (from, to) in [(0, peer), (peer, 0)] {
+            lanes[from].send(to, Default::default(), &pattern(peer, SLOT)).unwrap();
+            assert_pattern(lanes[to].receive(from).map(|it| it.1), peer, SLOT);
+        }
+        pinned()
+    }));
+    let each_end = (after[PEERS - 1] - after[0]) / (2 * (PEERS - 1));
+    assert!((100..512).contains(&each_end), "{after:?} KiB");
+}
+
+#[test]
+#[ignore = "needs an RDMA device: cargo xtask rxe"]
 fn further_lanes_take_no_descriptor_and_pin_nothing() {
-    let taken = || {
-        let status = std::fs::read_to_string("/proc/self/status").unwrap();
-        let pinned = status.lines().find(|line| line.starts_with("VmPin")).unwrap().to_owned();
-        (pinned, std::fs::read_dir("/proc/self/fd").unwrap().count())
-    };
+    let taken = || (pinned(), std::fs::read_dir("/proc/self/fd").unwrap().count());
     let endpoints = endpoints(Route::Rdma, options(SLOT));
     let _first = warm(ends(&endpoints, 0));
     let before = taken();
@@ -99,38 +150,44 @@ fn further_lanes_take_no_descriptor_and_pin_nothing() {
 
 #[test]
 #[ignore = "needs an RDMA device: cargo xtask rxe"]
-fn a_loan_whose_room_was_needed_can_still_be_read() {
-    let [[mut a, mut b], mut others @ ..] = lanes::<3>(Route::Rdma, options(SLOT));
-    let mut buffer = a.lane.endpoint().alloc::<u8>(SLOT).unwrap();
-    buffer.copy_from_slice(&pattern(7, SLOT));
+fn stalled_lanes_that_hold_more_than_all_slabs_hold_up_no_other() {
+    const SMALL_SLOT: usize = 16 << 10;
+    // There are slabs for 128 slots.
+    let [[mut a, mut b], mut stalled @ ..] = lanes::<41>(Route::Rdma, options(SMALL_SLOT));
+    let mut buffer = a.lane.endpoint().alloc::<u8>(SMALL_SLOT).unwrap();
+    buffer.copy_from_slice(&pattern(7, SMALL_SLOT));
     // SAFETY: the buffer outlives the flush, unchanged.
     unsafe { a.lend(&[Span::of(&buffer)]) };
-    for [sender, _] in &mut others {
-        sender.fill(SLOT);
-        sender.flush().unwrap();
+    for end in stalled.as_flattened_mut() {
+        assert_eq!(end.fill(SMALL_SLOT), 4);
     }
-    b.peek().unwrap();
-    let before = counters(b.lane.endpoint());
-    assert!(before.bytes_copied > 0, "nothing was moved aside");
-    assert_pattern(b.receive(), 7, SLOT);
-    assert_eq!(counters(b.lane.endpoint()).bytes_read - before.bytes_read, SLOT as u64);
+    assert_pattern(b.receive(), 7, SMALL_SLOT);
+    for seed in 0..8 {
+        a.send(&pattern(seed, SMALL_SLOT)).and_then(|()| b.send(b"")).unwrap();
+        assert_pattern(a.receive().and_then(|_| b.receive()), seed, SMALL_SLOT);
+    }
     a.flush().unwrap();
+    for end in stalled.as_flattened_mut() {
+        (0..4).for_each(|seed| assert_pattern(end.receive(), seed, SMALL_SLOT));
+    }
 }
 
 #[test]
 #[ignore = "needs an RDMA device: cargo xtask rxe"]
 fn between_registered_buffers_nothing_is_copied() {
-    for route in [Route::Rdma, Route::RdmaWithRetry] {
-        lend_between_registered_buffers(warm(pair(route)));
+    for retries in [0, 1] {
+        let mut options = options(SLOT);
+        options.retries = retries;
+        lend_between_registered_buffers(warm(ends(&on_one_rail(options), 0)), SLOT);
     }
 }
 
-pub(crate) fn lend_between_registered_buffers([mut a, mut b]: [End; 2]) {
+pub(crate) fn lend_between_registered_buffers([mut a, mut b]: [End; 2], len: usize) {
     let [lender, reader] = [&a, &b].map(|end| end.lane.endpoint().clone());
     let before = [&lender, &reader].map(work);
     let read_before = counters(&reader).bytes_read;
-    let mut source = pattern(0, SLOT);
-    let mut target = reader.alloc::<u8>(SLOT).unwrap();
+    let mut source = pattern(0, len);
+    let mut target = reader.alloc::<u8>(len).unwrap();
     assert!(!a.channel().borrows(&[Span::of(&source)]));
     // SAFETY: the source outlives the flush.
     let lend = |source: &mut [u8]| unsafe {
@@ -147,14 +204,14 @@ pub(crate) fn lend_between_registered_buffers([mut a, mut b]: [End; 2]) {
             b.channel().release().unwrap();
         },
     );
-    assert_pattern(Ok(target.to_vec()), 0, SLOT);
+    assert_pattern(Ok(target.to_vec()), 0, len);
     let [requests, inline, .., copied] = work_since(before[0], &lender);
     assert_eq!([requests, inline, copied], [1, 1, 0]);
     let [requests, inline, .., copied] = work_since(before[1], &reader);
     assert_eq!([requests, inline, copied], [2, 1, 0]);
     assert_eq!(
         (counters(&reader).bytes_read - read_before, lender.registrations()),
-        (SLOT as u64, 0)
+        (len as u64, 0)
     );
 }
 
@@ -176,14 +233,8 @@ fn a_loan_in_flight_keeps_its_registration() {
 /// Soft-RoCE's limit is 8 MiB. The platform refuses a longer request, as hardware would.
 #[test]
 #[ignore = "needs Soft-RoCE: cargo xtask rxe"]
-fn in_the_vm_a_message_splits_at_the_ports_limit() {
-    let [ends] = lanes(Route::Rdma, options(HUGE));
-    let [mut a, mut b] = warm(ends);
-    let before = counters(a.lane.endpoint());
-    assert_pattern(beside(|| a.send(&pattern(0, HUGE)).unwrap(), || b.receive()), 0, HUGE);
-    assert_eq!(counters(a.lane.endpoint()).requests - before.requests, 2);
-
-    let [owner, peer] = ranks(Route::Rdma, options(SLOT));
+fn in_the_vm_a_get_may_be_longer_than_the_ports_limit() {
+    let [owner, peer] = ranks_on(on_one_rail(options(SLOT)));
     let region = owner.endpoint.region_from_vec(pattern(1, HUGE + 1), Rights::Read).unwrap();
     let remote = peer.access.import::<u8>(0, region.export()).unwrap();
     let mut target = peer.endpoint.alloc(HUGE + 1).unwrap();
@@ -199,6 +250,8 @@ fn puts_and_gets_are_plain_requests_that_the_owner_never_sees() {
     let [owner, peer] = ranks(Route::Rdma, options(SLOT));
     let region = owner.endpoint.alloc_region::<u8>(SLOT, Rights::ReadWrite).unwrap();
     let remote = peer.access.import::<u8>(0, region.export()).unwrap();
+    // Its reply comes after all that either end sends only once.
+    remote.flush().unwrap();
     let mut private = vec![1; 5000];
     let mut registered = peer.endpoint.alloc(5000).unwrap();
     let owners = counters(&owner.endpoint);
@@ -209,7 +262,7 @@ fn puts_and_gets_are_plain_requests_that_the_owner_never_sees() {
         std::array::from_fn(|index| after[index] - before[index])
     };
     assert_eq!(cost(&mut [0, 1, 2].map(|at| Transfer::Put(at, &[7]))), [3, 3, 0, 1, 0]);
-    assert_eq!(cost(&mut [Transfer::Put(0, &private)]), [1, 0, 0, 1, 5000]);
+    assert_eq!(cost(&mut [Transfer::Put(0, &private)]), [1, 0, 1, 1, 5000]);
     assert_eq!(cost(&mut [Transfer::Get(0, &mut private)]), [1, 0, 1, 1, 5000]);
     assert_eq!(cost(&mut [Transfer::Put(0, &registered)]), [1, 0, 1, 1, 0]);
     assert_eq!(cost(&mut [Transfer::Get(0, &mut registered)]), [1, 0, 1, 1, 0]);
@@ -297,8 +350,15 @@ pub(crate) fn await_ports(devices: [&str; 2]) {
 }
 
 pub(crate) fn ip(words: &str) {
+    run("ip", words);
+}
+
+/// Runs a program of iproute2.
+pub(crate) fn run(program: &str, words: &str) {
     assert!(std::env::var_os("RANKWISE_TESTS_IN_VM").is_some(), "it would break a real link");
-    assert!(Command::new("/sbin/ip").args(words.split(' ')).status().unwrap().success());
+    assert!(
+        Command::new(format!("/sbin/{program}")).args(words.split(' ')).status().unwrap().success()
+    );
 }
 
 #[test]
@@ -334,7 +394,7 @@ fn with_retry_off_a_refused_key_does_not_end_the_link() {
 #[test]
 #[ignore = "needs the virtual machine: cargo xtask rxe"]
 fn in_the_vm_a_cancel_that_replaces_the_queue_pair_fails_only_a_lane_whose_put_is_lost() {
-    let [owner, peer] = ranks(Route::Rdma, options(SLOT));
+    let [owner, peer] = ranks_on(on_one_rail(options(SLOT)));
     let endpoints = [owner.endpoint.clone(), peer.endpoint.clone()];
     let [[mut a, mut b], [mut bereft, mut cancelled]] = [0, 1].map(|id| warm(ends(&endpoints, id)));
     let region = owner.endpoint.alloc_region::<u8>(1, Rights::Write).unwrap();

@@ -27,11 +27,11 @@ fn options_with(retries: [u32; 2]) -> [Options; 2] {
     })
 }
 
-fn endpoints(retries: [u32; 2]) -> [Endpoint; 2] {
+pub(crate) fn endpoints(retries: [u32; 2]) -> [Endpoint; 2] {
     Network::calm().endpoints_with(options_with(retries))
 }
 
-fn spare_rail() -> [Sabotage; 2] {
+pub(crate) fn spare_rail() -> [Sabotage; 2] {
     let up = [
         Sabotage::new("link set spare0 up", "link set spare0 down"),
         Sabotage::new("link set spare1 up", "link set spare1 down"),
@@ -41,20 +41,20 @@ fn spare_rail() -> [Sabotage; 2] {
 }
 
 /// The `ip` command that sends rank 0's packets on a rail to a station that isn't there.
-fn astray(rail: &str) -> String {
+pub(crate) fn astray(rail: &str) -> String {
     let peer = if rail == "wire0" { "10.7.0.2" } else { "10.8.0.2" };
     format!("neighbour replace {peer} dev {rail} lladdr 02:00:00:00:00:01 nud permanent")
 }
 
 /// Loses what is under way on a rail, and has its traffic stop before it is taken down. A post on a
 /// link that is going down can spin in Soft-RoCE, and stall the machine for half a minute.
-fn choke(rail: &str) {
+pub(crate) fn choke(rail: &str) {
     // Taking the link down undoes it.
     ip(&astray(rail));
     thread::sleep(Duration::from_millis(300));
 }
 
-fn unplug() -> Sabotage {
+pub(crate) fn unplug() -> Sabotage {
     choke("wire0");
     Sabotage::new("link set wire0 down", "link set wire0 up")
 }
@@ -100,7 +100,7 @@ fn in_the_vm_links_move_to_the_other_rail_and_back() {
     let mut first = met(&endpoints, 0);
     let down = converse_through(&mut first, unplug);
     let reconnections = endpoints[0].reconnections(1);
-    lend_between_registered_buffers(warm(ends(&endpoints, 1)));
+    lend_between_registered_buffers(warm(ends(&endpoints, 1)), 32 << 10);
     assert_eq!(endpoints[0].reconnections(1), reconnections);
     drop(down);
     // The connection over which the ends agree may well be on the NIC that fails.
