@@ -11,29 +11,16 @@ use rankwise::{Communicator, Error};
 
 use crate::caller::{Caller, Ledger};
 use crate::event::{Completed, Event, report};
-use crate::plan::{Harm, Plan, Subgroup};
+use crate::plan::{Plan, Subgroup};
 
 /// Set in a rank's process.
 pub(crate) const SEED_VARIABLE: &str = "CHAOS_ROUND";
-
-/// A link doesn't survive the loss of its rail in the last round trip of its opening.
-fn open_links(comm: &Communicator) -> Result<()> {
-    let size = comm.size();
-    for shift in 1..size {
-        let [next, previous] = [shift, size - shift].map(|it| (comm.rank() + it) % size);
-        comm.send_recv(&[0_u8], next, &mut [0], previous, 0)?;
-    }
-    Ok(())
-}
 
 pub(crate) fn run(plan: &Plan) -> Result<()> {
     let mut comm = Arc::new(Communicator::from_env()?);
     let must_stop = Arc::new(AtomicBool::new(false));
     let ledger = Ledger::default();
     obey_input(Arc::downgrade(&comm), must_stop.clone());
-    if matches!(plan.harm, Harm::CutRail { .. }) {
-        open_links(&comm)?;
-    }
     report(Event::Running);
     for generation in 0.. {
         let caller = |thread| Caller::new(plan, &comm, &ledger, generation, thread);

@@ -71,6 +71,49 @@ fn a_rail_that_dies_in_mid_call_is_left_and_used_again_once_it_is_back() {
 
 #[test]
 #[ignore = "needs root, for network namespaces"]
+fn a_link_opens_though_its_rail_dies_in_the_last_round_trip() {
+    as_rank(|| {
+        let comm = Communicator::from_env()?;
+        let peer = 1 - comm.rank();
+        report("met");
+        wait_until(|| Path::new("go").exists());
+        let mut byte = [0_u8];
+        comm.send_recv(&[7], peer, &mut byte, peer, 0)?;
+        assert_eq!(byte, [7]);
+        report("done");
+        Ok(())
+    });
+    // The caller's last byte is lost, or the answer to it, or what follows that.
+    let moments = [(false, "drop"), (true, "drop"), (true, "accept")];
+    let jobs = [0, 1].map(|caller| {
+        moments.map(|(is_at_caller, verdict)| {
+            let hosts = hosts();
+            let job = "SIZE=2 SECRET=sesame ROOT=10.77.0.1:29500 IFNAME=lan0,lan1";
+            let ranks =
+                [0, 1].map(|it| rank::start(hosts[it].command(""), &format!("RANK={it} {job}")));
+            ranks.iter().for_each(|rank| while !rank.lines(1)[0].contains("met") {});
+            let deaf = if is_at_caller { caller } else { 1 - caller };
+            hosts[deaf].run("nft add set inet test dead '{ type ifname; size 1; flags dynamic; }'");
+            add_rule(&hosts[deaf..=deaf], "iifname @dead drop");
+            // Headers with time stamps, and one byte.
+            let last_byte = r#"iifname "lan*" meta l4proto tcp meta length 53"#;
+            add_rule(
+                &hosts[deaf..=deaf],
+                &format!("{last_byte} add @dead {{ iifname }} {verdict}"),
+            );
+            fs::write(hosts[caller].path("go"), "").unwrap();
+            hosts[deaf].run("until nft list set inet test dead | grep -q lan; do sleep 0.05; done");
+            fs::write(hosts[1 - caller].path("go"), "").unwrap();
+            (ranks, hosts)
+        })
+    });
+    for (ranks, _hosts) in jobs.into_iter().flatten() {
+        assert_done(ranks);
+    }
+}
+
+#[test]
+#[ignore = "needs root, for network namespaces"]
 fn calls_stay_right_where_one_packet_in_a_hundred_is_lost_and_one_rail_is_reset() {
     as_rank(work_until_told);
     let hosts = hosts();

@@ -21,6 +21,8 @@ pub(super) const SLOTS: usize = 32;
 pub(super) const SLOT_TIME: Duration = Duration::from_millis(50);
 /// How often a peer is called if it hangs up, as it does when strangers crowd its acceptor.
 const MOST_CALLS: usize = 8;
+/// How long the peer's host may leave a commitment unanswered, before the other paths are dialled.
+const SILENCE: Duration = Duration::from_secs(1);
 
 #[derive(Default)]
 pub(super) struct Dialer {
@@ -43,6 +45,8 @@ enum Phase {
     AwaitingWelcome {
         socket: Socket,
         deadline: Instant,
+        /// When to look whether its path has gone silent.
+        next_look: Instant,
     },
 }
 
@@ -89,9 +93,9 @@ impl Dialer {
         for dial in &self.active {
             match &dial.phase {
                 Phase::Racing(dial) => dial.watch(readiness),
-                Phase::AwaitingWelcome { socket, deadline } => {
+                Phase::AwaitingWelcome { socket, deadline, next_look } => {
                     readiness.watch(socket, Interest::Read);
-                    readiness.wake_at(*deadline);
+                    readiness.wake_at(*deadline.min(next_look));
                 }
             }
         }
@@ -127,7 +131,11 @@ impl ActiveDial {
                     // epoch has ended meanwhile, the next round drops the dial.
                     manager.commit(self.id);
                     let deadline = now + self.limit;
-                    self.phase = Phase::AwaitingWelcome { socket: proven.socket, deadline };
+                    self.phase = Phase::AwaitingWelcome {
+                        socket: proven.socket,
+                        deadline,
+                        next_look: now + SILENCE,
+                    };
                     return Some(self);
                 }
                 None if !dial.has_failed() => return Some(self),
@@ -142,13 +150,19 @@ impl ActiveDial {
                     Err(DialError::of(std::mem::take(&mut dial.failures), is_direct))
                 }
             },
-            Phase::AwaitingWelcome { mut socket, deadline } => {
+            Phase::AwaitingWelcome { mut socket, deadline, mut next_look } => {
                 let is_due = readiness.is_ready(&socket) || now >= deadline;
                 match if is_due { is_welcomed(&mut socket) } else { Ok(false) } {
                     Ok(true) => Ok(socket),
                     Ok(false) if now < deadline => {
+                        if now >= next_look {
+                            next_look = now + SILENCE / 2;
+                            if is_silent(&socket) {
+                                manager.dial_other_paths(self.id);
+                            }
+                        }
                         return Some(Self {
-                            phase: Phase::AwaitingWelcome { socket, deadline },
+                            phase: Phase::AwaitingWelcome { socket, deadline, next_look },
                             ..self
                         });
                     }
@@ -171,6 +185,11 @@ fn is_welcomed(socket: &mut Socket) -> Result<bool, DialError> {
         Some([handshake::WELCOME]) => Ok(wire::set_nonblocking(socket, false).map(|()| true)?),
         Some(_) => Err(DialError::gone(EPOCH_OVER)),
     }
+}
+
+fn is_silent(socket: &Socket) -> bool {
+    let Socket::Network(stream, _) = socket else { return false };
+    socket::silence(stream).is_ok_and(|silence| silence >= Some(SILENCE))
 }
 
 /// By a reset, since to a peer that has admitted it an orderly end would say that this rank has gone.

@@ -7,6 +7,9 @@
 //!
 //! If a call fails or is slow, its rank's monitor asks the peer to *call back*, which gets through a
 //! firewall or NAT that lets calls pass one way.
+//!
+//! A path may die under a committed call, and leave either end in doubt of the other. The end that
+//! notices dials stripes, and a link that has never had a socket opens with the first of those.
 
 use std::io;
 use std::task::Waker;
@@ -49,6 +52,8 @@ pub(super) struct Link {
     is_connected: bool,
     /// Whether its last socket came by this rank's own call.
     was_dialled: bool,
+    /// Whether it has opened with a stripe, so that the call which went silent may still come.
+    has_call_outstanding: bool,
 }
 
 /// This rank's call, while it is under way.
@@ -128,6 +133,21 @@ impl Link {
     /// Whether a call of the peer's is to be kept.
     pub(super) fn admits(&self) -> bool {
         !self.is_higher || !(self.is_connected || self.is_committed())
+    }
+
+    /// Gives a stripe back, unless the link opens with it.
+    pub(super) fn open_with(&mut self, stripe: Socket) -> Option<Socket> {
+        if self.sockets > 0 {
+            return Some(stripe);
+        }
+        self.connect(stripe, false);
+        self.has_call_outstanding = true;
+        None
+    }
+
+    /// Whether a call of the peer's is the one that a stripe has overtaken. It becomes a stripe itself.
+    pub(super) fn take_overtaken(&mut self) -> bool {
+        std::mem::take(&mut self.has_call_outstanding) && self.is_connected
     }
 
     /// It replaces an answer that wasn't collected, and ends this rank's own dial.

@@ -220,6 +220,14 @@ impl ConnectionManager {
         }
     }
 
+    /// The committed call `id` has gone silent.
+    pub(super) fn dial_other_paths(&self, id: DialId) {
+        let paths = self.directory.paths(id.peer);
+        if let (Purpose::Link(epoch), 2..) = (id.purpose, paths.len()) {
+            paths.into_iter().for_each(|path| self.dial_stripe(epoch, id.peer, path));
+        }
+    }
+
     /// See [`Member::poll_stripe`](crate::Member::poll_stripe).
     pub(crate) fn poll_stripe(&self, epoch: EpochId, peer: usize, waker: &Waker) -> Poll<Socket> {
         let (stripe, _replaced) = self.with_stripes(epoch, peer, |it| it.poll(waker)).unzip();
@@ -261,7 +269,9 @@ impl ConnectionManager {
     }
 
     fn add_stripe(&self, epoch: EpochId, peer: usize, socket: Socket) {
-        if let Some(Some(waker)) = self.with_stripes(epoch, peer, |it| it.add(socket)) {
+        if let Some(Some(stripe)) = self.update(epoch, peer, |link| link.open_with(socket))
+            && let Some(Some(waker)) = self.with_stripes(epoch, peer, |it| it.add(stripe))
+        {
             waker.wake();
         }
     }
@@ -424,6 +434,14 @@ impl ConnectionManager {
         socket: Socket,
         tell: impl Fn(&Socket, bool) -> io::Result<()>,
     ) -> Admission {
+        let purpose = match purpose {
+            Purpose::Link(epoch)
+                if self.update(epoch, peer, Link::take_overtaken) == Some(true) =>
+            {
+                Purpose::Stripe(epoch)
+            }
+            other => other,
+        };
         let Purpose::Link(epoch) = purpose else {
             if tell(&socket, true).is_err() {
                 return Admission::Declined;

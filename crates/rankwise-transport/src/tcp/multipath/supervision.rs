@@ -41,17 +41,23 @@ impl MultipathPipe {
 
     /// Takes the connections that the connector has.
     fn collect(&mut self) {
+        self.collect_stripes();
+        let peer = self.setup.peer;
+        let waker = Waker::from(self.setup.signal.clone());
+        if self.is_calling
+            && let Poll::Ready(answer) = self.setup.connector.poll_connect(peer, &waker)
+        {
+            self.take_answer(answer);
+        }
+    }
+
+    fn collect_stripes(&mut self) {
         let peer = self.setup.peer;
         let waker = Waker::from(self.setup.signal.clone());
         while let Poll::Ready(stripe) = self.setup.connector.poll_stripe(peer, &waker) {
             if let Err(cause) = self.add(stripe, true) {
                 tracing::debug!(peer, %cause, "no further connection");
             }
-        }
-        if self.is_calling
-            && let Poll::Ready(answer) = self.setup.connector.poll_connect(peer, &waker)
-        {
-            self.take_answer(answer);
         }
     }
 
@@ -245,6 +251,13 @@ impl MultipathPipe {
                 Ok(false) | Err(_) => break,
             }
         }
+        // The peer may have opened its end with a stripe, and given this one up.
+        if !self.has_met && self.connections.len() == 1 && !is_farewell(&cause) {
+            self.collect_stripes();
+            if self.failure.is_some() {
+                return;
+            }
+        }
         let is_last = self.connections.len() == 1;
         if is_farewell(&cause) {
             self.has_heard_farewell |= is_last || self.connections[place].is_confirmed;
@@ -328,7 +341,9 @@ impl MultipathPipe {
     fn dial(&mut self, now: Instant) -> Option<Instant> {
         let Self { setup, connections, dialling, .. } = self;
         let live = connections.iter().filter(|it| !it.is_silent);
-        let is_up = connections.iter().any(|it| it.is_confirmed) && !self.has_heard_farewell;
+        // The first may have gone silent before the peer's first record came.
+        let is_up = connections.iter().any(|it| it.is_confirmed || it.is_silent)
+            && !self.has_heard_farewell;
         if !is_up || live.clone().count() >= setup.paths.most_connections {
             return None;
         }
