@@ -74,6 +74,20 @@ impl Span {
         }
         self.len - rest.len
     }
+
+    /// Copies `sources` into these bytes, end to end and as far as they hold.
+    ///
+    /// # Safety
+    /// `self` is writable, `sources` are readable, and they don't overlap.
+    pub unsafe fn gather(mut self, sources: impl IntoIterator<Item = Self>) {
+        for source in sources {
+            if self.len == 0 {
+                break;
+            }
+            // SAFETY: the contracts are the same.
+            self = self.skip(unsafe { source.scatter(&[self]) });
+        }
+    }
 }
 
 /// On Zen 3 and 4, `rep movsb` slows twentyfold if its target lies a few bytes further into its page

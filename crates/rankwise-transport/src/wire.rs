@@ -19,9 +19,8 @@ pub(crate) enum Buffer {
     Heap(Vec<u8>),
     /// In the pinned memory that is sent from.
     Outgoing(Room),
-    /// In the pinned memory that the peer reads from.
-    #[cfg(feature = "rdma")]
-    Slab(crate::rdma::Slab),
+    /// In pinned memory that the peer reads from, which the wire keeps under this number.
+    Slab(usize),
     /// The wire keeps it under this number, and may move it until it has given its address.
     Held(u64),
 }

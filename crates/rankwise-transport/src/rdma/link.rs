@@ -16,7 +16,7 @@ use super::loans::Loans;
 use super::outbox::{Outbox, Outgoing};
 use super::port::HcaPort;
 use super::reads::{Destination, Reads};
-use super::slabs::Reserve;
+use super::slabs::{Reserve, Slab};
 use super::stripes::Stripes;
 use super::transfers::{Local, Purpose, Transfers};
 use super::work_queue::{Breakage, Polled};
@@ -34,6 +34,8 @@ pub(super) struct RdmaLink {
     pub(super) memory: Memory,
     pub(super) inbox: Inbox,
     pub(super) outbox: Outbox,
+    /// The slabs of messages that are being written.
+    pub(super) unsent: slab::Slab<Slab>,
     pub(super) loans: Loans,
     pub(super) reads: Reads,
     pub(super) transfers: Transfers,
@@ -60,6 +62,7 @@ impl RdmaLink {
             stripes: Stripes::default(),
             inbox: Inbox::new(),
             outbox: Outbox::new(),
+            unsent: slab::Slab::new(),
             loans: Loans::new(),
             reads: Reads::new(),
             transfers: Transfers::new(),
@@ -438,14 +441,5 @@ const MISFIT: &str = "a message doesn't match its room";
 impl Drop for RdmaLink {
     fn drop(&mut self) {
         self.fail(self.lost());
-    }
-}
-
-/// # Safety
-/// The pieces are readable, and `room` is writable and has their length.
-pub(super) unsafe fn gather(pieces: impl Iterator<Item = Span>, mut room: Span) {
-    for piece in pieces {
-        // SAFETY: the caller vouches for both.
-        room = room.skip(unsafe { piece.scatter(&[room]) });
     }
 }

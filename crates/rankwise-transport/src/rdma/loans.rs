@@ -9,7 +9,6 @@ use smallvec::SmallVec;
 
 use super::budget::Need;
 use super::layout::{FEW, List, MOST_WAYS, Memory, Piece};
-use super::link::gather;
 use super::pins::PinId;
 use super::port::HcaPort;
 use super::slabs::{Reserve, Slab};
@@ -128,7 +127,7 @@ impl Loans {
         let Source::Callers(pieces) = &loan.source else { return Ok(None) };
         let mut bytes = pool.take(loan.len)?;
         // SAFETY: the loan is not withdrawn, and the buffer has its length.
-        unsafe { gather(pieces.iter().map(|it| it.0), Span::of_mut(&mut bytes[..loan.len])) };
+        unsafe { Span::of_mut(&mut bytes[..loan.len]).gather(pieces.iter().map(|it| it.0)) };
         port.count_copy(loan.len);
         loan.source = Source::Heap(bytes);
         self.unplaced.push_back(number);

@@ -44,7 +44,6 @@ use self::choice::Choice;
 use self::layout::LINK_BYTES;
 use self::link::RdmaLink;
 pub(crate) use self::port::HcaPort;
-pub(crate) use self::slabs::Slab;
 use self::slabs::Slabs;
 use crate::adapter::{Adapter, Alternative, LinkParts, RdmaCounters, Swap};
 use crate::error::{Error, Result};

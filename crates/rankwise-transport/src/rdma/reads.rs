@@ -20,6 +20,7 @@ use crate::direct::Target;
 use crate::memory::Hold;
 
 /// Where a loan is read to. It is registered with the port of the first way.
+#[expect(clippy::large_enum_variant, reason = "a box would be allocated for each message")]
 pub(super) enum Destination {
     /// Memory of the lane's caller.
     Callers(SmallVec<[(Span, Hold); FEW]>),

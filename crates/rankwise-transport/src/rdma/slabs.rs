@@ -56,7 +56,7 @@ struct State {
 }
 
 /// Some adjacent units, which drop gives back. No NIC may use them then, here or at a peer.
-pub(crate) struct Slab {
+pub(super) struct Slab {
     slabs: Arc<Slabs>,
     chunk: usize,
     room: Room,

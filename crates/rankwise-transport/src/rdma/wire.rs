@@ -10,7 +10,7 @@ use smallvec::SmallVec;
 use super::budget::Need;
 use super::inbox::{Held, State};
 use super::layout::{self, EAGER, FEW, GENERAL, Header, Kind, MOST_PIECES};
-use super::link::{RdmaLink, gather};
+use super::link::RdmaLink;
 use super::loans::{Loan, Source};
 use super::outbox::Outgoing;
 use super::reads::Destination;
@@ -51,7 +51,7 @@ impl RdmaLink {
     fn payload_of(&self, buffer: &mut Buffer, len: usize) -> Span {
         match buffer {
             Buffer::Outgoing(room) => self.memory.outgoing(*room, len),
-            Buffer::Slab(slab) => slab.span,
+            Buffer::Slab(number) => self.unsent[*number].span,
             Buffer::Heap(bytes) => Span::of_mut(&mut bytes[..len]),
             Buffer::None | Buffer::Held(_) => Span::EMPTY,
         }
@@ -98,7 +98,8 @@ impl Wire for RdmaLink {
         let pinned = if len <= EAGER {
             self.outbox.units.take(layout::units(len), GENERAL).map(Buffer::Outgoing)
         } else if self.loans.may_take_slab(&self.memory) {
-            self.memory.slabs.take(len, &self.connection.port).map(Buffer::Slab)
+            let slab = self.memory.slabs.take(len, &self.connection.port);
+            slab.map(|it| Buffer::Slab(self.unsent.insert(it)))
         } else {
             None
         };
@@ -111,7 +112,8 @@ impl Wire for RdmaLink {
 
     fn recycle(&mut self, buffer: Buffer) {
         match buffer {
-            Buffer::None | Buffer::Slab(_) => {}
+            Buffer::None => {}
+            Buffer::Slab(number) => drop(self.unsent.remove(number)),
             Buffer::Heap(bytes) => self.pool.give(bytes),
             Buffer::Outgoing(room) => self.outbox.units.give(room),
             Buffer::Held(number) => self.inbox.recycle(number, &mut self.pool),
@@ -130,7 +132,7 @@ impl Wire for RdmaLink {
         let callers = self.registered(lent, Rights::Read).filter(|_| self.connection.is_live());
         if callers.is_none() {
             // SAFETY: the buffer was reserved for the pieces, which are readable.
-            unsafe { gather(lent.iter().copied(), self.payload_of(&mut buffer, len)) };
+            unsafe { self.payload_of(&mut buffer, len).gather(lent.iter().copied()) };
         }
         if let Body::Message(..) = frame.body {
             self.connection.port.count(|counters| {
@@ -146,7 +148,7 @@ impl Wire for RdmaLink {
                 self.recycle(unused);
                 Source::Callers(pieces)
             }
-            (None, Buffer::Slab(slab)) => Source::Slab(slab),
+            (None, Buffer::Slab(number)) => Source::Slab(self.unsent.remove(number)),
             (None, Buffer::Heap(bytes)) if len > EAGER => Source::Heap(bytes),
             (None, buffer) => {
                 self.outbox.add(Outgoing { header: header(Kind::Frame), lane, len, buffer });

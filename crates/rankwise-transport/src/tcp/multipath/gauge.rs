@@ -124,6 +124,20 @@ impl Gauge {
     }
 }
 
+/// The place of the one that is to take small records. Of those that are about as near as any, it
+/// is none that is much slower than another: there even a record's tail takes a millisecond.
+pub(super) fn nearest<'a>(
+    gauges: impl Iterator<Item = (usize, &'a Gauge)> + Clone,
+) -> Option<usize> {
+    // Coarse, so that small messages keep to one connection.
+    let distance = |gauge: &Gauge| gauge.least_round_trip().as_micros().max(64).ilog2();
+    let least = gauges.clone().map(|it| distance(it.1)).min()?;
+    let near = gauges.filter(|it| distance(it.1) <= least + 1);
+    let fastest = near.clone().map(|it| it.1.rate()).fold(0.0, f64::max);
+    let fast = near.filter(|it| 4.0 * it.1.rate() >= fastest);
+    fast.min_by_key(|it| distance(it.1)).map(|it| it.0)
+}
+
 /// Which of `gauges` is to take a record of `len` bytes, the first of `pending` that wait. Each comes
 /// with its place, and with whether it is ready for one.
 ///
@@ -183,6 +197,14 @@ mod tests {
         assert_eq!(shares([gauge(300, 0), gauge(100, 0)], 40), [30, 10]);
         assert_eq!(shares([gauge(300, 0), gauge(1, 0)], 40), [40, 0]);
         assert_eq!(shares([gauge(300, 0), gauge(300, 20)], 40), [40, 0]);
+    }
+
+    #[test]
+    fn small_records_take_the_nearest_path_unless_one_about_as_near_is_much_faster() {
+        let choice = |gauges: [Gauge; 2]| nearest(gauges.iter().enumerate());
+        assert_eq!(choice([gauge(100, 1), gauge(300, 1)]), Some(0));
+        assert_eq!(choice([gauge(10, 1), gauge(300, 2)]), Some(1));
+        assert_eq!(choice([gauge(10, 1), gauge(300, 20)]), Some(0));
     }
 
     #[test]

@@ -34,14 +34,8 @@ impl MultipathPipe {
         let now = Instant::now();
         let Some(chosen) = self.choose(len, pending, now) else { return Ok(None) };
         let mut buffer = self.pool.take(len)?;
-        let mut room = Span::of_mut(&mut buffer[..len]);
-        for span in spans {
-            // SAFETY: the caller vouches for the spans, and the room is ours.
-            room = room.skip(unsafe { span.scatter(&[room]) });
-            if room.len == 0 {
-                break;
-            }
-        }
+        // SAFETY: the caller vouches for the spans, and the buffer is ours.
+        unsafe { Span::of_mut(&mut buffer[..len]).gather(spans.iter().copied()) };
         let record = self.retained.push(buffer, len);
         let is_sent = self.send_record(record, chosen, now);
         // A copy delays nothing, and is the only way to learn that a path has become worth using.
@@ -84,7 +78,7 @@ impl MultipathPipe {
             return;
         }
         let ready = self.candidates().filter(|it| it.1.is_ready());
-        if let Some((place, _)) = ready.min_by_key(|it| nearness(it.1)) {
+        if let Some(place) = gauge::nearest(ready.map(|(place, it)| (place, &it.gauge))) {
             self.transmit(place, None, Instant::now());
         }
     }
@@ -100,7 +94,8 @@ impl MultipathPipe {
 
     /// The place of the connection for a record of `len` bytes, the first of `pending` that wait.
     fn choose(&mut self, len: usize, pending: usize, now: Instant) -> Option<usize> {
-        let (place, nearest) = self.candidates().min_by_key(|it| nearness(it.1))?;
+        let place = gauge::nearest(self.candidates().map(|(place, it)| (place, &it.gauge)))?;
+        let nearest = &self.connections[place];
         let is_clear = nearest.is_ready() && nearest.gauge.queued < BULK as u64;
         if self.connections.len() == 1 || pending < BULK && is_clear {
             return nearest.is_ready().then_some(place);
@@ -146,9 +141,4 @@ impl MultipathPipe {
         let sent = self.connections[place].send(header, bytes, now);
         sent.map_err(|cause| self.lose(place, cause)).is_ok()
     }
-}
-
-/// Coarse, so that small messages keep to one connection.
-fn nearness(connection: &Connection) -> u32 {
-    connection.gauge.least_round_trip().as_micros().max(64).ilog2()
 }
