@@ -98,9 +98,16 @@ fn each_byte_crosses_once_and_the_librarys_buffers_are_not_copied() {
                 (after.bytes_copied - before.bytes_copied) / 4096 * 4096,
             ]
         };
-        assert_eq!(cost(AllReduce, Memory::Private), [0, BYTES, BYTES]);
-        assert_eq!(cost(AllReduce, Memory::Shared), [0, BYTES, 0]);
-        assert_eq!(cost(Broadcast, Memory::Shared), [0, comm.rank() as u64 * BYTES, 0]);
+        for (memory, staged) in [(Memory::Private, BYTES), (Memory::Shared, 0)] {
+            // A result that comes before its receive is read to a slab, and copied from there.
+            let [written, read, copied] = cost(AllReduce, memory);
+            assert_eq!([written, read], [0, BYTES]);
+            assert!((staged..=staged + BYTES / 2).contains(&copied), "{copied}");
+            match (comm.rank(), cost(Broadcast, memory)) {
+                (0, cost) => assert_eq!(cost, [0, 0, staged]),
+                (_, [written, read, _]) => assert_eq!([written, read], [0, BYTES]),
+            }
+        }
         Ok(())
     });
     over_rdma(2).forcing("all_reduce=mesh,broadcast=star").launch().succeed();

@@ -108,7 +108,8 @@ fn in_the_vm_the_settings_reach_the_queue_pair() {
 #[test]
 #[ignore = "needs an RDMA device: cargo xtask rxe"]
 fn buffers_leave_room_for_the_links_that_open_later() {
-    let limited = with_little_locked_memory().replace("65536", "3670016");
+    // It holds a rank's slabs and both its buffers, but not its links besides.
+    let limited = with_little_locked_memory().replace("65536", "5505024");
     let bench = "bench all_reduce --transport rdma --buffers shared -b 1536k -e 1536k -n 1 -w 0";
     let mut shell = command("sh");
     let Finished { code, stdout, stderr } =

@@ -7,7 +7,7 @@ use rankwise_transport::{
     Endpoint, Error, InProcess, Nic, Options, RdmaCounters, RdmaOptions, Rights, Span, Transfer,
 };
 
-use crate::one_sided::{ranks, ranks_on};
+use crate::one_sided::ranks_on;
 use crate::pair::{
     End, HUGE, Route, SLOT, assert_lost, assert_pattern, beside, endpoints, ends, lane, lanes,
     let_it_sleep, options, pair, pattern, promptly, until,
@@ -247,7 +247,7 @@ fn in_the_vm_a_get_may_be_longer_than_the_ports_limit() {
 #[test]
 #[ignore = "needs an RDMA device: cargo xtask rxe"]
 fn puts_and_gets_are_plain_requests_that_the_owner_never_sees() {
-    let [owner, peer] = ranks(Route::Rdma, options(SLOT));
+    let [owner, peer] = ranks_on(on_one_rail(options(SLOT)));
     let region = owner.endpoint.alloc_region::<u8>(SLOT, Rights::ReadWrite).unwrap();
     let remote = peer.access.import::<u8>(0, region.export()).unwrap();
     // Its reply comes after all that either end sends only once.
