@@ -1,8 +1,9 @@
 """Times `torch.distributed` on f32, with the arguments and output of `mpi_bench.c`.
 
-    torch_bench.py BACKEND all_reduce|ddp_step BYTES[,BYTES]... [fresh] [bind]
+    torch_bench.py BACKEND all_reduce|ddp_step|token BYTES[,BYTES]... [fresh] [bind]
 
-An all-reduce is always in place. The bytes of a DDP step are those of its gradients.
+An all-reduce is always in place. The bytes of a DDP step are those of its gradients, and those of a
+token those of the weights. The backend `none` leaves the workload's communication out.
 """
 
 import importlib
@@ -16,11 +17,13 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.algorithms.ddp_comm_hooks.debugging_hooks import noop_hook
+from torch.nn.functional import gelu, layer_norm, linear
 
 BATCHES = 5
 BATCH_SECONDS = 0.03
 # A layer of this width has 3 MiB of weights.
-WIDTH, LAYER_BYTES = 256, 3 << 20
+WIDTH, HEAD, LAYER_BYTES = 256, 64, 3 << 20
 
 Step = Callable[[], Any]
 
@@ -42,7 +45,7 @@ def batch(call: Step, refill: Step | None, calls: int) -> float:
     return float(slowest)
 
 
-def all_reduce(size: int) -> tuple[Step, Step]:
+def all_reduce(size: int, _communicates: bool) -> tuple[Step, Step]:
     tensor = torch.ones(size // 4)
     dist.all_reduce(tensor)
     assert bool((tensor == dist.get_world_size()).all())
@@ -51,11 +54,13 @@ def all_reduce(size: int) -> tuple[Step, Step]:
     return lambda: dist.all_reduce(tensor), tensor.zero_
 
 
-def ddp_step(size: int) -> tuple[Step, None]:
+def ddp_step(size: int, communicates: bool) -> tuple[Step, None]:
     """Forward, backward and update of a transformer, on one text of 32 tokens a rank."""
     layer = nn.TransformerEncoderLayer(WIDTH, 4, 4 * WIDTH, dropout=0, batch_first=True)
     encoder = nn.TransformerEncoder(layer, max(size // LAYER_BYTES, 1), enable_nested_tensor=False)
     model = nn.parallel.DistributedDataParallel(encoder)
+    if not communicates:
+        model.register_comm_hook(None, noop_hook)
     optimizer = torch.optim.SGD(model.parameters(), lr=1e-3)
     tokens, targets = torch.randn(2, 1, 32, WIDTH)
 
@@ -67,16 +72,42 @@ def ddp_step(size: int) -> tuple[Step, None]:
     return step, None
 
 
+def token(size: int, communicates: bool) -> tuple[Step, None]:
+    """One token from a transformer whose heads and hidden units are shared among the ranks."""
+    part, context = WIDTH // dist.get_world_size(), 128
+    shapes = [(3 * part, WIDTH), (WIDTH, part), (4 * part, WIDTH), (WIDTH, 4 * part)]
+    layers = [[torch.randn(it) / WIDTH for it in shapes] for _ in range(size // LAYER_BYTES or 1)]
+    keys, values = torch.randn(2, len(layers), 1, part // HEAD, context, HEAD)
+
+    def combined(partial: torch.Tensor) -> torch.Tensor:
+        if communicates:
+            dist.all_reduce(partial)
+        return partial
+
+    @torch.inference_mode()
+    def step() -> None:
+        x = torch.ones(1, WIDTH)
+        for (project, mix, up, down), key, value in zip(layers, keys, values, strict=True):
+            query, *new = linear(layer_norm(x, [WIDTH]), project).view(3, 1, -1, 1, HEAD)
+            key.data[:, :, -1:], value.data[:, :, -1:] = new
+            attended = nn.functional.scaled_dot_product_attention(query, key, value)
+            x = x + combined(linear(attended.view(1, part), mix))
+            x = x + combined(linear(gelu(linear(layer_norm(x, [WIDTH]), up)), down))
+
+    return step, None
+
+
 def main(backend: str, workload: str, sizes: str, *options: str) -> None:
     if "bind" in options:
         cores = sorted(os.sched_getaffinity(0))
         os.sched_setaffinity(0, {cores[int(os.environ["LOCAL_RANK"]) % len(cores)]})
     torch.set_num_threads(1)
-    if backend == "rankwise":
+    if backend != "gloo":
         importlib.import_module("rankwise.torch")
-    dist.init_process_group(backend)
+    dist.init_process_group("rankwise" if backend == "none" else backend)
+    prepare = {"all_reduce": all_reduce, "ddp_step": ddp_step, "token": token}[workload]
     for size in map(int, sizes.split(",")):
-        call, refill = {"all_reduce": all_reduce, "ddp_step": ddp_step}[workload](size)
+        call, refill = prepare(size, backend != "none")
         refill = refill if "fresh" in options else None
         batch(call, refill, 2)
         calls = min(max(int(BATCH_SECONDS / batch(call, refill, 2)), 2), 2000)

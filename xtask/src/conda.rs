@@ -13,13 +13,21 @@ pub(crate) const FOLDER_VARIABLE: &str = "RANKWISE_XTASK_PEERS";
 
 pub(crate) struct Package {
     pub name: &'static str,
+    /// The name of its environment.
+    folder: &'static str,
     pub package: &'static str,
-    major: &'static str,
+    /// How its version starts.
+    series: &'static str,
 }
 
-pub(crate) const OPEN_MPI: Package = Package { name: "Open MPI", package: "openmpi", major: "5" };
-pub(crate) const MPICH: Package = Package { name: "MPICH", package: "mpich", major: "5" };
-pub(crate) const PYTORCH: Package = Package { name: "PyTorch", package: "pytorch-cpu", major: "2" };
+pub(crate) const OPEN_MPI: Package =
+    Package { name: "Open MPI", folder: "openmpi", package: "openmpi", series: "5" };
+pub(crate) const MPICH: Package =
+    Package { name: "MPICH", folder: "mpich", package: "mpich", series: "5" };
+pub(crate) const PYTORCH: Package =
+    Package { name: "PyTorch", folder: "pytorch-cpu", package: "pytorch-cpu", series: "2.14" };
+pub(crate) const OLDER_PYTORCH: Package =
+    Package { folder: "pytorch-2.13", series: "2.13", ..PYTORCH };
 
 pub(crate) struct Conda<'a> {
     workspace: &'a Workspace,
@@ -36,7 +44,7 @@ impl<'a> Conda<'a> {
     }
 
     pub(crate) fn prefix(&self, package: &Package) -> PathBuf {
-        self.folder.join(package.package)
+        self.folder.join(package.folder)
     }
 
     /// Does nothing if the package is there.
@@ -45,11 +53,11 @@ impl<'a> Conda<'a> {
             return Ok(());
         }
         let (shell, prefix) = (&self.workspace.shell, self.prefix(wanted));
-        let &Package { name, package, major } = wanted;
+        let &Package { name, package, series, .. } = wanted;
         cmd!(shell, "micromamba --version")
             .read()
             .with_context(|| format!("installing {name} needs micromamba on the PATH"))?;
-        cmd!(shell, "micromamba create --yes --quiet --prefix {prefix} {package}={major}")
+        cmd!(shell, "micromamba create --yes --quiet --prefix {prefix} {package}={series}")
             .args(["--override-channels", "--channel", "conda-forge"])
             .run()
             .with_context(|| format!("cannot install {name}"))
@@ -57,13 +65,13 @@ impl<'a> Conda<'a> {
 
     /// Reads the name of conda's record, which it writes once the package is in place.
     pub(crate) fn version(&self, wanted: &Package) -> Option<String> {
-        let &Package { package, major, .. } = wanted;
+        let &Package { package, series, .. } = wanted;
         let records = fs::read_dir(self.prefix(wanted).join("conda-meta")).ok()?;
         records.flatten().find_map(|record| {
             let name = record.file_name().into_string().ok()?;
-            let (minor, _build) =
-                name.strip_prefix(&format!("{package}-{major}."))?.split_once('-')?;
-            Some(format!("{major}.{minor}"))
+            let (rest, _build) =
+                name.strip_prefix(&format!("{package}-{series}."))?.split_once('-')?;
+            Some(format!("{series}.{rest}"))
         })
     }
 }

@@ -6,15 +6,16 @@ use anyhow::{Context, Result};
 use xshell::cmd;
 
 use crate::workspace::Workspace;
-use crate::{mpi, python};
+use crate::{c, mpi, python};
 
 pub(crate) fn run(workspace: &Workspace) -> Result<()> {
     let (shell, folder) = (&workspace.shell, folder(workspace));
     shell.remove_path(&folder)?;
     native(workspace)?;
-    let wheel = python::build(workspace, "python3".as_ref())?;
+    c::install(workspace)?;
+    let wheel = python::build(workspace, &python::PYTORCHES)?;
     shell.copy_file(&wheel, folder.join(wheel.file_name().context("a wheel has a name")?))?;
-    eprintln!("{} has the command, the MPI library and the wheel", folder.display());
+    eprintln!("{} has the command, the MPI and C libraries and the wheel", folder.display());
     Ok(())
 }
 

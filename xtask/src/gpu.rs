@@ -3,7 +3,7 @@
 //! A test that needs a GPU is `#[ignore]`d, and has `gpu` in its path. One that needs only NVRTC
 //! has `nvrtc_` there instead.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, ensure};
@@ -28,8 +28,12 @@ const PROGRAMS: &[(&str, &str)] = &[
 ];
 
 /// Each other file's path in the bundle, and in the workspace.
-const FILES: &[(&str, &str)] =
-    &[("run", "xtask/src/gpu/run.sh"), ("cub_peer.cu", "xtask/peers/cub_peer.cu")];
+const FILES: &[(&str, &str)] = &[
+    ("run", "xtask/src/gpu/run.sh"),
+    ("cub_peer.cu", "xtask/peers/cub_peer.cu"),
+    ("c/device.cu", "crates/rankwise-c/tests/device.cu"),
+    ("c/check.h", "crates/rankwise-c/tests/check.h"),
+];
 
 const NVRTC_PACKAGE: &str = "nvidia-cuda-nvrtc==13.0.88";
 const NVRTC_LIBRARY: &str = "nvidia/cu13/lib/libnvrtc.so.13";
@@ -45,7 +49,7 @@ pub(crate) fn bundle(workspace: &Workspace) -> Result<()> {
     for (name, source) in FILES {
         shell.copy_file(source, bundle.join(name))?;
     }
-    let wheel = python::build(workspace, Path::new("python3"))?;
+    let wheel = python::build(workspace, &[])?;
     shell.copy_file(wheel, shell.create_dir(bundle.join("python"))?)?;
     cmd!(
         shell,

@@ -2,6 +2,7 @@
 #![forbid(unsafe_code)]
 
 mod bench;
+mod c;
 mod chaos;
 mod conda;
 mod dist;
@@ -13,6 +14,7 @@ mod python;
 mod rxe;
 mod setup;
 mod test;
+mod torch_tests;
 mod workspace;
 
 use std::process::ExitCode;
@@ -42,8 +44,10 @@ enum Task {
     /// Builds target/gpu-bundle, whose script `run` tests and times the GPU code on a machine
     /// without Rust.
     Gpu,
-    /// Builds the command, the MPI library and the Python wheel into target/dist.
+    /// Builds the command, the MPI and C libraries and the Python wheel into target/dist.
     Dist,
+    /// Runs PyTorch's own `distributed_test` with rankwise in Gloo's place.
+    TorchTests(torch_tests::Options),
     /// Installs the Debian packages that the feature `rdma` and its tests need.
     Setup,
 }
@@ -58,6 +62,7 @@ fn main() -> ExitCode {
         Task::Rxe(options) => rxe::run(&workspace, &options),
         Task::Gpu => gpu::bundle(&workspace).map(succeeded),
         Task::Dist => dist::run(&workspace).map(succeeded),
+        Task::TorchTests(options) => torch_tests::run(&workspace, &options).map(succeeded),
         Task::Setup => setup::run(&workspace).map(succeeded),
     });
     match outcome {

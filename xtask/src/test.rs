@@ -9,7 +9,7 @@ use clap::builder::PossibleValuesParser;
 use xshell::Cmd;
 
 use crate::workspace::Workspace;
-use crate::{bench, chaos, gpu, launchers, mpi, process, python, rxe, setup};
+use crate::{bench, c, chaos, gpu, launchers, mpi, process, python, rxe, setup};
 
 type Suite = (&'static str, fn(&Workspace) -> Result<()>);
 
@@ -26,6 +26,7 @@ const FURTHER: &[Suite] = &[
     ("rxe", rxe::suite),
     ("launchers", launchers::suite),
     ("chaos", chaos::suite),
+    ("c", c::suite),
     ("python", python::suite),
     ("mpi", mpi::suite),
     ("manual", launchers::manual_suite),

@@ -22,6 +22,7 @@ const USES: &[(&str, &[&str])] = &[
     ("cli", &["rankwise"]),
     ("python", &["rankwise"]),
     ("mpi", &["rankwise"]),
+    ("c", &["rankwise"]),
     ("contender", &["rankwise"]),
     ("chaos", &["rankwise"]),
     ("xtask", &[]),
@@ -50,6 +51,7 @@ const MAY_BE_UNSAFE: &[&str] = &[
     "rankwise",
     "python",
     "mpi",
+    "c",
 ];
 
 const TOP_LEVEL: &[&str] = &[
@@ -67,7 +69,7 @@ const TOP_LEVEL: &[&str] = &[
     "xtask",
 ];
 
-const SOURCE_EXTENSIONS: &[&str] = &["rs", "c", "h", "cu", "cuh", "py", "sh"];
+const SOURCE_EXTENSIONS: &[&str] = &["rs", "c", "h", "cpp", "hpp", "cu", "cuh", "py", "sh"];
 const MOST_LINES: usize = 500;
 
 #[test]

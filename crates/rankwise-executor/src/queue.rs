@@ -84,6 +84,25 @@ impl Queue {
     /// # Safety
     /// All that the call borrows stays so until the request is over, and the call isn't used again.
     pub unsafe fn start(&self, call: &mut Call) -> Option<Request> {
+        // SAFETY: the contracts are the same.
+        unsafe { self.start_as(call, Submission::new) }
+    }
+
+    /// The same for a caller that will wait for it at once, so that the worker is left asleep.
+    ///
+    /// # Safety
+    /// As for [`start`](Self::start).
+    pub unsafe fn start_awaited(&self, call: &mut Call) -> Option<Request> {
+        // SAFETY: the contracts are the same.
+        unsafe { self.start_as(call, Submission::light) }
+    }
+
+    #[inline(always)]
+    unsafe fn start_as(
+        &self,
+        call: &mut Call,
+        submission: impl FnOnce(Work) -> Arc<Submission>,
+    ) -> Option<Request> {
         let mut state = self.task.handle().try_lock();
         // SAFETY: the contracts are the same.
         let tried = state.as_mut().and_then(|state| unsafe { state.try_call(call) });
@@ -91,7 +110,7 @@ impl Queue {
             return None;
         }
         // SAFETY: as above.
-        let submission = Submission::new(Work::One(unsafe { call.take() }));
+        let submission = submission(Work::One(unsafe { call.take() }));
         match (tried, &mut state) {
             (Some(outcome), Some(state)) => state.adopt(submission.clone(), outcome.err()),
             _ => self.submit(state, &submission),
@@ -112,6 +131,11 @@ impl Queue {
         let submission = Submission::new(Work::Group(calls));
         self.submit(self.task.handle().try_lock(), &submission);
         self.request(submission)
+    }
+
+    /// Gives the calls that are issued from here on a time limit. It waits for none.
+    pub fn set_timeout(&self, limit: Duration) {
+        self.submit(self.task.handle().try_lock(), &Submission::new(Work::Timeout(limit)));
     }
 
     #[inline(always)]

@@ -1,45 +1,72 @@
-"""Builds the wheel with maturin, and puts the `rankwise` command in it.
+"""Builds the wheel with maturin, and adds the `rankwise` command and what the backend links to.
 
 maturin packs a module or a program, not both. The command restarts its own executable, so it
-can't be a Python entry point. `MATURIN_PEP517_ARGS="--features cuda,rdma"` adds RDMA to both.
+can't be a Python entry point. `MATURIN_PEP517_ARGS="--features cuda,rdma"` adds RDMA to all.
+The wheel gets a compiled backend for the PyTorch of each Python that `RANKWISE_XTASK_PYTHONS` lists.
 """
 
 import argparse
 import json
+import os
 import shutil
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NoReturn
 
 import maturin
 
-SCRIPTS = Path(__file__).parent / "data" / "scripts"
+PACKAGE = Path(__file__).parent.parent
+SCRIPTS = PACKAGE / "build" / "data" / "scripts"
+BACKEND = PACKAGE / "python" / "rankwise" / "torch"
+NATIVE = BACKEND / "native"
 
 Settings = dict[str, Any] | None
 
 
-def build_command(settings: Settings) -> None:
+def build_command_and_library(settings: Settings) -> None:
     parser = argparse.ArgumentParser()
     parser.add_argument("--features", "-F", default="cuda")
     features = parser.parse_known_args(maturin.get_maturin_pep517_args(settings))[0].features
-    build = ["cargo", "build", "--release", "--package=rankwise-cli", f"--features={features}"]
+    packages = ["--package=rankwise-cli", "--package=rankwise-c"]
+    build = ["cargo", "build", "--release", *packages, f"--features={features}"]
     output = subprocess.check_output([*build, "--message-format=json-render-diagnostics"])
-    programs = (json.loads(line).get("executable") for line in output.splitlines())
+    made = [
+        Path(it) for line in output.splitlines() for it in json.loads(line).get("filenames", [])
+    ]
+    by_name = {it.name: it for it in made}
     SCRIPTS.mkdir(parents=True, exist_ok=True)
-    shutil.copy(next(filter(None, programs)), SCRIPTS)
+    shutil.copy(by_name["rankwise"], SCRIPTS)
+    subprocess.check_call(["strip", "-o", NATIVE / "librankwise.so.0", by_name["librankwise_c.so"]])
+    shutil.copy(PACKAGE.parent / "rankwise-c" / "include" / "rankwise.h", NATIVE)
+
+
+def compile_backend(python: str) -> None:
+    # Isolated, since pip's build environment would hide that Python's own packages.
+    path = subprocess.check_output([python, "-I", BACKEND / "_building.py"], text=True)
+    shutil.copy(path.strip(), NATIVE)
+
+
+def prepare(settings: Settings) -> None:
+    build_command_and_library(settings)
+    for stale in NATIVE.glob("backend-*.so"):
+        stale.unlink()
+    pythons = filter(None, os.environ.get("RANKWISE_XTASK_PYTHONS", "").split(os.pathsep))
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(compile_backend, pythons))
 
 
 def build_wheel(
     wheel_directory: str, config_settings: Settings = None, metadata_directory: str | None = None
 ) -> str:
-    build_command(config_settings)
+    prepare(config_settings)
     return str(maturin.build_wheel(wheel_directory, config_settings, metadata_directory))
 
 
 def build_editable(
     wheel_directory: str, config_settings: Settings = None, metadata_directory: str | None = None
 ) -> str:
-    build_command(config_settings)
+    prepare(config_settings)
     return str(maturin.build_editable(wheel_directory, config_settings, metadata_directory))
 
 

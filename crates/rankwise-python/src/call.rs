@@ -1,4 +1,4 @@
-//! A collective's arguments, from the names that NumPy and PyTorch give types.
+//! A collective's arguments, from the names that NumPy gives types.
 
 use pyo3::prelude::*;
 use rankwise::{Arguments, Collective, DataType, Op, WireType};
@@ -12,12 +12,11 @@ pub(crate) struct Call(pub(crate) Arguments);
 #[pymethods]
 impl Call {
     #[new]
-    #[pyo3(signature = (collective, element, op=None, factor=1.0, root=0, counts=None, receive_counts=None))]
+    #[pyo3(signature = (collective, element, op=None, root=0, counts=None, receive_counts=None))]
     fn new(
         collective: &str,
         element: (usize, String),
         op: Option<&str>,
-        factor: f64,
         root: usize,
         counts: Option<Vec<usize>>,
         receive_counts: Option<Vec<usize>>,
@@ -27,7 +26,7 @@ impl Call {
         let (arguments, parts) = match op {
             None => (Arguments::moving(collective, size), 1),
             Some(op) => {
-                let (data_type, op) = reduction(&name, operator(op, factor)?)?;
+                let (data_type, op) = reduction(&name, operator(op)?)?;
                 (Arguments::reducing(collective, data_type, op), size / data_type.size())
             }
         };
@@ -52,9 +51,9 @@ pub(crate) fn wire_type(name: &str) -> PyResult<WireType> {
     name.parse().map_err(|advice| error::argument(format!("`wire_type` is {name:?}; {advice}")))
 }
 
-fn operator(name: &str, factor: f64) -> PyResult<Op> {
+fn operator(name: &str) -> PyResult<Op> {
     use Op::*;
-    let all = [Sum, Product, Min, Max, Avg, ScaledSum(factor), And, Or, Xor];
+    let all = [Sum, Product, Min, Max, Avg, And, Or, Xor];
     all.into_iter().find(|op| op.name() == name).ok_or_else(|| {
         error::argument(format!(
             "`op` is {name:?}, and not one of {}",
@@ -80,9 +79,9 @@ fn reduction(name: &str, op: Op) -> PyResult<(DataType, Op)> {
         ("float8_e4m3fn", _) => F8E4M3,
         ("float8_e5m2", _) => F8E5M2,
         ("bfloat16", _) => Bf16,
-        ("float16", _) | ("complex32", Op::Sum | Op::Avg | Op::ScaledSum(_)) => F16,
-        ("float32", _) | ("complex64", Op::Sum | Op::Avg | Op::ScaledSum(_)) => F32,
-        ("float64", _) | ("complex128", Op::Sum | Op::Avg | Op::ScaledSum(_)) => F64,
+        ("float16", _) | ("complex32", Op::Sum | Op::Avg) => F16,
+        ("float32", _) | ("complex64", Op::Sum | Op::Avg) => F32,
+        ("float64", _) | ("complex128", Op::Sum | Op::Avg) => F64,
         _ => {
             return Err(error::argument(format!(
                 "rankwise has no {} of elements of type {name}",

@@ -5,16 +5,13 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 use pyo3::prelude::*;
-use rankwise::{Communicator, Config, Error, raw};
+use rankwise::{Communicator, Config, raw};
 
 use crate::call::{Call, wire_type};
-use crate::memory::{Bytes, Memory, Shared};
+use crate::memory::{Bytes, Memory, Pair, Shared};
 use crate::pending::{Buffers, Pending};
 use crate::store::PythonStore;
-use crate::{error, waiting};
-
-/// A call, its input unless it works in place, and its output.
-type CallWithBuffers = (Py<Call>, Option<Py<Memory>>, Py<Memory>);
+use crate::{device, error, waiting};
 
 #[pyclass(frozen, weakref, module = "rankwise._native")]
 pub(crate) struct Core {
@@ -24,17 +21,14 @@ pub(crate) struct Core {
     rank: usize,
     #[pyo3(get)]
     job_ranks: Vec<usize>,
-    /// In seconds.
-    timeout: Mutex<f64>,
 }
 
 impl Core {
-    fn new(comm: Communicator, timeout: f64) -> Self {
+    fn new(comm: Communicator) -> Self {
         Self {
             rank: comm.rank(),
             job_ranks: comm.job_ranks().to_vec(),
             comm: Mutex::new(Some(Arc::new(comm))),
-            timeout: Mutex::new(timeout),
         }
     }
 
@@ -54,6 +48,20 @@ impl Core {
         Ok(py.detach(move || begin(&comm)))
     }
 
+    fn start_on(&self, py: Python, call: &Call, pair: Pair) -> PyResult<Pending> {
+        // SAFETY: the pair has checked the buffers, and the result keeps them.
+        unsafe {
+            let request = match pair.gpu() {
+                Some(gpu) => device::enqueue(py, self.comm()?, &call.0, || pair.spans(), gpu)?,
+                None => self.launch(py, |comm| {
+                    let (input, output) = pair.spans();
+                    raw::start(comm, &call.0, input, output)
+                })?,
+            };
+            Ok(Pending::new(request, Buffers::Kept(pair.into_bytes())))
+        }
+    }
+
     /// Closes it. The library's error is the inner one, and a signal handler's the outer.
     fn end(&self, py: Python) -> PyResult<rankwise::Result<()>> {
         waiting::refuse_reentry()?;
@@ -61,7 +69,7 @@ impl Core {
         let drained = waiting::drain(py, &comm);
         // From here on only this call has it, unless another thread is in one.
         self.comm.lock().take();
-        let closed = waiting::block(py, comm, |comm| Ok(comm.close()));
+        let closed = waiting::block(py, comm, |comm| Ok(raw::close(comm)));
         drained.and(closed)
     }
 }
@@ -70,12 +78,11 @@ impl Core {
 impl Core {
     /// `place` is the rank, the size and a store. Without it, the environment says where the job is.
     #[new]
-    #[pyo3(signature = (place=None, timeout=None, trace_suffix=""))]
+    #[pyo3(signature = (place=None, timeout=None))]
     fn join(
         py: Python,
         place: Option<(usize, usize, Py<PyAny>)>,
         timeout: Option<f64>,
-        trace_suffix: &str,
     ) -> PyResult<Self> {
         let mut config = Config::from_env().map_err(error::convert)?;
         // It fails only if this has been done before.
@@ -84,13 +91,7 @@ impl Core {
             .with_writer(std::io::stderr)
             .try_init();
         config.timeout = timeout.map_or(Ok(config.timeout), duration)?;
-        if let Some(path) = &mut config.trace {
-            path.as_mut_os_string().push(trace_suffix);
-        }
-        // Only the PyTorch backend makes calls on a GPU.
-        config.gpu_watchdog.get_or_insert(true);
         config.call_while_waiting(waiting::attend_to_signals);
-        let timeout = config.timeout.as_secs_f64();
         let joined = waiting::interruptible(py, None, move || match place {
             Some((rank, size, store)) => {
                 config.rank = rank;
@@ -99,57 +100,37 @@ impl Core {
             }
             None => Communicator::new(&config),
         });
-        Ok(Self::new(joined?, timeout))
+        Ok(Self::new(joined?))
     }
 
-    fn run(
-        &self,
-        py: Python,
-        call: Py<Call>,
-        input: Option<Py<Memory>>,
-        output: Py<Memory>,
-    ) -> PyResult<()> {
+    fn run(&self, py: Python, call: &Call, input: Py<Memory>, output: Py<Memory>) -> PyResult<()> {
         let comm = self.comm()?;
-        if !raw::is_idle(&comm) {
-            // Waiting for its turn, a blocking call would see no signal.
-            let pending = self.start(py, vec![(call, input, output)])?;
+        let pair = Pair::new(&comm, &call.0, input, output)?;
+        // Waiting for its turn, a blocking call would see no signal.
+        if pair.gpu().is_some() || !raw::is_idle(&comm) {
+            let pending = self.start_on(py, call, pair)?;
             waiting::finish(py, &comm, pending.request())?;
             return pending.result(py).map(drop);
         }
-        let (input, output) = Bytes::pair(input, output)?;
-        // SAFETY: the buffers outlive the call, and `pair` has checked them.
-        waiting::block(py, comm, |comm| unsafe {
-            raw::run(comm, &call.get().0, input.as_ref().map(Bytes::span), output.span())
+        waiting::block(py, comm, |comm| {
+            let (input, output) = pair.spans();
+            // SAFETY: the pair has checked the buffers, and outlives the call.
+            unsafe { raw::run(comm, &call.0, input, output) }
         })
     }
 
-    /// Starts collectives as one group.
-    fn start(&self, py: Python, group: Vec<CallWithBuffers>) -> PyResult<Pending> {
-        let mut calls = Vec::with_capacity(group.len());
-        for (call, input, output) in group {
-            calls.push((call, Bytes::pair(input, output)?));
-        }
-        let request = self.launch(py, |comm| {
-            let mut spans = calls.iter().map(|(call, (input, output))| {
-                (&call.get().0, input.as_ref().map(Bytes::span), output.span())
-            });
-            // SAFETY: `pair` has checked the buffers, and the result keeps them.
-            unsafe {
-                if spans.len() == 1
-                    && let Some((arguments, input, output)) = spans.next()
-                {
-                    return raw::start(comm, arguments, input, output);
-                }
-                raw::start_group(comm, spans.map(|it| (it.0.clone(), it.1, it.2)).collect())
-            }
-        })?;
-        let buffers = calls.into_iter().flat_map(|(_, pair)| pair.0.into_iter().chain([pair.1]));
-        // SAFETY: they are the request's.
-        Ok(unsafe { Pending::new(request, Buffers::Kept(buffers.collect())) })
+    fn start(
+        &self,
+        py: Python,
+        call: &Call,
+        input: Py<Memory>,
+        output: Py<Memory>,
+    ) -> PyResult<Pending> {
+        self.start_on(py, call, Pair::new(&*self.comm()?, &call.0, input, output)?)
     }
 
     fn send(&self, py: Python, memory: Py<Memory>, to: usize, tag: u32) -> PyResult<Pending> {
-        let bytes = Bytes::readable(memory);
+        let bytes = Bytes::readable(memory).on_host()?;
         // SAFETY: the result keeps the buffer.
         unsafe {
             let send = |comm: &_| raw::start_message(comm, raw::send(bytes.span(), to, tag));
@@ -157,39 +138,20 @@ impl Core {
         }
     }
 
-    /// One that `is_detached` takes its message even if the result is dropped.
     fn receive(
         &self,
         py: Python,
         memory: Py<Memory>,
         source: Option<usize>,
         tag: Option<u32>,
-        is_detached: bool,
     ) -> PyResult<Pending> {
-        let bytes = Bytes::writable(memory)?;
+        let bytes = Bytes::writable(memory)?.on_host()?;
         // SAFETY: the buffer is writable, and the result keeps it.
         let request = self.launch(py, |comm| unsafe {
             raw::start_message(comm, raw::receive(bytes.span(), source, tag))
         })?;
-        let buffers =
-            if is_detached { Buffers::Kept(vec![bytes]) } else { Buffers::Withdrawn(bytes) };
         // SAFETY: it is this receive's.
-        Ok(unsafe { Pending::new(request, buffers) })
-    }
-
-    #[getter]
-    fn timeout(&self) -> f64 {
-        *self.timeout.lock()
-    }
-
-    /// Waits for the collectives that are under way.
-    fn set_timeout(&self, py: Python, seconds: f64) -> PyResult<()> {
-        let limit = duration(seconds)?;
-        let comm = self.comm()?;
-        waiting::drain(py, &comm)?;
-        waiting::block(py, comm, |comm| comm.set_timeout(limit))?;
-        *self.timeout.lock() = seconds;
-        Ok(())
+        Ok(unsafe { Pending::new(request, Buffers::Withdrawn(bytes)) })
     }
 
     /// Waits for the collectives that are under way.
@@ -218,17 +180,17 @@ impl Core {
         let split = split.map_err(error::convert)?;
         waiting::finish(py, &comm, split.request())?;
         let part = waiting::block(py, comm, |comm| split.finish(comm))?;
-        Ok(part.map(|it| Self::new(it, self.timeout())))
+        Ok(part.map(Self::new))
     }
 
     fn subgroup(&self, py: Python, ranks: Vec<usize>) -> PyResult<Self> {
         let subgroup = waiting::block(py, self.comm()?, |comm| comm.subgroup(&ranks))?;
-        Ok(Self::new(subgroup, self.timeout()))
+        Ok(Self::new(subgroup))
     }
 
     fn shrink(&self, py: Python) -> PyResult<(Self, Vec<usize>, u64)> {
         let shrunk = waiting::block(py, self.comm()?, Communicator::shrink)?;
-        Ok((Self::new(shrunk.communicator, self.timeout()), shrunk.lost, shrunk.completed))
+        Ok((Self::new(shrunk.communicator), shrunk.lost, shrunk.completed))
     }
 
     fn abort(&self, reason: &str) {
@@ -246,13 +208,7 @@ impl Core {
 
     /// Waits for what is under way, and raises any fault that the program has yet to hear of.
     fn close(&self, py: Python) -> PyResult<()> {
-        let is_known = self.comm().is_ok_and(|comm| raw::has_known_fault(&comm));
-        match self.end(py)? {
-            // The parent answers for it.
-            Err(Error::Forked { .. }) => Ok(()),
-            Err(Error::Broken { .. }) if is_known => Ok(()),
-            closed => closed.map_err(error::convert),
-        }
+        self.end(py)?.map_err(error::convert)
     }
 
     /// Closes it without a word. A call of another thread puts that off until it returns.

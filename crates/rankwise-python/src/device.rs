@@ -1,82 +1,92 @@
-//! Calls on a GPU's memory.
+//! Arrays on a GPU. All work on them goes to the legacy default stream.
 
-use std::collections::BTreeMap;
-use std::ptr;
+#[cfg(not(feature = "cuda"))]
+pub(crate) use self::missing::{copy, enqueue, find};
+#[cfg(feature = "cuda")]
+pub(crate) use self::present::{copy, enqueue, find};
 
-use parking_lot::Mutex;
-use pyo3::prelude::*;
-use rankwise::gpu::Gpu;
-use rankwise::raw::{self, Span};
+#[cfg(feature = "cuda")]
+mod present {
+    use std::ptr;
+    use std::sync::Arc;
 
-use crate::call::Call;
-use crate::communicator::Core;
-use crate::memory::{Bytes, Memory};
-use crate::{error, waiting};
+    use pyo3::prelude::*;
+    use rankwise::raw::{self, Span, device};
+    use rankwise::{Arguments, Communicator, gpu};
 
-/// Each is opened once and kept, since closing one would change the current GPU of some thread.
-static GPUS: Mutex<BTreeMap<usize, Gpu>> = Mutex::new(BTreeMap::new());
+    use crate::{error, waiting};
 
-/// A stream of PyTorch's, and so of a GPU's primary context.
-#[pyclass(frozen, module = "rankwise._native")]
-pub(crate) struct Stream {
-    gpu: Gpu,
-    handle: usize,
-}
-
-/// A call that has been given to a stream.
-#[pyclass(frozen, module = "rankwise._native")]
-pub(crate) struct Enqueued(raw::Request);
-
-#[pymethods]
-impl Stream {
-    /// The caller vouches that `handle` is a `cudaStream_t` of that GPU which is never destroyed.
-    #[new]
-    fn new(py: Python, device: usize, handle: usize) -> PyResult<Self> {
-        let gpu = py.detach(|| open(device));
-        let gpu = gpu.map_err(|why| error::exception("Error", why, Vec::new()))?;
-        Ok(Self { gpu, handle })
+    fn convert(cause: gpu::Error) -> PyErr {
+        error::exception("Error", cause, Vec::new())
     }
 
-    /// The caller orders other uses of the memory before and after the stream's.
-    fn enqueue(
-        &self,
+    pub(crate) fn find(address: usize, stream: Option<usize>) -> PyResult<usize> {
+        // An empty array has no address.
+        let ordinal = (address != 0).then(|| device::ordinal_of(ptr::without_provenance(address)));
+        let ordinal = ordinal.unwrap_or(Ok(0)).map_err(convert)?;
+        if let Some(stream) = stream {
+            let gpu = device::open(ordinal).map_err(convert)?;
+            let stream = ptr::with_exposed_provenance_mut(stream);
+            // SAFETY: the array's library vouches for the stream, and nothing is copied.
+            unsafe { device::copy(Span::EMPTY, ptr::null_mut(), &gpu, stream) }.map_err(convert)?;
+        }
+        Ok(ordinal)
+    }
+
+    /// # Safety
+    /// As for [`device::copy`].
+    pub(crate) unsafe fn copy(from: Span, to: *mut u8, gpu: usize) -> PyResult<()> {
+        let gpu = device::open(gpu).map_err(convert)?;
+        // SAFETY: the contracts are the same.
+        unsafe { device::copy(from, to, &gpu, ptr::null_mut()) }.map_err(convert)
+    }
+
+    /// # Safety
+    /// As for [`device::enqueue`].
+    pub(crate) unsafe fn enqueue(
         py: Python,
-        core: &Core,
-        call: &Call,
-        input: Option<Py<Memory>>,
-        output: Py<Memory>,
-    ) -> PyResult<Enqueued> {
-        let (input, output) = Bytes::pair(input, output)?;
-        let span = |bytes: &Bytes| Span {
-            ptr: ptr::with_exposed_provenance_mut(bytes.memory().address),
-            len: bytes.memory().len,
-        };
-        waiting::block(py, core.comm()?, |comm| {
-            let input = input.as_ref().map(span);
-            let stream = ptr::with_exposed_provenance_mut(self.handle);
-            // SAFETY: the caller vouches for the stream and for the memory's life, and `pair` saw
-            // that the buffers don't overlap.
-            unsafe { raw::device::enqueue(comm, &call.0, input, span(&output), &self.gpu, stream) }
+        comm: Arc<Communicator>,
+        arguments: &Arguments,
+        spans: impl FnOnce() -> (Option<Span>, Span) + Send,
+        gpu: usize,
+    ) -> PyResult<raw::Request> {
+        let gpu = py.detach(|| device::open(gpu)).map_err(convert)?;
+        waiting::block(py, comm, |comm| {
+            let (input, output) = spans();
+            // SAFETY: the contracts are the same.
+            unsafe { device::enqueue(comm, arguments, input, output, &gpu, ptr::null_mut()) }
         })
-        .map(Enqueued)
     }
 }
 
-fn open(device: usize) -> rankwise::gpu::Result<Gpu> {
-    let mut gpus = GPUS.lock();
-    if let Some(gpu) = gpus.get(&device) {
-        return Ok(gpu.clone());
-    }
-    let gpu = Gpu::open(device)?;
-    gpus.insert(device, gpu.clone());
-    Ok(gpu)
-}
+#[cfg(not(feature = "cuda"))]
+mod missing {
+    use std::sync::Arc;
 
-#[pymethods]
-impl Enqueued {
-    /// Returns whether it has succeeded by now, and raises its error if it has failed.
-    fn test(&self, py: Python) -> PyResult<bool> {
-        let test = || if self.0.test() { self.0.outcome().map(|_| true) } else { Ok(false) };
-        py.detach(test).map_err(error::convert)
+    use pyo3::prelude::*;
+    use rankwise::raw::{self, Span};
+    use rankwise::{Arguments, Communicator};
+
+    fn refuse<T>() -> PyResult<T> {
+        let text = "this rankwise was built without the feature `cuda`";
+        Err(crate::error::exception("Error", text, Vec::new()))
+    }
+
+    pub(crate) fn find(_: usize, _: Option<usize>) -> PyResult<usize> {
+        refuse()
+    }
+
+    pub(crate) unsafe fn copy(_: Span, _: *mut u8, _: usize) -> PyResult<()> {
+        refuse()
+    }
+
+    pub(crate) unsafe fn enqueue(
+        _: Python,
+        _: Arc<Communicator>,
+        _: &Arguments,
+        _: impl FnOnce() -> (Option<Span>, Span),
+        _: usize,
+    ) -> PyResult<raw::Request> {
+        refuse()
     }
 }

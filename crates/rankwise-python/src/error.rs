@@ -1,7 +1,7 @@
 //! The library's errors, as the exceptions of `rankwise._errors`.
 
 use pyo3::prelude::*;
-use rankwise::{CallError, Error, Fault, TransportError};
+use rankwise::{Error, ErrorKind};
 
 pub(crate) fn exception(class: &str, text: impl ToString, ranks: Vec<usize>) -> PyErr {
     Python::attach(|py| {
@@ -17,32 +17,16 @@ pub(crate) fn argument(problem: impl ToString) -> PyErr {
 }
 
 pub(crate) fn convert(error: Error) -> PyErr {
-    let (class, ranks) = match &error {
-        Error::Broken { fault, .. } => {
-            let class = match **fault {
-                Fault::Lost { .. } => "RankLostError",
-                Fault::Mismatch { .. } => "MismatchError",
-                Fault::Absent { .. } | Fault::Stalled { .. } => "StalledError",
-                Fault::Aborted { .. } => "AbortedError",
-                _ => "CommunicatorError",
-            };
-            (class, fault.ranks())
-        }
-        Error::Call { cause, .. }
-        | Error::Message { cause, .. }
-        | Error::Subgroup { cause, .. } => match *cause {
-            CallError::Argument { .. } | CallError::TooLong { .. } | CallError::NoTemplate(_) => {
-                ("ArgumentError", Vec::new())
-            }
-            CallError::Transport(TransportError::Lost { peer, .. }) => {
-                ("RankLostError", vec![peer])
-            }
-            _ => ("Error", Vec::new()),
-        },
-        Error::Start { cause, .. } => ("StartError", cause.ranks()),
-        Error::Setting { .. } | Error::Launcher { .. } => ("StartError", Vec::new()),
-        Error::Excluded { .. } => ("ExcludedError", Vec::new()),
-        _ => ("Error", Vec::new()),
+    let class = match error.kind() {
+        ErrorKind::Argument => "ArgumentError",
+        ErrorKind::Start => "StartError",
+        ErrorKind::RankLost => "RankLostError",
+        ErrorKind::Mismatch => "MismatchError",
+        ErrorKind::Stalled => "StalledError",
+        ErrorKind::Aborted => "AbortedError",
+        ErrorKind::Broken => "CommunicatorError",
+        ErrorKind::Excluded => "ExcludedError",
+        _ => "Error",
     };
-    exception(class, error, ranks)
+    exception(class, &error, error.ranks())
 }

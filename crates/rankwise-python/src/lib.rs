@@ -4,9 +4,10 @@
 
 mod call;
 mod communicator;
-#[cfg(feature = "cuda")]
 mod device;
+mod dlpack;
 mod error;
+mod layout;
 mod memory;
 mod pending;
 mod store;
@@ -18,11 +19,10 @@ mod _native {
     use crate::call::Call;
     #[pymodule_export]
     use crate::communicator::Core;
-    #[cfg(feature = "cuda")]
     #[pymodule_export]
-    use crate::device::{Enqueued, Stream};
+    use crate::dlpack::read_dlpack;
     #[pymodule_export]
     use crate::memory::{Memory, Shared};
     #[pymodule_export]
-    use crate::pending::{Pending, Wakeup};
+    use crate::pending::Pending;
 }

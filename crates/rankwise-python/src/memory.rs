@@ -1,28 +1,35 @@
 //! Bytes that a Python object owns.
 
-use std::borrow::Cow;
 use std::ffi::{CStr, c_int, c_void};
-use std::ptr;
+use std::{ptr, slice};
 
 use pyo3::buffer::ElementType;
 use pyo3::ffi;
 use pyo3::prelude::*;
 use pyo3::types::PyMemoryView;
-use rankwise::SharedBuffer;
-use rankwise::raw::Span;
+use rankwise::raw::{Placement, Span};
+use rankwise::{Arguments, Communicator, SharedBuffer};
 
-use crate::error;
+use crate::layout::{self, Order};
+use crate::{device, error};
+
+const READ_ONLY: &str = "a buffer to be written is read-only";
 
 /// Contiguous memory, which lives as long as this does.
 #[pyclass(frozen, module = "rankwise._native")]
 pub(crate) struct Memory {
-    pub(crate) address: usize,
+    address: usize,
     #[pyo3(get, name = "nbytes")]
-    pub(crate) len: usize,
+    len: usize,
     /// The size of its elements, and the name that NumPy gives their type, or else their format.
     #[pyo3(get)]
-    element: (usize, Cow<'static, str>),
+    element: (usize, String),
+    order: Order,
+    #[pyo3(get)]
     is_read_only: bool,
+    /// The number of its GPU, unless it is the host's.
+    #[pyo3(get)]
+    pub(crate) gpu: Option<usize>,
     _owner: Py<PyAny>,
 }
 
@@ -34,36 +41,76 @@ impl Memory {
         let view = PyMemoryView::from(buffer)?;
         let mut raw = ffi::Py_buffer::new();
         // SAFETY: `raw` is ours to fill.
-        if unsafe { ffi::PyObject_GetBuffer(view.as_ptr(), &mut raw, ffi::PyBUF_FULL_RO) } != 0 {
+        if unsafe { ffi::PyObject_GetBuffer(view.as_ptr(), &mut raw, ffi::PyBUF_RECORDS_RO) } != 0 {
             return Err(PyErr::fetch(view.py()));
         }
-        // SAFETY: it is filled.
-        let is_contiguous = unsafe { ffi::PyBuffer_IsContiguous(&raw, b'C' as _) } != 0;
-        // SAFETY: it has a format, since we asked for one.
-        let format = unsafe { CStr::from_ptr(raw.format) }.to_owned();
-        // SAFETY: it is filled, and is released once.
-        unsafe { ffi::PyBuffer_Release(&mut raw) };
+        // SAFETY: it has what we asked for until it is released, which is done once.
+        let (format, order) = unsafe {
+            let axes = |list| {
+                if raw.ndim == 0 { &[] } else { slice::from_raw_parts(list, raw.ndim as usize) }
+            };
+            let order = Order::of(axes(raw.shape), axes(raw.strides), raw.itemsize);
+            let format = CStr::from_ptr(raw.format).to_owned();
+            ffi::PyBuffer_Release(&mut raw);
+            (format, order?)
+        };
         // The names of a record's fields stand between colons.
-        let mut codes = format.to_bytes().split(|&it| it == b':').step_by(2);
-        if !is_contiguous {
-            return Err(error::argument(
-                "a buffer is not C-contiguous; see `numpy.ascontiguousarray`",
-            ));
-        } else if codes.any(|it| it.contains(&b'O')) {
+        if format.to_bytes().split(|&it| it == b':').step_by(2).any(|it| it.contains(&b'O')) {
             return Err(error::argument(
                 "a buffer holds Python objects, which mean nothing to another rank",
             ));
         }
-        let element = (raw.itemsize as usize, type_name(&format, raw.itemsize).into());
-        let whole =
-            Self::at(view.into_any().unbind(), raw.buf.expose_provenance(), raw.len as usize);
-        Ok(Self { element, is_read_only: raw.readonly != 0, ..whole })
+        Ok(Self {
+            address: raw.buf.expose_provenance(),
+            len: raw.len as usize,
+            element: (raw.itemsize as usize, type_name(&format, raw.itemsize)),
+            order,
+            is_read_only: raw.readonly != 0,
+            gpu: None,
+            _owner: view.into_any().unbind(),
+        })
     }
 
-    /// The caller vouches that `owner` keeps these bytes.
+    /// The caller vouches that `owner` keeps this array. Strides are in bytes, and none are C's.
     #[staticmethod]
-    fn at(owner: Py<PyAny>, address: usize, len: usize) -> Self {
-        Self { address, len, element: (1, "uint8".into()), is_read_only: false, _owner: owner }
+    pub(crate) fn at(
+        owner: Py<PyAny>,
+        address: usize,
+        shape: Vec<isize>,
+        strides: Option<Vec<isize>>,
+        element: (usize, String),
+        is_read_only: bool,
+        gpu: Option<usize>,
+    ) -> PyResult<Self> {
+        let strides = strides.unwrap_or_else(|| layout::c_strides(&shape, element.0 as isize));
+        let order = Order::of(&shape, &strides, element.0 as isize)?;
+        let len = shape.iter().product::<isize>() as usize * element.0;
+        Ok(Self { address, len, element, order, is_read_only, gpu, _owner: owner })
+    }
+
+    /// The GPU that has `address`, once that one's `stream` has done what it was given.
+    #[staticmethod]
+    fn find_gpu(py: Python, address: usize, stream: Option<usize>) -> PyResult<usize> {
+        py.detach(|| device::find(address, stream))
+    }
+
+    /// Copies its first `len` bytes to `target`. One of the two is on a GPU.
+    fn copy_to(&self, py: Python, target: &Self, len: usize) -> PyResult<()> {
+        let gpu = self.gpu.or(target.gpu).filter(|_| len <= self.len.min(target.len));
+        let gpu = gpu.filter(|_| !target.is_read_only).ok_or_else(|| error::argument(READ_ONLY))?;
+        // SAFETY: both have so many bytes.
+        py.detach(|| unsafe { device::copy(Span { len, ..self.span() }, target.span().ptr, gpu) })
+    }
+}
+
+impl Memory {
+    /// As with any call that releases the GIL, the program must leave the bytes alone while they are
+    /// in use.
+    fn span(&self) -> Span {
+        match self.len {
+            0 => Span::EMPTY,
+            len => Span { ptr: ptr::with_exposed_provenance_mut(self.address), len },
+        }
     }
 }
 
@@ -91,40 +138,58 @@ impl Bytes {
     }
 
     pub(crate) fn writable(memory: Py<Memory>) -> PyResult<Self> {
-        if memory.get().is_read_only {
-            return Err(error::argument("a buffer to be written is read-only"));
-        }
-        Ok(Self(memory))
+        if memory.get().is_read_only { Err(error::argument(READ_ONLY)) } else { Ok(Self(memory)) }
     }
 
-    /// A call's input, unless it works in place, and its output.
-    pub(crate) fn pair(
-        input: Option<Py<Memory>>,
-        output: Py<Memory>,
-    ) -> PyResult<(Option<Self>, Self)> {
-        let to = output.get();
-        let overlaps = |from: &Memory| {
-            from.address.max(to.address) < (from.address + from.len).min(to.address + to.len)
-        };
-        if input.as_ref().is_some_and(|it| overlaps(it.get())) {
-            return Err(error::argument(
-                "the input and the output overlap; to work in place, pass one buffer",
-            ));
-        }
-        Ok((input.map(Self), Self::writable(output)?))
+    pub(crate) fn on_host(self) -> PyResult<Self> {
+        let staging = || error::argument("a message on a GPU must be staged");
+        self.memory().gpu.is_none().then_some(self).ok_or_else(staging)
     }
 
     pub(crate) fn memory(&self) -> &Memory {
         self.0.get()
     }
 
-    /// It is valid as long as this lives. As with any call that releases the GIL, the program must
-    /// leave the bytes alone while they are in use.
+    /// It is valid as long as this lives.
     pub(crate) fn span(&self) -> Span {
-        let &Memory { address, len, .. } = self.memory();
-        let ptr =
-            if len == 0 { ptr::dangling_mut() } else { ptr::with_exposed_provenance_mut(address) };
-        Span { ptr, len }
+        self.memory().span()
+    }
+}
+
+/// A collective's input and output, which may be the same.
+pub(crate) struct Pair([Bytes; 2], Placement);
+
+// SAFETY: the placement only points into the buffers.
+unsafe impl Sync for Pair {}
+
+impl Pair {
+    pub(crate) fn new(
+        comm: &Communicator,
+        arguments: &Arguments,
+        input: Py<Memory>,
+        output: Py<Memory>,
+    ) -> PyResult<Self> {
+        let (from, to) = (input.get(), output.get());
+        from.order.check_like(&to.order)?;
+        let placement = Placement::of(comm, arguments, from.span(), to.span());
+        let placement = placement.map_err(error::convert)?;
+        if placement.is_written && to.is_read_only {
+            return Err(error::argument(READ_ONLY));
+        }
+        Ok(Self([Bytes(input), Bytes(output)], placement))
+    }
+
+    pub(crate) fn spans(&self) -> (Option<Span>, Span) {
+        (self.1.input, self.1.output)
+    }
+
+    /// If only one is on a GPU, the library refuses the other.
+    pub(crate) fn gpu(&self) -> Option<usize> {
+        self.0.iter().find_map(|it| it.memory().gpu)
+    }
+
+    pub(crate) fn into_bytes(self) -> Vec<Bytes> {
+        self.0.into()
     }
 }
 

@@ -1,10 +1,5 @@
 //! An operation that is under way.
 
-use std::ops::ControlFlow::Continue;
-use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::{Acquire, Release};
-use std::thread::{self, Thread};
 use std::time::Duration;
 
 use parking_lot::Mutex;
@@ -47,7 +42,13 @@ impl Pending {
         let is_over = waiting::advance(py, &self.request, limit)?;
         if is_over {
             // Their owners' finalizers run after the lock is released.
-            let _buffers = self.buffers.lock().take();
+            let buffers = self.buffers.lock().take();
+            // After a failure a stream may still use them.
+            if let Some(Buffers::Kept(all)) = buffers
+                && self.request.has_failed()
+            {
+                all.into_iter().filter(|it| it.memory().gpu.is_some()).for_each(std::mem::forget);
+            }
         }
         Ok(is_over)
     }
@@ -66,11 +67,6 @@ impl Drop for Pending {
 
 #[pymethods]
 impl Pending {
-    /// Whether it has ended, without advancing it.
-    fn is_over(&self) -> bool {
-        self.request.is_over()
-    }
-
     /// Returns whether it has ended, well or not, within so many seconds.
     fn ends_within(&self, py: Python, seconds: f64) -> PyResult<bool> {
         self.advance(py, Duration::try_from_secs_f64(seconds.max(0.0)).unwrap_or(Duration::MAX))
@@ -81,53 +77,5 @@ impl Pending {
         self.advance(py, Duration::MAX)?;
         let status = py.detach(|| self.request.outcome()).map_err(error::convert)?;
         Ok(status.map(|it| (it.source(), it.tag(), it.count::<u8>())))
-    }
-}
-
-/// Wakes the one thread that runs callbacks. The library's own threads never take the GIL.
-#[pyclass(frozen, module = "rankwise._native")]
-pub(crate) struct Wakeup(Arc<Flag>);
-
-#[derive(Default)]
-struct Flag {
-    is_set: AtomicBool,
-    waiter: Mutex<Option<Thread>>,
-}
-
-impl Flag {
-    fn set(&self) {
-        self.is_set.store(true, Release);
-        if let Some(waiter) = &*self.waiter.lock() {
-            waiter.unpark();
-        }
-    }
-}
-
-#[pymethods]
-impl Wakeup {
-    #[new]
-    fn new() -> Self {
-        Self(Arc::default())
-    }
-
-    fn notify(&self) {
-        self.0.set();
-    }
-
-    fn notify_when_over(&self, pending: &Pending) {
-        let flag = self.0.clone();
-        pending.request.on_completion(move || flag.set());
-    }
-
-    /// Waits for a notification, and meanwhile holds `messages` to their time limit.
-    fn wait(&self, py: Python, messages: Vec<Py<Pending>>) {
-        let requests: Vec<_> = messages.iter().map(|it| &it.get().request).collect();
-        let flag = &self.0;
-        *flag.waiter.lock() = Some(thread::current());
-        py.detach(|| {
-            let is_set = || flag.is_set.load(Acquire);
-            _ = raw::wait_until::<()>(&requests, is_set, || Continue(Duration::MAX));
-        });
-        flag.is_set.swap(false, Acquire);
     }
 }

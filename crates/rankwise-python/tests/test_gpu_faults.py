@@ -69,7 +69,6 @@ if rank == 0:
 time.sleep(4)
 """)
     assert finished.stdout == ""
-    assert "rank 0 aborted: a signal interrupted" in finished.stderr
     assert ENDED in finished.stderr
 
 

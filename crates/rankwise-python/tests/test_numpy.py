@@ -1,4 +1,4 @@
-"""`rankwise.Communicator`, with ranks as threads. They get on as calls release the GIL."""
+"""`rankwise.Communicator`, with ranks as threads."""
 
 import array
 import gc
@@ -9,27 +9,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+from threads import Store, spawn
 
 import rankwise
-
-
-class Store(dict):
-    set = dict.__setitem__
-
-
-def spawn(size, work, timeout=60):
-    store = Store()
-
-    def rank(number):
-        with rankwise.Communicator.from_store(store, number, size, timeout=timeout) as comm:
-            return work(comm)
-
-    with ThreadPoolExecutor(size) as pool:
-        ranks = [pool.submit(rank, it) for it in range(size)]
-    errors = [it.exception() for it in ranks if it.exception()]
-    for error in sorted(errors, key=lambda it: isinstance(it, rankwise.Error)):
-        raise error
-    return [it.result() for it in ranks]
 
 
 def blocks(rank, size, length=5):
@@ -129,15 +111,16 @@ def test_other_buffers_work_where_they_lie():
 
 
 WRONG = {
-    "not C-contiguous": lambda comm: comm.all_reduce(np.zeros(4)[::2]),
-    "read-only": lambda comm: comm.broadcast(b"text"),
+    "not contiguous": lambda comm: comm.all_reduce(np.zeros(4)[::2]),
+    "read-only": lambda comm: comm.all_reduce(b"text"),
     "Python objects": lambda comm: comm.broadcast(np.array([None])),
     "other byte order": lambda comm: comm.all_reduce(np.zeros(1, np.dtype("f4").newbyteorder())),
     "no max of elements of type complex64": lambda comm: comm.all_reduce(np.zeros(1, "F"), "max"),
     "not one of sum, prod": lambda comm: comm.all_reduce(np.zeros(1), "mean"),
     "float64, but the output float32": lambda comm: comm.scan(np.zeros(1), out=np.zeros(1, "f")),
     "has 3 elements but needs 2": lambda comm: comm.all_gather(np.zeros(2), np.zeros(3)),
-    "overlap": lambda comm: comm.all_gather(*[np.zeros(2)] * 2),
+    "overlaps": lambda comm: comm.scan((both := np.zeros(3))[1:], out=both[:2]),
+    "different orders": lambda comm: comm.scan(np.zeros((2, 2)), out=np.zeros((2, 2)).T),
     "`root` is 4": lambda comm: comm.start.broadcast(np.zeros(1), 4).wait(),
     "`destination` is 1": lambda comm: comm.send(b"", 1),
 }

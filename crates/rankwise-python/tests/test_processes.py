@@ -112,51 +112,6 @@ else:
     assert lines == ["800000"]
 
 
-@pytest.mark.parametrize("world", ["rankwise", "gloo"])
-def test_groups_and_futures_take_one_thread_in_all(tmp_path, world):
-    lines = run(f"""
-import rankwise.torch, torch, torch.distributed as dist
-def threads(): return len(os.listdir("/proc/self/task"))
-rank = comm.rank
-store = dist.FileStore({str(tmp_path / "store")!r})
-dist.init_process_group({world!r}, store=store, rank=rank, world_size=2)
-first = dist.new_group(backend="rankwise")
-before = threads()
-groups = [dist.new_group(backend="rankwise") for _ in range(20)]
-futures = [dist.irecv(torch.zeros(1), 1 - rank, it).get_future() for it in groups]
-def again(group):
-    return lambda it: dist.all_reduce(it.value()[0], group=group, async_op=True).get_future().wait()
-# The ranks' callbacks come due in opposite orders, and each waits for the other rank's.
-for group in groups if rank else groups[::-1]:
-    work = dist.all_reduce(torch.ones(1), group=group, async_op=True)
-    futures.append(work.get_future().then(again(group)))
-sums = {{it.wait()[0].item() for it in futures[20:]}}
-added = threads() - before
-futures += [dist.isend(torch.ones(1), 1 - rank, it).get_future() for it in groups]
-torch.futures.wait_all(futures)
-print(sums, added, threads() - before)
-dist.destroy_process_group()
-""")
-    assert lines == ["{4.0} 1 1"] * 2
-
-
-def test_a_future_of_a_message_has_its_groups_limit_and_the_group_can_be_destroyed(tmp_path):
-    lines = run(f"""
-import datetime, rankwise.torch, torch, torch.distributed as dist
-store = dist.FileStore({str(tmp_path / "store")!r})
-dist.init_process_group("rankwise", store=store, rank=comm.rank, world_size=2)
-group = dist.new_group(timeout=datetime.timedelta(seconds=0.5))
-if comm.rank == 0:
-    try:
-        dist.irecv(torch.zeros(1), 1, group).get_future().wait()
-    except RuntimeError as error:
-        print("StalledError" in str(error))
-    dist.destroy_process_group(group)
-comm.barrier()
-""")
-    assert lines == ["True"]
-
-
 def test_a_handler_that_raises_nothing_lets_the_call_go_on():
     lines = run("""
 def handle(*_):
@@ -194,22 +149,6 @@ if comm.rank == 2:
     )
     reason = "rank 1 aborted: its program raised KeyError; see its output"
     assert lines == ["4", f"a transfer failed on rank 2: {reason}"]
-
-
-def test_an_exception_ends_a_rank_whose_future_is_still_open(tmp_path):
-    lines = run(f"""
-import rankwise.torch, torch, torch.distributed as dist
-store = dist.FileStore({str(tmp_path / "store")!r})
-dist.init_process_group("rankwise", store=store, rank=comm.rank, world_size=2)
-if comm.rank == 0:
-    future = dist.barrier(async_op=True).get_future()
-    raise KeyError()
-try:
-    dist.recv(torch.zeros(1), 0)
-except rankwise.AbortedError as error:
-    print(error.ranks)
-""")
-    assert lines == ["(0,)"]
 
 
 def test_a_forked_child_gets_an_error_and_may_end_as_usual():

@@ -5,9 +5,9 @@ import subprocess
 import sys
 
 import pytest
-from launching import PATIENCE, assert_passed, checks_in, torchrun
+from launching import PATIENCE, assert_passed, checks_in, run_ranks, torchrun
 
-CHECKS = [name for module in ["calls", "training"] for name in checks_in(module)]
+CHECKS = [name for module in ["calls", "features", "training"] for name in checks_in(module)]
 
 
 @functools.cache
@@ -16,7 +16,7 @@ def job(size, device):
 
 
 @pytest.mark.parametrize("name", CHECKS)
-@pytest.mark.parametrize("size", [2, 3, 4])
+@pytest.mark.parametrize("size", [pytest.param(2, marks=pytest.mark.each_release), 3, 4])
 def test_on_the_cpu(size, name):
     assert_passed(job(size, "cpu"), size, name)
 
@@ -34,7 +34,13 @@ def test_a_job_ends_cleanly(size):
     assert finished.returncode == 0, finished.stderr
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize(
+    "device",
+    [
+        pytest.param("cpu", marks=pytest.mark.each_release),
+        pytest.param("cuda", marks=pytest.mark.gpu),
+    ],
+)
 def test_faults_raise_with_the_librarys_message(device):
     finished, findings = torchrun(3, "faults.py", device)
     assert sorted(findings) == [0, 1, 2], finished.stderr
@@ -43,6 +49,8 @@ def test_faults_raise_with_the_librarys_message(device):
         if rank != 1:
             assert "after 2s, not all ranks have entered" in found["timeout"]
             assert "after 1s, not all ranks have entered" in found["own timeout"]
+            assert "after 1.5s, not all ranks have entered" in found["later timeout"]
+            assert found["survivors"] == "no error"
             assert "rank 1 made no call yet" in found["timeout"]
             assert "rank 1 lost: it exited or was killed" in found["killed"]
             assert found["afterwards"] == "RankLostError (1,)"
@@ -54,19 +62,42 @@ import torch, torch.distributed as dist
 for _ in range(2):
     dist.init_process_group("rankwise", store=dist.HashStore(), rank=0, world_size=1)
     dist.all_reduce(torch.ones(1), group=dist.new_group([0]))
-    print(dist.get_backend(), dist.group.WORLD.name())
+    print(dist.get_backend())
     dist.destroy_process_group()
-dist.init_process_group("cpu:gloo", store=dist.HashStore(), rank=0, world_size=1)
-print(dist.barrier(dist.new_group([0], backend="rankwise")))
-try:
-    dist.barrier(dist.new_group([0], backend="cpu:rankwise,cuda:gloo"))
-except ValueError as error:
-    print(str(error).split(",")[0])
-dist.destroy_process_group()
 """
     output = subprocess.check_output([sys.executable, "-c", program], text=True, timeout=PATIENCE)
-    assert output.splitlines() == [
-        *["rankwise rankwise"] * 2,
-        "None",
-        "rankwise can't share a group",
-    ]
+    assert output.splitlines() == ["rankwise"] * 2
+
+
+@pytest.mark.each_release
+def test_the_debug_level_detail_finds_shapes_that_differ(tmp_path):
+    program = f"""
+import os
+os.environ["TORCH_DISTRIBUTED_DEBUG"] = "DETAIL"
+import rankwise.torch, torch, torch.distributed as dist
+rank = int(os.environ["RANKWISE_RANK"])
+dist.init_process_group("rankwise", "file://{tmp_path}/store", rank=rank, world_size=2)
+dist.all_reduce(torch.ones(2), group=dist.new_group())
+try:
+    dist.all_reduce(torch.ones((2, 3) if rank else (3, 2)))
+except RuntimeError as error:
+    print("mismatch" in str(error))
+"""
+    assert run_ranks(program).stdout.split() == ["True"] * 2
+
+
+@pytest.mark.gpu
+def test_a_group_with_nccl_and_its_split():
+    program = """
+import rankwise.torch, torch, torch.distributed as dist
+place = dict(store=dist.HashStore(), rank=0, world_size=1, device_id=torch.device("cuda", 0))
+for backend in "cpu:rankwise,cuda:nccl", "rankwise":
+    dist.init_process_group(backend, **place)
+    for group in dist.group.WORLD, dist.split_group(split_ranks=[[0]]):
+        for device in "cpu", "cuda":
+            dist.all_reduce(torch.ones(1, device=device), group=group)
+            print(group._get_backend(torch.device(device)).name())
+    dist.destroy_process_group()
+"""
+    output = subprocess.check_output([sys.executable, "-c", program], text=True, timeout=PATIENCE)
+    assert output.split() == ["rankwise", "nccl"] * 2 + ["rankwise"] * 4

@@ -159,12 +159,12 @@ impl Communicator {
     }
 
     /// Gives this rank's later collectives and messages a time limit of their own, in place of
-    /// [`Config::timeout`]. It waits for the collectives under way. Calls on a GPU keep the limit of
-    /// their first, and subgroups that of the settings.
+    /// [`Config::timeout`]. Those under way keep theirs, calls on a GPU that of their first, and
+    /// subgroups that of the settings.
     pub fn set_timeout(&self, timeout: Duration) -> Result<()> {
         self.health.check_usable()?;
         check_outside_operator().map_err(|cause| Error::setting("TIMEOUT", cause))?;
-        self.queue.turn().set_timeout(timeout);
+        self.queue.set_timeout(timeout);
         self.messages().set_timeout(timeout);
         Ok(())
     }

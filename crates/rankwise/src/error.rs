@@ -136,6 +136,30 @@ pub enum Error {
     },
 }
 
+/// The sorts of [`Error`] that a program may want to tell apart.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum ErrorKind {
+    /// A call was refused, and did no harm.
+    Argument,
+    /// A setting is wrong, or the ranks could not meet.
+    Start,
+    /// A rank has died, left, frozen or been cut off.
+    RankLost,
+    /// Two ranks made different calls.
+    Mismatch,
+    /// The time limit has passed.
+    Stalled,
+    /// A rank has aborted.
+    Aborted,
+    /// Another fault has broken the communicator.
+    Broken,
+    /// [`shrink`](crate::Communicator::shrink) went on without this rank.
+    Excluded,
+    /// Anything else.
+    Other,
+}
+
 /// The last few of `calls`, as a further line.
 fn history(calls: &[Signature]) -> String {
     const SHOWN: usize = 4;
@@ -151,6 +175,46 @@ impl Error {
     /// What has broken the communicator, if this error says that something has.
     pub fn fault(&self) -> Option<&Fault> {
         if let Self::Broken { fault, .. } = self { Some(fault) } else { None }
+    }
+
+    /// What sort it is, for a binding's error codes or exceptions.
+    pub fn kind(&self) -> ErrorKind {
+        match (self, self.cause()) {
+            (Self::Broken { fault, .. }, _) => match **fault {
+                Fault::Lost { .. } => ErrorKind::RankLost,
+                Fault::Mismatch { .. } => ErrorKind::Mismatch,
+                Fault::Absent { .. } | Fault::Stalled { .. } => ErrorKind::Stalled,
+                Fault::Aborted { .. } => ErrorKind::Aborted,
+                _ => ErrorKind::Broken,
+            },
+            (Self::Start { .. } | Self::Setting { .. } | Self::Launcher { .. }, _) => {
+                ErrorKind::Start
+            }
+            (Self::Excluded { .. }, _) => ErrorKind::Excluded,
+            (_, Some(CallError::Transport(TransportError::Lost { .. }))) => ErrorKind::RankLost,
+            (_, Some(CallError::Argument { .. } | CallError::TooLong { .. }))
+            | (_, Some(CallError::NoTemplate(_))) => ErrorKind::Argument,
+            _ => ErrorKind::Other,
+        }
+    }
+
+    /// The ranks at fault, if any are known.
+    pub fn ranks(&self) -> Vec<usize> {
+        match (self, self.cause()) {
+            (Self::Broken { fault, .. }, _) => fault.ranks(),
+            (Self::Start { cause, .. }, _) => cause.ranks(),
+            (_, Some(CallError::Transport(TransportError::Lost { peer, .. }))) => vec![*peer],
+            _ => Vec::new(),
+        }
+    }
+
+    fn cause(&self) -> Option<&CallError> {
+        match self {
+            Self::Call { cause, .. }
+            | Self::Message { cause, .. }
+            | Self::Subgroup { cause, .. } => Some(cause),
+            _ => None,
+        }
     }
 
     pub(crate) fn setting(name: &'static str, problem: impl ToString) -> Self {

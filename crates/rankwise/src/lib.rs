@@ -55,7 +55,7 @@ pub use counters::Counters;
 #[cfg(feature = "cuda")]
 pub use device::{OnStream, Pending};
 pub use diagnosis::Finding;
-pub use error::{Error, Result};
+pub use error::{Error, ErrorKind, Result};
 pub use messages::{Matched, Message};
 pub use operation::Operation;
 pub use rankwise_cluster::{

@@ -2,6 +2,7 @@
 
 mod callback;
 pub(crate) mod raw;
+pub(crate) mod wait;
 
 use std::fmt;
 use std::ops::ControlFlow::Continue;
@@ -189,7 +190,7 @@ impl<B> Request<B> {
         self
     }
 
-    /// For callbacks, and for [waiting](raw::wait_until) together with requests of other types.
+    /// For callbacks, and for [waiting](crate::raw::wait_until) together with requests of other types.
     pub fn as_raw(&self) -> &raw::Request {
         &self.raw
     }
@@ -202,7 +203,7 @@ impl<B> Request<B> {
         }
         let raw: Vec<_> = requests.iter().map(Self::as_raw).collect();
         let is_done = || raw.is_empty() || first_over().is_some();
-        _ = raw::wait_until::<()>(&raw, is_done, || Continue(Duration::MAX));
+        _ = wait::wait_until::<()>(&raw, is_done, || Continue(Duration::MAX));
         // From an operator none may be, and the wait for any then says why.
         first_over().or((!requests.is_empty()).then_some(0))
     }

@@ -50,7 +50,8 @@ impl<'a> Programs<'a> {
             programs.gcc("floor.c", "floor").args(["-O3", "-march=native"]).run()?;
         }
         if wanted.iter().any(|it| matches!(it, Program::Torch { .. })) {
-            python::install(workspace, &programs.probes.join("python"))?;
+            let wheel = python::build(workspace, &[PYTORCH])?;
+            python::install(workspace, &wheel, &PYTORCH, &programs.probes.join("python"))?;
         }
         workspace.build_release()?;
         Ok(programs)

@@ -3,12 +3,12 @@
 #
 # Usage: run [PART...]
 #
-# It needs NVIDIA's driver and the CUDA toolkit, and for `python` PyTorch and pytest. A missing GPU or tool is a failure.
+# It needs NVIDIA's driver and the CUDA toolkit, and for `python` PyTorch, pytest, CuPy and JAX. A missing GPU or tool is a failure.
 set -uo pipefail
 cd "$(dirname "$0")" || exit
 
 # Each is a function `part_NAME` below.
-PARTS=(tests sanitizers conflicts bench collectives python)
+PARTS=(tests sanitizers conflicts bench collectives c python)
 
 # The seconds after which a program counts as hung.
 LIMIT=${LIMIT:-600}
@@ -109,6 +109,15 @@ part_collectives() {
         done
     done
     timeout "$LIMIT" bin/rankwise bench all_reduce --buffers cuda -b 1k -e 256M -f 8 && return $failed
+}
+
+# The wheel has the C library and its header.
+part_c() {
+    local native=$work/wheel/rankwise/torch/native
+    python3 -m zipfile -e python/*.whl "$work/wheel" &&
+        nvcc -Werror=all-warnings -I"$native" c/device.cu -o "$work/device" \
+            -Xlinker "$native/librankwise.so.0" -Xlinker -rpath="$native" &&
+        timeout "$LIMIT" bin/rankwise run -n 2 -- "$work/device"
 }
 
 # The tests look for the wheel's command beside the interpreter, so the wheel gets an environment of

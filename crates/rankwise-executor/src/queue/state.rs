@@ -91,6 +91,10 @@ impl State {
                 it.group = Some(Group::new(&mut it.executor, calls)?);
                 it.next_of_group()
             }),
+            Work::Timeout(limit) => {
+                self.executor.set_timeout(*limit);
+                self.end(Ok(()));
+            }
             Work::Turn => {
                 self.is_reserved = true;
                 self.end(Ok(()));

@@ -4,6 +4,7 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::time::Duration;
 
 use parking_lot::Mutex;
 use rankwise_transport::progress::Completion;
@@ -24,6 +25,8 @@ pub(super) struct Submission {
 pub(super) enum Work {
     One(Call<'static>),
     Group(Vec<Call<'static>>),
+    /// The time limit of the calls after it.
+    Timeout(Duration),
     /// A thread wants the executor when all before this have run.
     Turn,
 }
@@ -50,7 +53,7 @@ impl Work {
             Self::Group(calls) => {
                 calls.iter().map(|it| it.weight().min(HEAVY)).sum::<usize>().max(1)
             }
-            Self::Turn => 1,
+            Self::Timeout(_) | Self::Turn => 1,
         }
     }
 }
@@ -58,7 +61,18 @@ impl Work {
 impl Submission {
     #[inline(always)]
     pub(super) fn new(work: Work) -> Arc<Self> {
-        Arc::new(Self { weight: work.weight(), work, completion: Completion::default() })
+        Self::of_weight(work.weight(), work)
+    }
+
+    /// One that doesn't wake the worker, whatever its size.
+    #[inline(always)]
+    pub(super) fn light(work: Work) -> Arc<Self> {
+        Self::of_weight(1, work)
+    }
+
+    #[inline(always)]
+    fn of_weight(weight: usize, work: Work) -> Arc<Self> {
+        Arc::new(Self { weight, work, completion: Completion::default() })
     }
 }
 

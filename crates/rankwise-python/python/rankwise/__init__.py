@@ -18,6 +18,7 @@ from ._errors import (
     RankLostError,
     StalledError,
     StartError,
+    WaitTimeoutError,
 )
 from ._request import MessageRequest, Request, Status
 
@@ -39,4 +40,5 @@ __all__ = [
     "Starter",
     "Status",
     "Store",
+    "WaitTimeoutError",
 ]

@@ -4,33 +4,32 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Generic, Literal, TypeVar
+from typing import Generic, Literal, TypeVar
 
 from ._errors import ArgumentError
+from ._memory import Buffer, memory_of
 from ._native import Call, Memory
-
-if TYPE_CHECKING:
-    from typing_extensions import Buffer
 
 Op = Literal["sum", "prod", "min", "max", "avg", "and", "or", "xor"]
 WireType = Literal["f32", "bf16", "f16"]
 Counts = Sequence[int] | None
 Result = TypeVar("Result")
 
-NOTHING = Memory.at(None, 0, 0)
+NOTHING = Memory(b"")
 BARRIER = Call("barrier", NOTHING.element)
 
 
 class Collectives(ABC, Generic[Result]):
-    """Buffers are C-contiguous, and their shapes don't matter.
+    """Buffers are contiguous, and are taken as they lie in memory, whatever their shapes.
 
     Where there is an `out`, a call without one works in place. Where one buffer has a block for
-    each rank, `counts` gives each block its own number of elements. With a narrow `wire_type`, a
-    sum or average of float32 that crosses hosts has its inputs and its result rounded to that.
+    each rank, `counts` gives each block its own number of elements, and the other buffer may be
+    this rank's block of it. With a narrow `wire_type`, a sum or average of float32 that crosses
+    hosts has its inputs and its result rounded to that.
     """
 
     @abstractmethod
-    def _issue(self, call: Call, input: Memory | None, output: Memory) -> Result: ...
+    def _issue(self, call: Call, input: Memory, output: Memory) -> Result: ...
 
     def all_reduce(
         self,
@@ -69,9 +68,14 @@ class Collectives(ABC, Generic[Result]):
         """Copies the root's buffer to all others."""
         return self._on_vector("broadcast", buffer, None, None, root)
 
-    def all_gather(self, input: Buffer, output: Buffer, *, counts: Counts = None) -> Result:
-        """Fills `output` with all ranks' inputs, in rank order."""
-        return self._apart("all_gather", input, output, counts=counts)
+    def all_gather(
+        self, input: Buffer, output: Buffer | None = None, *, counts: Counts = None
+    ) -> Result:
+        """Fills `output` with all ranks' inputs, in rank order.
+
+        Given one buffer, it takes this rank's block of that as the input.
+        """
+        return self._on("all_gather", input, input if output is None else output, counts=counts)
 
     def reduce_scatter(
         self,
@@ -83,7 +87,7 @@ class Collectives(ABC, Generic[Result]):
         wire_type: WireType | None = None,
     ) -> Result:
         """Reduces `input` over all ranks, and gives each rank its block of the result."""
-        return self._apart("reduce_scatter", input, output, op, counts=counts, wire_type=wire_type)
+        return self._on("reduce_scatter", input, output, op, counts=counts, wire_type=wire_type)
 
     def all_to_all(
         self,
@@ -94,23 +98,23 @@ class Collectives(ABC, Generic[Result]):
         receive_counts: Counts = None,
     ) -> Result:
         """Sends block q of `input` to rank q, and receives block q of `output` from it."""
-        return self._apart("all_to_all", input, output, None, 0, send_counts, receive_counts)
+        return self._on("all_to_all", input, output, None, 0, send_counts, receive_counts)
 
     def gather(
         self, input: Buffer, output: Buffer | None, root: int = 0, *, counts: Counts = None
     ) -> Result:
         """Fills the root's `output` with all ranks' inputs. The others may pass `None`."""
-        return self._apart("gather", input, output, None, root, counts)
+        return self._on("gather", input, output, None, root, counts)
 
     def scatter(
         self, input: Buffer | None, output: Buffer, root: int = 0, *, counts: Counts = None
     ) -> Result:
         """Gives each rank its block of the root's `input`. The others may pass `None`."""
-        return self._apart("scatter", input, output, None, root, counts)
+        return self._on("scatter", input, output, None, root, counts)
 
     def barrier(self) -> Result:
         """Ends once all ranks have called it."""
-        return self._issue(BARRIER, None, NOTHING)
+        return self._issue(BARRIER, NOTHING, NOTHING)
 
     def _on_vector(
         self,
@@ -121,13 +125,10 @@ class Collectives(ABC, Generic[Result]):
         root: int = 0,
         wire_type: WireType | None = None,
     ) -> Result:
-        if out is not None and out is not buffer:
-            return self._apart(collective, buffer, out, op, root, wire_type=wire_type)
-        both = Memory(buffer)
-        call = Call(collective, both.element, op, root=root)
-        return self._issue(call if wire_type is None else call.on_wire(wire_type), None, both)
+        output = buffer if out is None else out
+        return self._on(collective, buffer, output, op, root, wire_type=wire_type)
 
-    def _apart(
+    def _on(
         self,
         collective: str,
         input: Buffer | None,
@@ -138,9 +139,10 @@ class Collectives(ABC, Generic[Result]):
         receive_counts: Counts = None,
         wire_type: WireType | None = None,
     ) -> Result:
-        source, target = (NOTHING if it is None else Memory(it) for it in (input, output))
+        source = NOTHING if input is None else memory_of(input)
+        target = source if output is input else NOTHING if output is None else memory_of(output)
         element = (target if input is None else source).element
         if input is not None and output is not None and target.element != element:
             raise ArgumentError(f"the input has {element[1]}, but the output {target.element[1]}")
-        call = Call(collective, element, op, 1.0, root, counts, receive_counts)
+        call = Call(collective, element, op, root, counts, receive_counts)
         return self._issue(call if wire_type is None else call.on_wire(wire_type), source, target)

@@ -5,15 +5,14 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 from types import TracebackType
-from typing import TYPE_CHECKING, Protocol, Self
+from typing import Protocol, Self
 
 from ._collectives import Collectives, WireType
 from ._ending import abort_with_worker, close_at_exit, reason_for
+from ._errors import ArgumentError
+from ._memory import Buffer, memory_of
 from ._native import Call, Core, Memory
 from ._request import MessageRequest, Request, Status
-
-if TYPE_CHECKING:
-    from typing_extensions import Buffer
 
 
 class Store(Protocol):
@@ -41,20 +40,29 @@ class Starter(Collectives[Request]):
     def __init__(self, core: Core) -> None:
         self._core = core
 
-    def _issue(self, call: Call, input: Memory | None, output: Memory) -> Request:
-        return Request(self._core, self._core.start([(call, input, output)]))
+    def _issue(self, call: Call, input: Memory, output: Memory) -> Request:
+        return Request(self._core, self._core.start(call, input, output))
 
     def send(self, buffer: Buffer, destination: int, tag: int = 0) -> MessageRequest:
         """Starts `Communicator.send`."""
-        pending = self._core.send(Memory(buffer), destination, tag)
-        return MessageRequest(self._core, pending)
+        memory = memory_of(buffer)
+        if memory.gpu is not None:
+            memory.copy_to(staged := Memory(bytearray(memory.nbytes)), memory.nbytes)
+            memory = staged
+        return MessageRequest(self._core, self._core.send(memory, destination, tag))
 
     def receive(
         self, buffer: Buffer, source: int | None = None, tag: int | None = None
     ) -> MessageRequest:
         """Starts `Communicator.receive`."""
-        pending = self._core.receive(Memory(buffer), source, tag, is_detached=False)
-        return MessageRequest(self._core, pending)
+        memory = memory_of(buffer)
+        if memory.gpu is None:
+            return MessageRequest(self._core, self._core.receive(memory, source, tag))
+        if memory.is_read_only:
+            raise ArgumentError("a buffer to be written is read-only")
+        staged = Memory(bytearray(memory.nbytes))
+        pending = self._core.receive(staged, source, tag)
+        return MessageRequest(self._core, pending, lambda nbytes: staged.copy_to(memory, nbytes))
 
 
 class Communicator(Collectives[None]):
@@ -91,7 +99,7 @@ class Communicator(Collectives[None]):
         self._size = len(core.job_ranks)
         self.start = Starter(core)
 
-    def _issue(self, call: Call, input: Memory | None, output: Memory) -> None:
+    def _issue(self, call: Call, input: Memory, output: Memory) -> None:
         self._core.run(call, input, output)
 
     @property
@@ -130,7 +138,7 @@ class Communicator(Collectives[None]):
         self._core.set_wire_type(wire_type)
 
     def drain_interface(self, name: str) -> None:
-        """Moves this rank's TCP traffic off a network interface, where it has another way."""
+        """Moves this rank's traffic off a network interface, where it has another way."""
         self._core.drain_interface(name)
 
     def restore_interface(self, name: str) -> None:

@@ -8,14 +8,21 @@ import sys
 import threading
 import traceback
 import weakref
-from collections.abc import Callable
 from types import FrameType
-from typing import NoReturn
+from typing import NoReturn, Protocol, TypeVar
 
-from ._native import Core
 
-_open: weakref.WeakSet[Core] = weakref.WeakSet()
-_afterwards: list[Callable[[], object]] = []
+class Open(Protocol):
+    def interrupt(self, reason: str, /) -> None:
+        """Aborts it."""
+
+    def release(self) -> None:
+        """Closes it without a word."""
+
+
+Core = TypeVar("Core", bound=Open)
+
+_open: weakref.WeakSet[Open] = weakref.WeakSet()
 # In a worker of `multiprocessing`, the frame that runs its target and works out its exit code.
 _worker: FrameType | None = None
 # What the parent was handling or had last reported at the fork, which is no failure of this one's.
@@ -32,16 +39,11 @@ def close_at_exit(core: Core) -> Core:
     return core
 
 
-def after_closing(action: Callable[[], object]) -> None:
-    """Runs `action` at the end, once no call is left for it to wait for."""
-    _afterwards.append(action)
-
-
 def reason_for(exception: BaseException) -> str:
     return f"its program raised {type(exception).__name__}; see its output"
 
 
-def abort_with_worker(owner: object, core: Core) -> None:
+def abort_with_worker(owner: object, core: Open) -> None:
     """A failed worker's local variables go before its finalizers can tell that it has failed."""
 
     def abort_if_failed() -> None:
@@ -95,8 +97,6 @@ def _close_all() -> None:
         _abort_all(reason)
     for core in list(_open):
         core.release()
-    for action in _afterwards:
-        action()
 
 
 def _watch_worker() -> None:
@@ -158,7 +158,6 @@ def _close_before_exit() -> None:
 def _forget_parent() -> None:
     global _worker
     _open.clear()
-    _afterwards.clear()
     _worker = None
     _note_inherited()
 

@@ -23,6 +23,10 @@ class ExcludedError(Error):
     """`shrink` went on without this rank, or found no majority."""
 
 
+class WaitTimeoutError(Error, TimeoutError):
+    """The time that a wait was given has passed. Its call is still under way."""
+
+
 class CommunicatorError(Error):
     """The communicator is broken, and gives the same cause from here on."""
 

@@ -1,7 +1,9 @@
 """Operations that are under way."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
+from ._errors import WaitTimeoutError
 from ._native import Core, Pending
 
 
@@ -35,7 +37,9 @@ class Request:
         `TimeoutError`, after `timeout` seconds, and `KeyboardInterrupt` leave it under way.
         """
         if timeout is not None and not self._pending.ends_within(timeout):
-            raise TimeoutError(f"the wait timed out: the request did not end within {timeout:g} s")
+            raise WaitTimeoutError(
+                f"the wait timed out: the request did not end within {timeout:g} s"
+            )
         status = self._pending.result()
         return None if status is None else Status(*status)
 
@@ -43,7 +47,16 @@ class Request:
 class MessageRequest(Request):
     """A message. It has the time limit only while a thread waits for it."""
 
+    def __init__(
+        self, core: Core, pending: Pending, upload: Callable[[int], None] | None = None
+    ) -> None:
+        super().__init__(core, pending)
+        self._upload = upload
+
     def wait(self, timeout: float | None = None) -> Status:
         status = super().wait(timeout)
         assert status is not None
+        if self._upload:
+            self._upload(status.nbytes)
+            self._upload = None
         return status

@@ -241,19 +241,18 @@ def check_subgroups(rank, size):
 
 def check_refusals(rank, size):
     refused = {
-        "no sparse": lambda: dist.all_reduce(torch.eye(2).to_sparse()),
-        "no avg of elements of type bool": lambda: dist.all_reduce(torch.ones(1) > 0, ReduceOp.AVG),
+        "only be summed": lambda: dist.all_reduce(torch.eye(2).to_sparse(), ReduceOp.MAX),
+        "can't reduce elements of type Bool": lambda: dist.all_reduce(
+            torch.ones(1) > 0, ReduceOp.AVG
+        ),
         "an expanded tensor": lambda: dist.all_reduce(torch.ones(1).expand(3)),
-        "Tensor on meta has no memory": lambda: dist.all_reduce(torch.ones(1, device="meta")),
-        "and another torch.int64": lambda: all_gather_single(torch.arange(size), torch.ones(1)),
+        "and another Long": lambda: all_gather_single(torch.arange(size), torch.ones(1)),
         f"has 1 elements but needs {size}": lambda: all_gather_single(torch.ones(1), torch.ones(1)),
         "can't share 1 rows": lambda: dist.all_to_all_single(torch.ones(1), torch.ones(1)),
     }
     for words, call in refused.items():
         with pytest.raises(rankwise.ArgumentError, match=words):
             call()
-    with pytest.raises(RuntimeError, match="split"):
-        dist.split_group(split_ranks=[[0]])
     freed = torch.ones(8)[4:]
     freed.untyped_storage().resize_(0)
     with pytest.raises(rankwise.ArgumentError, match="has no memory"):

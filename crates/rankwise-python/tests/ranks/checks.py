@@ -1,4 +1,4 @@
-"""Runs each check of `calls` and `training`: checks.py FOLDER DEVICE."""
+"""Runs each check of `calls`, `features` and `training`: checks.py FOLDER DEVICE."""
 
 import json
 import sys
@@ -7,6 +7,7 @@ from datetime import timedelta
 from pathlib import Path
 
 import calls
+import features
 import torch
 import torch.distributed as dist
 import training
@@ -18,7 +19,7 @@ dist.init_process_group("rankwise", timeout=timedelta(seconds=90))
 if device != "cpu":
     torch.set_default_device(device)
 findings = {}
-for name, check in (vars(calls) | vars(training)).items():
+for name, check in (vars(calls) | vars(features) | vars(training)).items():
     if name.startswith("check_"):
         try:
             check(dist.get_rank(), dist.get_world_size())

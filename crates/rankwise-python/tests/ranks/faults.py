@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
-import rankwise.torch
+import rankwise.torch  # noqa: F401
 
 folder, device = sys.argv[1:]
 os.environ["RANKWISE_GPU_WATCHDOG"] = "off"
@@ -51,7 +51,24 @@ dist.barrier()
 impatient, group = dist.new_group(timeout=timedelta(seconds=2)), dist.new_group()
 if rank != 1:
     note("timeout", lambda: dist.barrier(impatient))
-    note("own timeout", lambda: group.monitored_barrier(timedelta(seconds=1)))
+    note("own timeout", lambda: dist.monitored_barrier(group, timedelta(seconds=1)))
+dist.barrier()
+
+later = dist.new_group()
+# Neither waits for the call that is under way, which keeps its limit.
+early = dist.barrier(later, async_op=True) if rank == 0 else None
+set_timeout = getattr(dist, "set_timeout", dist.distributed_c10d._set_pg_timeout)
+set_timeout(timedelta(seconds=1.5), later)
+dist.barrier()
+if early:
+    early.wait()
+else:
+    time.sleep(2)
+    set_timeout(timedelta(seconds=60), later)
+    dist.barrier(later)
+    set_timeout(timedelta(seconds=1.5), later)
+if rank != 1:
+    note("later timeout", lambda: dist.barrier(later))
 dist.barrier()
 
 model = DistributedDataParallel(torch.nn.Linear(8, 8, device=device))
@@ -63,4 +80,5 @@ if rank == 1:
     os.kill(os.getpid(), signal.SIGKILL)
 note("killed", step)
 note("afterwards", dist.barrier, lambda it: f"{type(it).__name__} {it.ranks}")
-assert isinstance(dist.group.WORLD, rankwise.torch.ProcessGroup)
+# A new group without the dead rank is a job of its own.
+note("survivors", lambda: dist.barrier(dist.new_group([0, 2])))

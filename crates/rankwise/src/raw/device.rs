@@ -16,9 +16,15 @@
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 
+use std::collections::BTreeMap;
+use std::collections::btree_map::Entry;
+use std::ffi::c_int;
+
+use parking_lot::Mutex;
 use rankwise_executor::{self as executor, Call, Executor, check_outside_operator};
-use rankwise_gpu::Gpu;
+use rankwise_gpu::cudarc::driver::sys;
 pub use rankwise_gpu::cudarc::driver::sys::CUstream;
+use rankwise_gpu::{self as gpu, Gpu};
 use rankwise_transport::Span;
 
 use crate::request::raw::Request;
@@ -50,6 +56,47 @@ pub unsafe fn enqueue(
         let call = arguments.complete(Call::raw(arguments.collective, input, output))?;
         executor.enqueue_raw(&call, &gpu.context().wrap_borrowed_stream(stream))
     })
+}
+
+/// The GPU of this number, in its primary context. Each is opened once and kept, since closing one
+/// would change the current GPU of some thread.
+pub fn open(ordinal: usize) -> gpu::Result<Gpu> {
+    static GPUS: Mutex<BTreeMap<usize, Gpu>> = Mutex::new(BTreeMap::new());
+    Ok(match GPUS.lock().entry(ordinal) {
+        Entry::Occupied(known) => known.get().clone(),
+        Entry::Vacant(place) => place.insert(Gpu::open(ordinal)?).clone(),
+    })
+}
+
+/// The number of the GPU whose memory has this address.
+pub fn ordinal_of(address: *const u8) -> gpu::Result<usize> {
+    // It fails where there is no driver to ask.
+    gpu::devices()?;
+    let attribute = sys::CUpointer_attribute::CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL;
+    let mut ordinal: c_int = 0;
+    // SAFETY: this attribute is an `int`, and the address is only looked up.
+    unsafe {
+        sys::cuPointerGetAttribute((&raw mut ordinal).cast(), attribute, address.addr() as _)
+    }
+    .result()?;
+    Ok(ordinal as usize)
+}
+
+/// Copies `from` to `to` in the order of `stream`, and waits for that. Either may be on the host, so
+/// it serves to stage a message.
+///
+/// # Safety
+/// The stream is as for [`enqueue`]. `from` is readable, and `to` has room for it.
+pub unsafe fn copy(from: Span, to: *mut u8, gpu: &Gpu, stream: CUstream) -> gpu::Result<()> {
+    gpu.context().bind_to_thread()?;
+    let address = |pointer: *mut u8| pointer.expose_provenance() as sys::CUdeviceptr;
+    // SAFETY: the caller vouches for the memory and the stream.
+    unsafe {
+        if from.len > 0 {
+            sys::cuMemcpyAsync(address(to), address(from.ptr), from.len, stream).result()?;
+        }
+        Ok(sys::cuStreamSynchronize(stream).result()?)
+    }
 }
 
 /// Runs `enqueue` in its place among the communicator's collectives.

@@ -25,11 +25,12 @@
 //! | To | Use |
 //! |---|---|
 //! | Make a collective call | [`run`], or [`start`] and [`start_group`] |
+//! | Take buffers that may overlap, as C's do | [`Placement`] |
 //! | Make one on a GPU | `device::enqueue`, with the feature `cuda` |
 //! | Send or receive | [`send`] and [`receive`], with [`Communicator::post`], [`Communicator::batch`] or [`start_message`] |
 //! | Hear of an end | [`Request::test`], [`Request::wait`], [`Request::on_completion`] |
 //! | Test many requests at once | [`Round`] |
-//! | Wait for several things, or let a signal end a wait | [`wait_until`] |
+//! | Wait for several things, or let a signal end a wait | [`wait_until`], after [`start_awaited`] |
 //! | Let a signal end a blocking call | [`Config::call_while_waiting`](crate::Config::call_while_waiting) and [`interrupt`] |
 //! | Let go of a request's buffers | [`Request::keep`], or [`Request::abandon`] for a receive |
 //! | Make a subgroup without blocking | [`start_split`] |
@@ -38,15 +39,19 @@
 
 #[cfg(feature = "cuda")]
 pub mod device;
+mod placement;
 mod split;
 
 use rankwise_executor::{Call, check_outside_operator};
 use rankwise_messages as messages;
+pub use rankwise_messages::Deadline;
 pub use rankwise_transport::Span;
 
+pub use self::placement::Placement;
 pub use self::split::{Split, start_split};
 use crate::messages::filter;
-pub use crate::request::raw::{Request, Round, wait_until};
+pub use crate::request::raw::{Request, Round};
+pub use crate::request::wait::wait_until;
 use crate::{
     Arguments, CallError, Collective, Communicator, Error, Fault, Matched, Message, Result,
 };
@@ -94,6 +99,33 @@ pub unsafe fn start(
     input: Option<Span>,
     output: Span,
 ) -> Request {
+    // SAFETY: the contracts are the same.
+    unsafe { start_by(Request::of_call, comm, arguments, input, output) }
+}
+
+/// The same for a caller that will wait for it at once. A large call then wakes no other thread, and
+/// so is as quick as [`run`].
+///
+/// # Safety
+/// As for [`start`].
+pub unsafe fn start_awaited(
+    comm: &Communicator,
+    arguments: &Arguments,
+    input: Option<Span>,
+    output: Span,
+) -> Request {
+    // SAFETY: the contracts are the same.
+    unsafe { start_by(Request::of_awaited, comm, arguments, input, output) }
+}
+
+#[inline(always)]
+unsafe fn start_by(
+    begin: unsafe fn(&Communicator, &mut Call) -> Request,
+    comm: &Communicator,
+    arguments: &Arguments,
+    input: Option<Span>,
+    output: Span,
+) -> Request {
     if arguments.counts.is_some() {
         // SAFETY: the contracts are the same, and a group keeps the counts.
         return unsafe { start_group(comm, vec![(arguments.clone(), input, output)]) };
@@ -103,7 +135,7 @@ pub unsafe fn start(
         // SAFETY: the contracts are the same, and without counts the call borrows no arguments.
         unsafe {
             match call(arguments, input, output) {
-                Ok(ref mut call) => Ok(Request::of_call(comm, call)),
+                Ok(ref mut call) => Ok(begin(comm, call)),
                 Err(cause) => Err(cause),
             }
         }
@@ -231,4 +263,15 @@ pub fn interrupt(comm: &Communicator, reason: &str) {
 /// again.
 pub fn has_known_fault(comm: &Communicator) -> bool {
     comm.fault().is_some_and(|fault| comm.family.known_faults.contains(&fault))
+}
+
+/// [`Communicator::close`] for such a binding. It is content in a forked child too, since the parent
+/// answers for the communicator.
+pub fn close(comm: &Communicator) -> Result<()> {
+    let is_known = has_known_fault(comm);
+    match comm.close() {
+        Err(Error::Forked { .. }) => Ok(()),
+        Err(Error::Broken { .. }) if is_known => Ok(()),
+        closed => closed,
+    }
 }

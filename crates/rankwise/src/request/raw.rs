@@ -1,6 +1,5 @@
-//! An operation that is under way, and waiting for any number of them.
+//! An operation that is under way.
 
-use std::ops::ControlFlow::{self, Continue};
 use std::sync::Arc;
 use std::task::Waker;
 use std::time::Duration;
@@ -8,9 +7,8 @@ use std::time::Duration;
 use rankwise_executor::{self as executor, Call, check_outside_operator};
 use rankwise_messages::{self as messages, Deadline, Started, Withdrawal};
 use rankwise_platform::ForkGuard;
-use rankwise_platform::host::clock::{Instant, TICK};
 use rankwise_transport::Span;
-use rankwise_transport::progress::{self, Drive, contain};
+use rankwise_transport::progress::{Drive, contain};
 
 use super::callback;
 use crate::error::of_message;
@@ -73,6 +71,13 @@ impl Request {
     pub(crate) unsafe fn of_call(comm: &Communicator, call: &mut Call) -> Self {
         // SAFETY: the contracts are the same.
         Self::of_collective(comm, call.collective(), || unsafe { comm.queue().start(call) })
+    }
+
+    /// # Safety
+    /// Likewise.
+    pub(crate) unsafe fn of_awaited(comm: &Communicator, call: &mut Call) -> Self {
+        // SAFETY: the contracts are the same.
+        Self::of_collective(comm, call.collective(), || unsafe { comm.queue().start_awaited(call) })
     }
 
     /// # Safety
@@ -201,6 +206,16 @@ impl Request {
             #[cfg(feature = "cuda")]
             Kind::Stream(_, pending, _) => _ = pending.wait(),
             Kind::Over(..) => {}
+        }
+    }
+
+    /// Holds a message to its time limit, which runs from the first use of `deadline`, and says how
+    /// soon to call this again. [`wait_until`](crate::raw::wait_until) does so for one wait; this is for a wait
+    /// that is made of several. A collective keeps its own time.
+    pub fn keep_time(&self, deadline: &mut Deadline) -> Duration {
+        match &self.0 {
+            Kind::Message(_, message) if !self.is_over() => message.check(deadline),
+            _ => Duration::MAX,
         }
     }
 
@@ -359,7 +374,7 @@ impl Request {
         }
     }
 
-    fn task(&self) -> Option<&dyn Drive> {
+    pub(super) fn task(&self) -> Option<&dyn Drive> {
         match &self.0 {
             _ if self.is_over() => None,
             Kind::Collective(_, request, _) => Some(request.queue()),
@@ -423,61 +438,5 @@ impl Drop for Round {
         if self.is_crowded && !self.has_moved {
             std::thread::yield_now();
         }
-    }
-}
-
-/// Advances `requests` on this thread until `is_done`, with each one's time limit. They may belong
-/// to any communicators.
-///
-/// `is_done` is asked whenever one of them may have ended, and whenever the thread is
-/// [unparked](std::thread::Thread::unpark). `check` runs before each sleep and at least ten times a
-/// second, with no lock held. It says how long the thread may sleep, or else ends the wait, which
-/// harms no request. From a user's operator it returns at once.
-pub fn wait_until<B>(
-    requests: &[&Request],
-    mut is_done: impl FnMut() -> bool,
-    mut check: impl FnMut() -> ControlFlow<B, Duration>,
-) -> ControlFlow<B> {
-    if is_done() || check_outside_operator().is_err() {
-        return Continue(());
-    }
-    let address = |task: &&dyn Drive| std::ptr::from_ref(*task).addr();
-    let mut tasks: Vec<_> = requests.iter().filter_map(|request| request.task()).collect();
-    tasks.dedup_by_key(|task| address(task));
-    tasks.sort_unstable_by_key(address);
-    tasks.dedup_by_key(|task| address(task));
-    if tasks.is_empty() {
-        while !is_done() {
-            std::thread::park_timeout(check()?.min(TICK));
-        }
-        return Continue(());
-    }
-    let mut limits = TimeLimits { requests, deadlines: Vec::new(), next_look: None };
-    progress::wait_until(&tasks, is_done, || Continue(check()?.min(limits.apply())))
-}
-
-/// Those of the messages among some requests. A collective keeps its own time.
-struct TimeLimits<'a> {
-    requests: &'a [&'a Request],
-    deadlines: Vec<Deadline>,
-    next_look: Option<Instant>,
-}
-
-impl TimeLimits<'_> {
-    /// Says how soon to call it again.
-    fn apply(&mut self) -> Duration {
-        let now = Instant::now();
-        if let Some(next) = self.next_look.filter(|&next| now < next) {
-            return next - now;
-        }
-        self.deadlines.resize_with(self.requests.len(), Deadline::default);
-        let mut pause = Duration::from_secs(1);
-        for (request, deadline) in self.requests.iter().zip(&mut self.deadlines) {
-            if let (Kind::Message(_, message), false) = (&request.0, request.is_over()) {
-                pause = pause.min(message.check(deadline));
-            }
-        }
-        self.next_look = Some(now + pause);
-        pause
     }
 }

@@ -35,6 +35,15 @@ impl Config {
         Ok(config)
     }
 
+    /// Changes a setting as its variable would. `name` is as in [`Setting::name`].
+    pub fn set(&mut self, name: &str, text: &str) -> Result<()> {
+        let unknown = || Error::setting("*", format!("no setting has the name {name:?}"));
+        let setting = Setting::ALL.iter().find(|it| it.name == name).ok_or_else(unknown)?;
+        let text = unquoted(text);
+        let malformed = |why| Error::setting(setting.name, format!("{text:?} won't do; {why}"));
+        (setting.apply)(self, text).map_err(malformed)
+    }
+
     /// The variable by which the ranks of `rankwise run` tell launchers inside it from those around it.
     ///
     /// It gives a name and a value. Any launcher that sets `RANKWISE_RANK` should set that too, so that
@@ -49,14 +58,11 @@ impl Config {
     ) -> Result<Self> {
         let mut config = Self::default();
         let mut given = Vec::new();
-        for &Setting { name, apply, .. } in Setting::ALL {
+        for &Setting { name, .. } in Setting::ALL {
             let value = variable(name).unwrap_or_default();
             let text = value.to_str().ok_or_else(|| Error::setting(name, "it is not UTF-8"))?;
-            // Files of variables often bring their quotes and line ends along.
-            let text = text.trim().trim_matches(['"', '\'']);
-            if !text.is_empty() {
-                let malformed = |why| Error::setting(name, format!("{text:?} won't do; {why}"));
-                apply(&mut config, text).map_err(malformed)?;
+            if !unquoted(text).is_empty() {
+                config.set(name, text)?;
                 given.push(name);
             }
         }
@@ -96,4 +102,9 @@ impl Config {
         self.pod.clear();
         self.follow(launcher);
     }
+}
+
+/// Files of variables often bring their quotes and line ends along.
+fn unquoted(text: &str) -> &str {
+    text.trim().trim_matches(['"', '\''])
 }

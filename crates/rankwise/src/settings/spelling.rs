@@ -7,7 +7,7 @@ use super::{PREFIX, Setting};
 use crate::{Error, Result};
 
 /// Variables that are read, and are no fields of `Config`.
-const OTHERS: [&str; 3] = ["NVRTC", "KERNEL_CACHE", OUTER_LAUNCHERS];
+const OTHERS: [&str; 4] = ["NVRTC", "KERNEL_CACHE", "REPLACE", OUTER_LAUNCHERS];
 /// How the names start that the project's tests and automation use.
 const DEVELOPERS: [&str; 2] = ["TESTS_", "XTASK_"];
 

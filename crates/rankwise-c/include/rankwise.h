@@ -1,0 +1,337 @@
+// rankwise: collective communication over shared memory, TCP and RDMA. docs/c.md is its manual.
+//
+// Made from the library's source by `UPDATE_EXPECT=1 cargo test --package rankwise-c`.
+
+#ifndef RANKWISE_H
+#define RANKWISE_H
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+// Stands for any source or any tag in a receive.
+#define RANKWISE_ANY -1
+
+// Room for an id or for a store's value, with its closing zero.
+#define RANKWISE_TEXT_SIZE 1024
+
+// What each function returns. After any but the first, `rankwise_last_error` says more.
+typedef enum rankwise_status {
+  RANKWISE_OK = 0,
+  // A call was refused, and did no harm. So is one with a null or stale handle.
+  RANKWISE_ERROR_ARGUMENT,
+  // A setting is wrong, or the ranks could not meet.
+  RANKWISE_ERROR_START,
+  // A rank has died, left, frozen or been cut off. This and the next four break the communicator.
+  RANKWISE_ERROR_RANK_LOST,
+  // Two ranks made different calls.
+  RANKWISE_ERROR_MISMATCH,
+  // The time limit has passed.
+  RANKWISE_ERROR_STALLED,
+  // A rank has aborted.
+  RANKWISE_ERROR_ABORTED,
+  // Any other fault, as of a link.
+  RANKWISE_ERROR_BROKEN,
+  // `rankwise_shrink` went on without this rank.
+  RANKWISE_ERROR_EXCLUDED,
+  RANKWISE_ERROR_OTHER,
+} rankwise_status;
+
+enum rankwise_collective
+#if defined(__cplusplus) || __STDC_VERSION__ >= 202311L
+  : uint32_t
+#endif // defined(__cplusplus) || __STDC_VERSION__ >= 202311L
+ {
+  RANKWISE_ALL_REDUCE = 1,
+  RANKWISE_REDUCE,
+  RANKWISE_BROADCAST,
+  RANKWISE_ALL_GATHER,
+  RANKWISE_REDUCE_SCATTER,
+  RANKWISE_ALL_TO_ALL,
+  RANKWISE_GATHER,
+  RANKWISE_SCATTER,
+  RANKWISE_SCAN,
+  RANKWISE_EXCLUSIVE_SCAN,
+  RANKWISE_BARRIER,
+};
+#ifndef __cplusplus
+#if __STDC_VERSION__ >= 202311L
+typedef enum rankwise_collective rankwise_collective;
+#else
+typedef uint32_t rankwise_collective;
+#endif // __STDC_VERSION__ >= 202311L
+#endif // __cplusplus
+
+enum rankwise_type
+#if defined(__cplusplus) || __STDC_VERSION__ >= 202311L
+  : uint32_t
+#endif // defined(__cplusplus) || __STDC_VERSION__ >= 202311L
+ {
+  // Bytes of anything, which can only be moved.
+  RANKWISE_BYTE = 0,
+  RANKWISE_I8,
+  RANKWISE_I16,
+  RANKWISE_I32,
+  RANKWISE_I64,
+  RANKWISE_U8,
+  RANKWISE_U16,
+  RANKWISE_U32,
+  RANKWISE_U64,
+  RANKWISE_F16,
+  RANKWISE_BF16,
+  RANKWISE_F32,
+  RANKWISE_F64,
+  RANKWISE_F8E4M3,
+  RANKWISE_F8E5M2,
+};
+#ifndef __cplusplus
+#if __STDC_VERSION__ >= 202311L
+typedef enum rankwise_type rankwise_type;
+#else
+typedef uint32_t rankwise_type;
+#endif // __STDC_VERSION__ >= 202311L
+#endif // __cplusplus
+
+enum rankwise_op
+#if defined(__cplusplus) || __STDC_VERSION__ >= 202311L
+  : uint32_t
+#endif // defined(__cplusplus) || __STDC_VERSION__ >= 202311L
+ {
+  RANKWISE_SUM = 0,
+  RANKWISE_PRODUCT,
+  RANKWISE_MIN,
+  RANKWISE_MAX,
+  RANKWISE_AVG,
+  // The sum of the inputs, each times its rank's `factor`.
+  RANKWISE_SCALED_SUM,
+  RANKWISE_AND,
+  RANKWISE_OR,
+  RANKWISE_XOR,
+};
+#ifndef __cplusplus
+#if __STDC_VERSION__ >= 202311L
+typedef enum rankwise_op rankwise_op;
+#else
+typedef uint32_t rankwise_op;
+#endif // __STDC_VERSION__ >= 202311L
+#endif // __cplusplus
+
+// One rank's membership of a group. Any thread may use it. All ranks must make the same collective calls
+// in the same order.
+typedef struct rankwise_comm rankwise_comm;
+
+// A collective or a message that advances in the background. Its errors come from its waits.
+typedef struct rankwise_request rankwise_request;
+
+// A collective call. Start from zeros, and set what it needs. Counts are of elements.
+//
+// It works in place if its buffers are the same, or if one is this rank's block of the other. A buffer
+// that only the root uses is ignored on the other ranks.
+typedef struct rankwise_call {
+  rankwise_collective collective;
+  rankwise_type type;
+  rankwise_op op;
+  int root;
+  const void *input;
+  size_t input_count;
+  void *output;
+  size_t output_count;
+  // Where a buffer has a block for each rank: null if all are as long, or else the length of each.
+  // In an all-to-all they are the input's.
+  const size_t *counts;
+  // With `counts` in an all-to-all, those of the output.
+  const size_t *output_counts;
+  double factor;
+} rankwise_call;
+
+// A stream in the primary context of a GPU, as the CUDA runtime's are.
+typedef struct rankwise_stream {
+  // The GPU's number, as for `cudaSetDevice`.
+  int device;
+  // A `cudaStream_t`. Null is the default stream.
+  void *handle;
+} rankwise_stream;
+
+typedef struct rankwise_error {
+  enum rankwise_status status;
+  // In UTF-8.
+  const char *text;
+  // The ranks at fault, as the whole job numbers them.
+  const int *ranks;
+  size_t rank_count;
+} rankwise_error;
+
+// What a request has come to.
+typedef struct rankwise_outcome {
+  bool is_over;
+  // These three are those of a message that has been received.
+  int source;
+  int64_t tag;
+  size_t bytes;
+} rankwise_outcome;
+
+// A key-value store that all ranks can reach. Each function returns whether it has succeeded.
+typedef struct rankwise_store {
+  void *context;
+  // Replaces any old value.
+  bool (*set)(void *context, const char *key, const char *value);
+  // Copies the value to `value`, which has `RANKWISE_TEXT_SIZE` zeros. If there is none yet, it
+  // leaves those, and doesn't wait.
+  bool (*get)(void *context, const char *key, char *value);
+} rankwise_store;
+
+#ifdef __cplusplus
+extern "C" {
+#endif // __cplusplus
+
+// Makes a call on host memory, and returns when it is over.
+enum rankwise_status rankwise_run(struct rankwise_comm *comm, const struct rankwise_call *call);
+
+// The same, but it returns after `seconds` at most. Then the call goes on as `*request`, which is
+// otherwise null.
+enum rankwise_status rankwise_run_for(struct rankwise_comm *comm,
+                                      const struct rankwise_call *call,
+                                      double seconds,
+                                      struct rankwise_request **request);
+
+// Starts `count` calls on host memory as one, and returns at once. Leave their buffers alone until the
+// request is over. Small calls may be packed together, so all ranks must group the same.
+enum rankwise_status rankwise_start(struct rankwise_comm *comm,
+                                    const struct rankwise_call *calls,
+                                    size_t count,
+                                    struct rankwise_request **request);
+
+// Gives a call on a GPU's memory to `stream`, whose later work sees the result. A communicator's first
+// such call waits for all ranks. `request` may be null, since any failure shows on later calls too.
+enum rankwise_status rankwise_enqueue(struct rankwise_comm *comm,
+                                      const struct rankwise_call *call,
+                                      const struct rankwise_stream *stream,
+                                      struct rankwise_request **request);
+
+// This rank, from 0.
+enum rankwise_status rankwise_rank(struct rankwise_comm *comm, int *rank);
+
+// The number of ranks.
+enum rankwise_status rankwise_size(struct rankwise_comm *comm, int *size);
+
+// The number that `rank` has in the whole job, and so in errors.
+enum rankwise_status rankwise_job_rank(struct rankwise_comm *comm, int rank, int *job_rank);
+
+// Gives its later calls and messages a time limit, in place of `RANKWISE_TIMEOUT`.
+enum rankwise_status rankwise_set_timeout(struct rankwise_comm *comm, double seconds);
+
+// Parts the ranks by `colour`, and orders each part by `key`. All ranks call it. One with a negative
+// colour gets null.
+enum rankwise_status rankwise_split(struct rankwise_comm *comm,
+                                    int colour,
+                                    int64_t key,
+                                    struct rankwise_comm **part);
+
+// The communicator of `count` ranks, in their order. Only they call it. Calls with different tags have
+// nothing to do with one another.
+enum rankwise_status rankwise_subgroup(struct rankwise_comm *comm,
+                                       const int *ranks,
+                                       size_t count,
+                                       uint64_t tag,
+                                       struct rankwise_comm **subgroup);
+
+// Agrees with the other survivors of a fault on a smaller communicator, in the old order. Each calls it
+// once. `completed` may be null, and gets the number of the last call that all of them completed.
+enum rankwise_status rankwise_shrink(struct rankwise_comm *comm,
+                                     struct rankwise_comm **survivors,
+                                     uint64_t *completed);
+
+// Ends all its calls on all ranks, now and from here on, with `reason`. It waits for no one.
+enum rankwise_status rankwise_abort(struct rankwise_comm *comm, const char *reason);
+
+// An abort that the program has not asked for, as after a signal. The GPU's watchdog takes it for a fault.
+enum rankwise_status rankwise_interrupt(struct rankwise_comm *comm, const char *reason);
+
+// Waits for what is under way, leaves, and frees the handle whatever it returns. It fails if something
+// that was sent may have been lost, unless the program has aborted or has already met that fault.
+enum rankwise_status rankwise_close(struct rankwise_comm *comm);
+
+// This thread's last error. Its text and ranks last until the next.
+struct rankwise_error rankwise_last_error(void);
+
+// Starts sending a message. Leave `data` alone until the request is over.
+//
+// `stream` is null for host memory. Otherwise this first waits for it, and copies the bytes to the host.
+enum rankwise_status rankwise_send(struct rankwise_comm *comm,
+                                   const void *data,
+                                   size_t bytes,
+                                   int destination,
+                                   int64_t tag,
+                                   const struct rankwise_stream *stream,
+                                   struct rankwise_request **request);
+
+// Starts receiving a message of at most `bytes`. `source` and `tag` may be `RANKWISE_ANY`.
+//
+// `stream` is null for host memory. Otherwise the wait that first finds the request over copies the bytes
+// to the GPU, in the order of that stream, and waits for that.
+enum rankwise_status rankwise_receive(struct rankwise_comm *comm,
+                                      void *data,
+                                      size_t bytes,
+                                      int source,
+                                      int64_t tag,
+                                      const struct rankwise_stream *stream,
+                                      struct rankwise_request **request);
+
+// Waits until it is over, and returns its error. `outcome` may be null.
+enum rankwise_status rankwise_wait(struct rankwise_request *request, struct rankwise_outcome *outcome);
+
+// The same for at most `seconds`, after which it stays under way. A message's time limit runs from the
+// first wait for it.
+enum rankwise_status rankwise_wait_for(struct rankwise_request *request,
+                                       double seconds,
+                                       struct rankwise_outcome *outcome);
+
+// Does what can be done now, and says whether a wait would return at once. It gives no error of the
+// operation's, and starts no time limit.
+enum rankwise_status rankwise_test(struct rankwise_request *request, bool *is_over);
+
+// Calls `callback` once, when it is over: now if it is, and else on whichever thread ends it. The callback
+// may start operations on host memory and free requests. It must not wait, nor call CUDA.
+enum rankwise_status rankwise_on_completion(struct rankwise_request *request,
+                                            void (*callback)(void *context),
+                                            void *context);
+
+// Ends a receive with an error, unless a message has matched it. Any other operation goes on.
+enum rankwise_status rankwise_cancel(struct rankwise_request *request);
+
+// Frees the handle, as each must be. An operation that is under way goes on, and uses its buffers.
+enum rankwise_status rankwise_request_free(struct rankwise_request *request);
+
+// Joins the job that the launcher or the `RANKWISE_*` variables describe. Alone, it is a group of one.
+//
+// Here and below, `settings` is null, or a list such as `{"TIMEOUT=60", NULL}` that overrides the variables.
+enum rankwise_status rankwise_join(const char *const *settings, struct rankwise_comm **comm);
+
+// Starts listening as rank 0 of a job to come, and writes its id to `RANKWISE_TEXT_SIZE` bytes. Whoever
+// has the id can join.
+enum rankwise_status rankwise_new_id(const char *const *settings, char *id);
+
+// Joins the job of `id`, which the program has passed round. Rank 0 is in the process that made it.
+enum rankwise_status rankwise_join_id(const char *id,
+                                      int rank,
+                                      int size,
+                                      const char *const *settings,
+                                      struct rankwise_comm **comm);
+
+// Joins a job whose ranks meet through `store`. Any thread may use that until this returns.
+enum rankwise_status rankwise_join_store(const struct rankwise_store *store,
+                                         int rank,
+                                         int size,
+                                         const char *const *settings,
+                                         struct rankwise_comm **comm);
+
+// Has each thread that sleeps in the library call `attend` ten times a second, as an interpreter must to
+// handle signals. A process has one such function. It may abort or interrupt, and must not use a
+// communicator otherwise. If it returns false, start-up, `rankwise_shrink` and the wait for delivery fail.
+enum rankwise_status rankwise_call_while_waiting(bool (*attend)(void));
+
+#ifdef __cplusplus
+}  // extern "C"
+#endif  // __cplusplus
+
+#endif  /* RANKWISE_H */

@@ -1,0 +1,28 @@
+// The ranks that have met through a store.
+#pragma once
+
+#include <rankwise.h>
+#include <torch/csrc/distributed/c10d/Store.hpp>
+
+#include <string>
+#include <vector>
+
+namespace rankwise {
+
+// Its communicator makes no calls. Each group is a subgroup of it, even the world, so that a
+// mismatch, a time-out or an abort in one leaves the others alone.
+class Job {
+  public:
+    Job(c10d::Store& store, int rank, int size, const std::vector<std::string>& settings);
+    Job(const Job&) = delete;
+    ~Job() { rankwise_close(comm_); }
+
+    // Only `ranks` call it.
+    rankwise_comm* subgroup(const std::vector<int>& ranks);
+    void interrupt(const char* reason) { rankwise_interrupt(comm_, reason); }
+
+  private:
+    rankwise_comm* comm_ = nullptr;
+};
+
+}  // namespace rankwise
