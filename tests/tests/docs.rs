@@ -17,6 +17,7 @@ fn the_settings_page_is_the_table_of_settings() {
     for Setting { name, default, meaning, .. } in Setting::ALL {
         page += &format!("| `RANKWISE_{name}` | {default} | {meaning} |\n");
     }
+    page += "\n`RANKWISE_REPLACE` is [for PyTorch](pytorch.md#in-gloos-place).\n";
     expect_file!["../../docs/settings.md"].assert_eq(&page);
 }
 

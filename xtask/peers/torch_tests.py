@@ -1,7 +1,7 @@
 """Runs PyTorch's own `distributed_test` with rankwise in Gloo's place: torch_tests.py RANKS FILTER.
 
 A test that doesn't pass then runs on Gloo itself. It counts against rankwise if it passes there,
-unless all that it misses are Gloo's words.
+unless all that it misses are Gloo's name or words.
 """
 
 import importlib
@@ -18,14 +18,15 @@ from typing import Any
 
 # Most of a test's time is spent asleep.
 SHARDS = 3
-# The test has had the exception that it expects, and has looked for these in its text.
+# The test has had the exception that it expects and has looked at its text, or wants the name.
 GLOOS_WORDS = re.compile(
     r'AssertionError: "[^"\n]*(monitoredBarrier|Timed out|Rank \d)[^"\n]*" does not match'
+    r"|'custom' != 'gloo'"
 )
 
 
 def run_here(shard: int, patterns: list[str]) -> None:
-    """Prints how each of a share of the tests ends. Its ranks are forks, which spares the imports."""
+    """Prints how each of a share of the tests ends. Ranks are forks, to spare the imports."""
     theirs: Any = importlib.import_module("torch.testing._internal.distributed.distributed_test")
 
     class Suite(theirs.TestDistBackend, theirs.DistributedTest._DistTestBase):  # type: ignore[misc]
@@ -41,7 +42,7 @@ def run_here(shard: int, patterns: list[str]) -> None:
         outcome = "skipped" if result.skipped else "passed"
         if problems:
             outcome = "worded" if GLOOS_WORDS.search(problems) else "failed"
-        print(f"\noutcome {name} {outcome} {problems[-3000:]!r}", flush=True)
+        print(f"\noutcome {name} {outcome} {problems[-1500:]!r}", flush=True)
 
 
 def run_all(ranks: str, replace: str, patterns: list[str]) -> dict[str, tuple[str, str]]:
@@ -76,7 +77,7 @@ def compare(ranks: str, pattern: str) -> bool:
         if gloos[name][0] != "passed":
             print(f"  {name} doesn't pass under Gloo either")
         elif outcome == "worded":
-            print(f"  {name} looks for Gloo's words")
+            print(f"  {name} looks for Gloo's name or words")
         else:
             failures += 1
             print(f"  {name} FAILED:", text.replace("\\n", "\n"))

@@ -40,7 +40,8 @@ pub(crate) fn suite(workspace: &Workspace) -> Result<()> {
     let found = found.env("PKG_CONFIG_PATH", dist.join("lib/pkgconfig")).read()?;
     let run = |compiler: &[&str], source: &str, ranks: &str| {
         let strictly = ["-Wall", "-Wextra", "-Wpedantic", "-Werror"];
-        let compile = cmd!(shell, "env {compiler...} {strictly...} {PACKAGE}/{source} -o {program}");
+        let compile =
+            cmd!(shell, "env {compiler...} {strictly...} {PACKAGE}/{source} -o {program}");
         compile.args(found.split_whitespace()).run()?;
         let job = cmd!(shell, "{dist}/bin/rankwise run -n {ranks} --keep-going -- {program}");
         let settings = [("LD_LIBRARY_PATH", dist.join("lib")), ("RANKWISE_IFNAME", "lo".into())];

@@ -2,7 +2,7 @@
 
 maturin packs a module or a program, not both. The command restarts its own executable, so it
 can't be a Python entry point. `MATURIN_PEP517_ARGS="--features cuda,rdma"` adds RDMA to all.
-The wheel gets a compiled backend for the PyTorch of each Python that `RANKWISE_XTASK_PYTHONS` lists.
+The wheel gets a compiled backend for the PyTorch of each Python in `RANKWISE_XTASK_PYTHONS`.
 """
 
 import argparse

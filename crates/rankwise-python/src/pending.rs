@@ -1,5 +1,6 @@
 //! An operation that is under way.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use parking_lot::Mutex;
@@ -15,7 +16,7 @@ type Receipt = (usize, u32, usize);
 /// Any number of threads may wait for it. Dropping it ends only a receive.
 #[pyclass(frozen, module = "rankwise._native")]
 pub(crate) struct Pending {
-    request: raw::Request,
+    request: Arc<raw::Request>,
     /// Until the program has seen the end. Locked only with the GIL, and so never at a fork.
     buffers: Mutex<Option<Buffers>>,
 }
@@ -31,11 +32,15 @@ impl Pending {
     /// # Safety
     /// `buffers` are those of the request, and are [`Buffers::Withdrawn`] only for a receive.
     pub(crate) unsafe fn new(request: raw::Request, buffers: Buffers) -> Self {
-        Self { request, buffers: Mutex::new(Some(buffers)) }
+        Self { request: Arc::new(request), buffers: Mutex::new(Some(buffers)) }
     }
 
     pub(crate) fn request(&self) -> &raw::Request {
         &self.request
+    }
+
+    fn lend(&self, buffers: Buffers) -> Loan {
+        Loan(self.request.clone(), buffers)
     }
 
     fn advance(&self, py: Python, limit: Duration) -> PyResult<bool> {
@@ -43,12 +48,7 @@ impl Pending {
         if is_over {
             // Their owners' finalizers run after the lock is released.
             let buffers = self.buffers.lock().take();
-            // After a failure a stream may still use them.
-            if let Some(Buffers::Kept(all)) = buffers
-                && self.request.has_failed()
-            {
-                all.into_iter().filter(|it| it.memory().gpu.is_some()).for_each(std::mem::forget);
-            }
+            drop(buffers.map(|buffers| self.lend(buffers)));
         }
         Ok(is_over)
     }
@@ -57,10 +57,22 @@ impl Pending {
 impl Drop for Pending {
     fn drop(&mut self) {
         match self.buffers.get_mut().take() {
-            Some(Buffers::Kept(all)) => self.request.keep(all),
             // SAFETY: it is the receive's buffer, and keeps the bytes.
             Some(Buffers::Withdrawn(bytes)) => unsafe { self.request.abandon(bytes.span(), bytes) },
+            Some(kept) => self.request.keep(self.lend(kept)),
             None => {}
+        }
+    }
+}
+
+/// Buffers that are dropped once their request is over.
+struct Loan(Arc<raw::Request>, Buffers);
+
+impl Drop for Loan {
+    fn drop(&mut self) {
+        // After a failure a stream may still use them.
+        if let (true, Buffers::Kept(all)) = (self.0.has_failed(), &mut self.1) {
+            all.extract_if(.., |it| it.memory().gpu.is_some()).for_each(std::mem::forget);
         }
     }
 }

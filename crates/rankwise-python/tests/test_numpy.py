@@ -5,7 +5,6 @@ import gc
 import pickle
 import threading
 import weakref
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest

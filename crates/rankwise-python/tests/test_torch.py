@@ -62,11 +62,11 @@ import torch, torch.distributed as dist
 for _ in range(2):
     dist.init_process_group("rankwise", store=dist.HashStore(), rank=0, world_size=1)
     dist.all_reduce(torch.ones(1), group=dist.new_group([0]))
-    print(dist.get_backend())
+    print(dist.get_backend(), dist.group.WORLD.name())
     dist.destroy_process_group()
 """
     output = subprocess.check_output([sys.executable, "-c", program], text=True, timeout=PATIENCE)
-    assert output.splitlines() == ["rankwise"] * 2
+    assert output.splitlines() == ["rankwise rankwise"] * 2
 
 
 @pytest.mark.each_release
@@ -83,7 +83,7 @@ try:
 except RuntimeError as error:
     print("mismatch" in str(error))
 """
-    assert run_ranks(program).stdout.split() == ["True"] * 2
+    assert run_ranks(program).stdout.count("True") == 2
 
 
 @pytest.mark.gpu

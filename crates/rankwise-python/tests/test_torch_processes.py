@@ -43,9 +43,9 @@ for group in groups if rank else groups[::-1]:
     dist.send(torch.ones(1), 1 - rank, group)
 sums = {it.wait()[0].item() for it in futures}
 deadline = time.monotonic() + 60
-while threads() > before + 1 and time.monotonic() < deadline:
+while (added := threads() - before) > 1 and time.monotonic() < deadline:
     time.sleep(0.1)
-print(sums, for_groups, threads() - before)
+print(sums, for_groups, added)
 dist.destroy_process_group()
 """
     assert run(program, world) == ["{2.0} 0 1"] * 2
@@ -56,10 +56,18 @@ def test_a_future_of_a_message_has_its_groups_limit_and_a_groups_fault_is_its_ow
 group = dist.new_group(timeout=seconds(0.5))
 other = dist.new_group()
 if rank == 0:
-    try:
-        dist.irecv(torch.zeros(1), 1, group).get_future().wait()
-    except rankwise.StalledError as error:
-        print(error.ranks)
+    def receive(_):
+        try:
+            dist.irecv(torch.zeros(1), 1, group).get_future().wait()
+        except rankwise.StalledError as error:
+            print(error.ranks)
+    # It waits on the callback thread, since rank 1 comes only later.
+    future = dist.barrier(other, async_op=True).get_future().then(receive)
+dist.barrier()
+if rank == 1:
+    dist.barrier(other)
+else:
+    future.wait()
     dist.group.WORLD.abort()
 dist.barrier(other)
 dist.destroy_process_group()
@@ -93,6 +101,23 @@ else:
 dist.barrier()
 """)
     assert lines == ["(0,) True", "True"]
+
+
+def test_an_aborted_group_lets_go_of_its_calls(run):
+    lines = run("""
+import gc, weakref
+group, storage = dist.new_group(), torch.zeros(1).untyped_storage()
+alive = weakref.ref(storage)
+if rank == 0:
+    dist.all_reduce(torch.empty(0).set_(storage), group=group, async_op=True)
+    dist.distributed_c10d._abort_process_group(group)
+del group, storage
+deadline = time.monotonic() + 60
+while alive() is not None and time.monotonic() < deadline:
+    gc.collect()
+print(alive(), dist.barrier())
+""")
+    assert lines == ["None None"] * 2
 
 
 def test_an_exception_ends_a_rank_whose_future_is_still_open(run):

@@ -177,6 +177,16 @@ pub(super) const CASES: &[Case] = &[
         title: "A DDP step of a transformer, 2 ranks, by the bytes of its gradients",
         collective: "ddp_step",
         sizes: &[mib(12), mib(48)],
+        floors: &[WITHOUT_COMMUNICATION],
+        target: Target { mean: 1.0, least: 1.0 },
+        ..TORCH
+    },
+    Case {
+        name: "token",
+        title: "A token of tensor-parallel generation, 2 ranks, by the bytes of the weights",
+        collective: "token",
+        sizes: &[mib(12), mib(48)],
+        floors: &[WITHOUT_COMMUNICATION],
         target: Target { mean: 1.0, least: 1.0 },
         ..TORCH
     },
@@ -216,6 +226,7 @@ const TWO_RANKS: Case = Case {
     target: Target { mean: 1.5, least: 0.9 },
 };
 
+const WITHOUT_COMMUNICATION: Contender = torch("No communication", "none", true);
 const NATIVE: Contender = rankwise("rankwise", &[], &[]);
 const SHARED: Contender = rankwise("rankwise", &[], &["shared"]);
 

@@ -55,7 +55,7 @@ impl Race {
         let races = cases.into_iter().flat_map(|&case| {
             let kinds = match case.collective {
                 // A training step always writes its gradients anew.
-                "ddp_step" => &[Buffers::Rewritten],
+                "ddp_step" | "token" => &[Buffers::Rewritten],
                 "barrier" => &[Buffers::Unchanged],
                 _ => Buffers::value_variants(),
             };

@@ -49,7 +49,9 @@ def described(array: Buffer, interface: dict[str, Any], is_on_gpu: bool) -> Memo
     other_stream = None if stream == LEGACY_DEFAULT_STREAM else stream
     gpu = Memory.find_gpu(address, other_stream) if is_on_gpu else None
     shape, strides = interface["shape"], interface.get("strides")
-    return Memory.at(array, address, shape, strides, (size, name), is_read_only, gpu)
+    # That of a NumPy scalar describes a copy, which only it keeps.
+    is_read_only |= "__ref" in interface
+    return Memory.at((array, interface), address, shape, strides, (size, name), is_read_only, gpu)
 
 
 def exported(array: Buffer) -> Memory:

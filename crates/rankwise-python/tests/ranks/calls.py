@@ -136,7 +136,8 @@ def check_each_type(rank, size):
         dist.broadcast(summed := everyone[rank].clone(), 0)
         assert_close(summed.to(wide), everyone[0].to(wide))
     dist.reduce(conjugate := torch.tensor([1 + 2j]).conj(), 0)
-    assert rank > 0 or conjugate.item() == (1 - 2j) * size
+    dist.all_reduce(negated := torch.tensor([1 + 2j]).conj().imag)
+    assert negated.item() == -2 * size and (rank > 0 or conjugate.item() == (1 - 2j) * size)
 
 
 def check_each_operator(rank, size):
@@ -167,6 +168,11 @@ def check_leaves_and_inference_tensors(rank, size):
     for tensor in [leaf, inferred]:
         dist.all_reduce(tensor, async_op=True).get_future().wait()
         assert tensor.grad_fn is None and (tensor == size).all()
+
+
+def check_expanded_tensors(rank, size):
+    dist.all_reduce(expanded := torch.arange(2.0).expand(3, 2))
+    assert expanded.tolist() == [[0, size]] * 3
 
 
 def check_messages(rank, size):
@@ -245,7 +251,9 @@ def check_refusals(rank, size):
         "can't reduce elements of type Bool": lambda: dist.all_reduce(
             torch.ones(1) > 0, ReduceOp.AVG
         ),
-        "an expanded tensor": lambda: dist.all_reduce(torch.ones(1).expand(3)),
+        "an expanded tensor": lambda: all_gather_single(
+            torch.ones(1).expand(size), torch.tensor([1.0 * rank])
+        ),
         "and another Long": lambda: all_gather_single(torch.arange(size), torch.ones(1)),
         f"has 1 elements but needs {size}": lambda: all_gather_single(torch.ones(1), torch.ones(1)),
         "can't share 1 rows": lambda: dist.all_to_all_single(torch.ones(1), torch.ones(1)),

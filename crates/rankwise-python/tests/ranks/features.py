@@ -149,6 +149,22 @@ def check_calls_of_callbacks_are_paired_alike_whenever_those_come_due(rank, size
     assert found == [[[10 * it + step, -10 * it - step] for step in range(3)] for it in range(60)]
 
 
+def check_callbacks_run_in_order(rank, size):
+    for _ in range(50):
+        tensors, seen = torch.ones(8, 1 << 12, device="cpu"), []
+        works = [dist.all_reduce(it, async_op=True) for it in tensors]
+        note = [lambda _, index=index, seen=seen: seen.append(index) for index in range(8)]
+        futures = [work.get_future().then(it) for work, it in zip(works, note, strict=True)]
+        torch.futures.wait_all(futures)
+        assert seen == list(range(8))
+
+
+def check_autocast_leaves_our_copies_alone(rank, size):
+    with torch.autocast("cpu", torch.bfloat16):
+        dist.reduce_scatter(got := torch.ones(1).half(), [torch.ones(1).half()] * size)
+    assert got.item() == size
+
+
 def check_a_future_is_done_when_its_wait_returns(rank, size):
     for _ in range(50):
         work, seen = dist.all_reduce(torch.ones(1 << 15, device="cpu"), async_op=True), []

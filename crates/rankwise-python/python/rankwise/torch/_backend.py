@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch._C._distributed_c10d import Backend
+from torch._C._distributed_c10d import Backend, HashStore
 
 from .._ending import close_at_exit
 from . import _building
@@ -99,6 +99,6 @@ def ours_in(group: Any) -> dict[torch.device, Backend]:
 
 def hold(backend: Backend) -> object:
     """The form in which the module's operators take it."""
-    holder: Any = dist.ProcessGroup(dist.HashStore(), backend.rank(), backend.size())
+    holder: Any = dist.ProcessGroup(HashStore(), backend.rank(), backend.size())
     holder._register_backend(CPU, dist.ProcessGroup.BackendType.CUSTOM, backend)
     return holder.boxed()

@@ -1,6 +1,5 @@
 """Up to 2.13, PyTorch lets only Gloo and NCCL do some things. This lets rankwise too."""
 
-import functools
 import warnings
 from collections.abc import Callable
 from datetime import timedelta
@@ -10,6 +9,7 @@ import torch.distributed as dist
 from torch._C._distributed_c10d import Backend
 
 from ._backend import GLOO, NAME, hold, is_ours, milliseconds, operators, ours_in
+from ._wrapping import wrap
 
 # PyTorch makes Gloo itself for that name, so its stand-in is registered under another.
 STAND_IN = "rankwise_for_gloo"
@@ -17,23 +17,12 @@ STAND_IN = "rankwise_for_gloo"
 c10d: Any = dist.distributed_c10d
 
 
-def wrap(owner: object, name: str, wrapper: Callable[..., Any]) -> None:
-    """Has `wrapper` called in a function's place, with that as its first argument."""
-    original = getattr(owner, name)
-
-    @functools.wraps(original)
-    def wrapped(*arguments: Any, **keywords: Any) -> Any:
-        return wrapper(original, *arguments, **keywords)
-
-    for holder in owner, dist:
-        if getattr(holder, name, None) is original:
-            setattr(holder, name, wrapped)
-
-
 def admit_backend() -> None:
     wrap(c10d, "_new_process_group_helper", new_group)
     wrap(c10d, "monitored_barrier", monitored_barrier)
     wrap(c10d, "_set_pg_timeout", set_timeout)
+    wrap(dist.ProcessGroup, "_get_sequence_number_for_group", sequence_number)
+    wrap(dist.ProcessGroup, "_set_sequence_number_for_group", agree_on_sequence_number)
     setattr(Backend, "options", property(options))  # noqa: B010
 
 
@@ -50,14 +39,10 @@ def new_group(original: Callable[..., Any], *arguments: Any, **keywords: Any) ->
     group, store = original(*arguments, **keywords)
     if type(group) is not dist.ProcessGroup:
         return group, store
-    kinds: Any = dist.ProcessGroup.BackendType
-    made: Any = group
-    for device, backend in ours_in(group).items():
-        if backend.name() == GLOO:
-            made._register_backend(device, kinds.GLOO, made._get_backend(device))
     asked = {it.partition(":")[2] for it in dist.get_backend_config(group).split(",")}
     if asked <= {NAME, GLOO}:
-        made._set_default_backend(kinds.CUSTOM if NAME in asked else kinds.GLOO)
+        kinds = dist.ProcessGroup.BackendType
+        group._set_default_backend(kinds.CUSTOM if ours_in(group) else kinds.GLOO)
     return group, store
 
 
@@ -91,6 +76,17 @@ def set_timeout(original: Callable[..., None], timeout: timedelta, group: Any = 
         if backends:
             warnings.filterwarnings("ignore", "Set timeout is now only supported")
         original(timeout, group)
+
+
+def sequence_number(original: Callable[[Any], int], group: Any) -> int:
+    ours: Any = ours_in(group).values() if group.name() in (NAME, GLOO) else []
+    return original(group) if not ours else int(next(iter(ours))._get_sequence_number_for_group())
+
+
+def agree_on_sequence_number(original: Callable[[Any], None], group: Any) -> None:
+    # Ours start at 0 on all ranks.
+    if not ours_in(group):
+        original(group)
 
 
 def options(backend: Backend) -> object:

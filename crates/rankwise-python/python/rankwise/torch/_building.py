@@ -1,7 +1,7 @@
 """Finds or compiles the C++ module for this PyTorch. As a script, it prints the module's path.
 
-A module that was built with another release's headers corrupts the heap. So its name has a digest of
-all that it depends on, and it is found by no other.
+A module that was built with another release's headers corrupts the heap. So its name has a digest
+of all that it depends on, and it is found by no other.
 """
 
 import fcntl
@@ -56,8 +56,8 @@ def headers() -> Path:
         if (prefix / "include/torch/csrc/distributed/c10d/Backend.hpp").is_file():
             return prefix / "include"
     raise RuntimeError(
-        f"rankwise needs the C++ headers of PyTorch {torch.__version__} to know which module fits it, "
-        "and finds none; install PyTorch whole"
+        f"rankwise needs the C++ headers of PyTorch {torch.__version__} to know which module "
+        "fits it, and finds none; install PyTorch whole"
     )
 
 

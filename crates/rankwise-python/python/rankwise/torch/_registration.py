@@ -1,12 +1,14 @@
 """Gives PyTorch the backend: under its own name, and if asked under Gloo's too."""
 
 import functools
+from collections.abc import Callable
 
 import torch.distributed as dist
 
 from . import _before_2_14
-from ._backend import GLOO, NAME, create
+from ._backend import GLOO, NAME, create, ours_in
 from ._building import check_release, release
+from ._wrapping import wrap
 
 
 @functools.cache
@@ -15,6 +17,8 @@ def register() -> None:
     check_release()
     creator = functools.partial(create, NAME)
     dist.Backend.register_backend(NAME, creator, extended_api=True, devices=["cpu", "cuda"])
+    for method in "name", "_get_backend_name":
+        wrap(dist.ProcessGroup, method, backend_name)
     if release() < (2, 14):
         _before_2_14.admit_backend()
 
@@ -26,5 +30,12 @@ def replace_gloo() -> None:
     if release() < (2, 14):
         _before_2_14.replace_gloo(creator)
     else:
-        devices, kind = dist.Backend.backend_capability[GLOO], dist.Backend.backend_type_map[GLOO]
-        dist.Backend.register_backend(GLOO, creator, True, devices, _backend_type=kind)
+        # It is of the type CUSTOM, since PyTorch's C++ casts any of the type GLOO to Gloo's class.
+        dist.Backend.register_backend(GLOO, creator, extended_api=True, devices=["cpu", "cuda"])
+
+
+def backend_name(original: Callable[[object], str], group: object) -> str:
+    """PyTorch says "custom" for any registered backend, and some of its code looks for "gloo"."""
+    name = original(group)
+    ours = ours_in(group).values() if name == "custom" else []
+    return next((it.name() for it in ours), name)

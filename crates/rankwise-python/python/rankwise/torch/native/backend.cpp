@@ -117,9 +117,7 @@ WorkPtr Backend::broadcast(Tensors& tensors, const c10d::BroadcastOptions& optio
     Batch batch;
     auto& tensor = tensors[options.rootTensor];
     Call call{RANKWISE_BROADCAST, nullptr, checked_rank("root", options.rootRank)};
-    // The root only reads, so its tensor may be an expanded one.
-    auto is_root = rank_ == call.root;
-    batch.in_place(call, is_root && !tensor.is_contiguous() ? Batch::joined({tensor}) : tensor);
+    batch.in_place(call, tensor);
     for (auto& other : tensors) {
         if (&other != &tensor) batch.copy_later(tensor, other);
     }

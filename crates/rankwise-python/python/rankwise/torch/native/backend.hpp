@@ -15,6 +15,7 @@ class Backend final : public c10d::Backend {
     using Rows = std::vector<int64_t>;
 
     Backend(std::shared_ptr<Group> group, Milliseconds timeout);
+    ~Backend() override { group_->abandon(); }
 
     Group& group() const { return *group_; }
     Milliseconds timeout() const { return options_->timeout; }
@@ -52,6 +53,7 @@ class Backend final : public c10d::Backend {
 
     const std::string getBackendName() const override { return group_->backend_name(); }
     void setSequenceNumberForGroup() override {}
+    void enableCollectivesTiming() override {}
     uint64_t getSequenceNumberForGroup() override { return group_->issued(); }
     void abort() override { group_->abort("its process group was aborted"); }
     void shutdown() override;

@@ -94,6 +94,20 @@ double factor_of(const ReduceOp& op) {
     return given.tensor_factor.defined() ? given.tensor_factor.item<double>() : given.double_factor;
 }
 
+// The gradient of a sum is such a tensor.
+void copy_to_expanded(const at::Tensor& source, const at::Tensor& target) {
+    auto from = source, to = target;
+    for (int64_t axis = 0; axis < target.dim(); axis++) {
+        if (target.stride(axis) != 0) continue;
+        from = from.narrow(axis, 0, 1);
+        to = to.narrow(axis, 0, 1);
+    }
+    if (!at::isclose(from, source, 0, 0, /*equal_nan=*/true).all().item<bool>()) {
+        refuse("an expanded tensor can't hold this result; clone it");
+    }
+    to.copy_(from);
+}
+
 bool needs_copy(Bytes input, Bytes output, const Call& call, size_t rank) {
     auto start = [](Bytes bytes) { return reinterpret_cast<uintptr_t>(bytes.data); };
     auto is_block = [&](Bytes part, Bytes whole) {
@@ -193,9 +207,8 @@ at::Tensor Batch::to_be_split(const Tensors& tensors) {
 }
 
 void Batch::copy_later(const at::Tensor& source, const at::Tensor& target) {
-    if (!is_plain(target) && at::has_internal_overlap(target) == at::MemOverlap::Yes) {
-        refuse("an expanded tensor can't be written; clone it");
-    }
+    // It refuses what has no strides.
+    is_plain(target);
     if (source.device() == target.device()) tensors_.append({source, target});
     copies_.emplace_back(source, target);
 }
@@ -239,7 +252,11 @@ c10::Device Batch::device() const {
 void Batch::make_copies() const {
     for (auto& [source, target] : copies_) {
         BelowAutograd guard;
-        target.copy_(source);
+        if (at::has_internal_overlap(target) == at::MemOverlap::Yes) {
+            copy_to_expanded(source, target);
+        } else {
+            target.copy_(source);
+        }
     }
 }
 

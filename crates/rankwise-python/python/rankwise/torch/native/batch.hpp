@@ -26,11 +26,11 @@ struct Bytes {
     size_t size = 0;
 };
 
-// Our own work on tensors is no step of autograd, and none of a dispatch mode's business. So it may
-// write a leaf or an inference tensor.
+// Our own work on tensors is no step of autograd, and no business of autocast or a dispatch mode.
+// So it may write a leaf or an inference tensor.
 struct BelowAutograd {
     at::AutoDispatchBelowADInplaceOrView autograd;
-    c10::impl::ExcludeDispatchKeyGuard python{c10::python_ks};
+    c10::impl::ExcludeDispatchKeyGuard modes{c10::python_ks | c10::autocast_dispatch_keyset};
 };
 
 // Calls that are issued as one, and the copies that must follow them. An undefined tensor stands

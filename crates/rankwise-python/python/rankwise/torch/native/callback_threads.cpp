@@ -82,20 +82,21 @@ void CallbackThreads::serve(bool is_first) {
     std::unique_lock lock(mutex_);
     is_starting_ = false;
     auto end = Clock::now();
-    while (is_first || !due_.empty() || Clock::now() < end) {
+    auto must_keep_time = [&] { return !later_.empty() && idle_ == 0 && busy_ > 0; };
+    while (is_first || !due_.empty() || Clock::now() < end || must_keep_time()) {
         for (; !later_.empty() && later_.front().first <= Clock::now(); later_.pop_front()) {
             due_.push_back(std::move(later_.front().second));
         }
         if (due_.empty()) {
             auto until = is_first ? Clock::time_point::max() : end;
             idle_++;
-            posted_.wait_until(lock, later_.empty() ? until : std::min(until, later_[0].first));
+            posted_.wait_until(lock, later_.empty() ? until : later_.front().first);
             idle_--;
             continue;
         }
         Task task = std::move(due_.front());
         due_.pop_front();
-        if (!due_.empty()) wake();
+        if (!due_.empty() || !later_.empty()) wake();
         busy_++;
         lock.unlock();
         // It may own tensors, whose destructors take the GIL.

@@ -22,7 +22,7 @@ class CallbackThreads {
     // Starts the first, on a thread that can report a failure.
     void prepare();
     void post(Task task) noexcept;
-    // The same after a quarter of a second.
+    // The same after a quarter of a second, for a task that is about to return.
     void post_later(Task task) noexcept;
     // Waits until no task is due or running, so that none is inside PyTorch when Python ends.
     void drain();

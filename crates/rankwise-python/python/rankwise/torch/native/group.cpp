@@ -211,18 +211,37 @@ bool Group::starts_within(const HostWork& work, double seconds) {
 }
 
 void Group::schedule_future(HostWorkPtr work) {
+    bool is_over = work->test();
+    if (is_inherited()) return work->complete_future();
+    std::unique_lock lock(mutex_);
     // A callback may wait for the future, which would be completed only after it.
-    if (work->test() || (is_in_callback() && !work->is_message())) return work->complete_future();
-    check_usable();
+    if (work->is_message() ? is_over : (is_over && steps_.empty()) || is_in_callback()) {
+        lock.unlock();
+        return work->complete_future();
+    }
     threads_.prepare();
-    std::lock_guard lock(mutex_);
     if (work->is_message()) {
         work->when_over([work] { work->complete_future(); });
-        if (!std::exchange(is_watching_messages_, true)) watch_messages();
+        if (!std::exchange(is_watching_messages_, true)) threads_.post(watch_messages());
         return;
     }
     steps_.push_back({work, /*is_future=*/true});
     if (steps_.size() == 1) start_held_calls();
+}
+
+void Group::abandon() {
+    if (is_inherited()) return;
+    std::lock_guard lock(mutex_);
+    for (auto list : {&collectives_, &messages_}) {
+        for (auto& work : *list) {
+            threads_.prepare();
+            work->when_over([self = shared_from_this(), list, work] {
+                work->test();
+                std::lock_guard lock(self->mutex_);
+                std::erase(*list, work);
+            });
+        }
+    }
 }
 
 // The lock is held, and `collectives_` or a later step keeps each work that this lets go of.
@@ -256,8 +275,8 @@ void Group::complete_first_future() {
 }
 
 // A message's time limit runs only while it is waited for, and no thread waits for a future's.
-void Group::watch_messages() {
-    threads_.post_later([known = weak_from_this()] {
+CallbackThreads::Task Group::watch_messages() {
+    return [known = weak_from_this()] {
         auto self = known.lock();
         if (!self) return;
         auto owes = [](auto& it) { return it->owes_future(); };
@@ -267,8 +286,8 @@ void Group::watch_messages() {
         self->is_watching_messages_ = !awaited.empty();
         lock.unlock();
         for (auto& work : awaited) work->ends_within(0);
-        if (!awaited.empty()) self->watch_messages();
-    });
+        if (!awaited.empty()) self->threads_.post_later(self->watch_messages());
+    };
 }
 
 void Group::wait_for_turn() {

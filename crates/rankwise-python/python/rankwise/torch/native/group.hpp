@@ -46,6 +46,8 @@ class Group : public std::enable_shared_from_this<Group> {
     void interrupt(const char* reason);
     // Waits for what is under way, and leaves. Gives any fault that the program has yet to hear of.
     std::optional<Error> close();
+    // It and its works keep each other, and no call will come to sweep them.
+    void abandon();
     bool has_used_gpu() const { return gpu_stream_.has_value(); }
 
     // For its works:
@@ -74,7 +76,7 @@ class Group : public std::enable_shared_from_this<Group> {
     void start(const HostWorkPtr& work);
     void start_held_calls();
     void complete_first_future();
-    void watch_messages();
+    CallbackThreads::Task watch_messages();
     void wait_for_calls();
 
     WorkPtr enqueue(Operation& operation, const Batch& batch, c10::Device device);

@@ -12,6 +12,7 @@
 #include "callback_threads.cpp"
 #include "group.cpp"
 #include "job.cpp"
+#include "lazy_views.cpp"
 #include "python.cpp"
 #include "sparse.cpp"
 #include "work.cpp"
@@ -27,6 +28,14 @@ Backend& backend_in(const Holder& holder) {
     return *backend;
 }
 
+// PyTorch 2.8 has no `getStore`.
+c10d::Store& store_of(const Holder& holder) {
+    struct Members : c10d::ProcessGroup {
+        using ProcessGroup::store_;
+    };
+    return *(*holder.*&Members::store_);
+}
+
 void put(const Holder& holder, std::shared_ptr<Group> group, int64_t timeout) {
     c10::intrusive_ptr<c10d::Backend> backend =
         c10::make_intrusive<Backend>(std::move(group), Milliseconds(timeout));
@@ -36,7 +45,7 @@ void put(const Holder& holder, std::shared_ptr<Group> group, int64_t timeout) {
 void join(const Holder& holder, std::string name, int64_t timeout,
           std::vector<std::string> settings) {
     int rank = holder->getRank(), size = holder->getSize();
-    auto job = std::make_shared<Job>(*holder->getStore(), rank, size, settings);
+    auto job = std::make_shared<Job>(store_of(holder), rank, size, settings);
     std::vector<int> ranks(size);
     std::iota(ranks.begin(), ranks.end(), 0);
     put(holder, Group::create(job, ranks, std::move(name), Milliseconds(timeout)), timeout);

@@ -57,15 +57,19 @@ void HostWork::adopt(rankwise_status status, rankwise_request* request) {
 }
 
 void HostWork::end(std::exception_ptr error) {
-    std::lock_guard lock(ending_);
+    std::unique_lock lock(ending_);
     if (is_over_) return;
     try {
         if (!error) batch_.make_copies();
     } catch (const std::exception&) {
         error = std::current_exception();
     }
+    // The profiler's may take the GIL, whose holder may want these locks.
+    auto end_record = std::exchange(recordFunctionEndCallback_, nullptr);
     finish(std::move(error));
     is_over_ = true;
+    lock.unlock();
+    if (end_record) end_record();
 }
 
 bool HostWork::test() {
