@@ -126,6 +126,23 @@ pub enum Error {
 }
 
 impl Error {
+    /// Whether a call was refused for its buffers, its stream or its operator.
+    pub fn is_refusal(&self) -> bool {
+        matches!(
+            self,
+            Self::NotDeviceMemory { .. }
+                | Self::OtherDevice { .. }
+                | Self::OtherContext
+                | Self::PerThreadStream
+                | Self::PastAllocation { .. }
+                | Self::Misaligned { .. }
+                | Self::Length { .. }
+                | Self::Overlap
+                | Self::Unsupported(_)
+                | Self::UserOp
+        )
+    }
+
     /// Whether it has ruined the context, as a kernel's fault or an ECC error does.
     pub fn is_sticky(&self) -> bool {
         use CUresult::*;

@@ -194,6 +194,8 @@ impl Error {
             (_, Some(CallError::Transport(TransportError::Lost { .. }))) => ErrorKind::RankLost,
             (_, Some(CallError::Argument { .. } | CallError::TooLong { .. }))
             | (_, Some(CallError::NoTemplate(_))) => ErrorKind::Argument,
+            #[cfg(feature = "cuda")]
+            (_, Some(CallError::Gpu(cause))) if cause.is_refusal() => ErrorKind::Argument,
             _ => ErrorKind::Other,
         }
     }

@@ -128,7 +128,7 @@ part_python() {
         python3 -c 'import sys; print(*sys.path, sep="\n")' \
             >"$("$python" -c 'import site; print(site.getsitepackages()[0])')/machine.pth" &&
         "$python" -m pip install --quiet --no-deps --ignore-installed python/*.whl &&
-        timeout "$LIMIT" "$python" -m pytest -q --tb=line -m gpu python/tests
+        timeout "$LIMIT" "$python" -m pytest -q --tb=short -m gpu python/tests
 }
 
 (($#)) || set -- "${PARTS[@]}"

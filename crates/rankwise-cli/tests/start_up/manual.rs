@@ -94,6 +94,8 @@ fn each_command_succeeds() {
             let mut shell = slurm.on(0, "MPICH_CC=gcc bash -eu -o pipefail -c");
             shell.envs([("OMPI_ALLOW_RUN_AS_ROOT", "1"), ("OMPI_ALLOW_RUN_AS_ROOT_CONFIRM", "1")]);
             shell.env("PRTE_MCA_rmaps_default_mapping_policy", ":oversubscribe");
+            // `cargo xtask dist` has compiled the PyTorch backend there, which takes a command too long.
+            shell.env("XDG_CACHE_HOME", hosts[0].path("target/cache"));
             Running::start(shell.arg(line).env("PATH", &path).env(BY_HAND.0, index.to_string()))
         };
         let copies = if line.contains(BY_HAND.0) { BY_HAND.1 } else { 1 };
@@ -124,6 +126,7 @@ fn furnish(host: &Host) {
     let sample = |language, word| blocks(language).into_iter().find(|it| it.contains(word));
     write("train.py", sample("python", "rankwise.Communicator()").unwrap());
     write("program.c", sample("c", "MPI_Init").unwrap());
+    write("average.c", sample("c", "rankwise_join").unwrap());
     let devices = (0..BY_HAND.1).map(|it| json!({"rank_id": it, "device_id": it}));
     let server = json!({"server_id": "127.0.0.1", "device": Vec::from_iter(devices)});
     let table = json!({"version": "1.0", "status": "completed", "server_list": [server]});

@@ -17,6 +17,12 @@ STAND_IN = "rankwise_for_gloo"
 c10d: Any = dist.distributed_c10d
 
 
+class Options(Backend.Options):
+    def __deepcopy__(self, _memo: object) -> "Options":
+        """`split_group` takes a copy."""
+        return Options(self.backend, self._timeout)
+
+
 def admit_backend() -> None:
     wrap(c10d, "_new_process_group_helper", new_group)
     wrap(c10d, "monitored_barrier", monitored_barrier)
@@ -92,5 +98,4 @@ def agree_on_sequence_number(original: Callable[[Any], None], group: Any) -> Non
 def options(backend: Backend) -> object:
     if not is_ours(backend):
         raise AttributeError(f"{type(backend).__name__!r} object has no attribute 'options'")
-    make: Any = Backend.Options
-    return make(backend.name(), timedelta(milliseconds=operators().timeout(hold(backend))))
+    return Options(backend.name(), timedelta(milliseconds=operators().timeout(hold(backend))))

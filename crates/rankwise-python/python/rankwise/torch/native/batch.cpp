@@ -102,7 +102,7 @@ void copy_to_expanded(const at::Tensor& source, const at::Tensor& target) {
         from = from.narrow(axis, 0, 1);
         to = to.narrow(axis, 0, 1);
     }
-    if (!at::isclose(from, source, 0, 0, /*equal_nan=*/true).all().item<bool>()) {
+    if (!at::isclose(from.expand_as(source), source, 0, 0, /*equal_nan=*/true).all().item<bool>()) {
         refuse("an expanded tensor can't hold this result; clone it");
     }
     to.copy_(from);
