@@ -1,7 +1,7 @@
 """Runs PyTorch's own `distributed_test` with rankwise in Gloo's place: torch_tests.py RANKS FILTER.
 
 A test that doesn't pass then runs on Gloo itself. It counts against rankwise if it passes there,
-unless all that it misses are Gloo's name or words.
+unless it passes here too once Gloo's name and words aren't asked for.
 """
 
 import importlib
@@ -18,11 +18,8 @@ from typing import Any
 
 # Most of a test's time is spent asleep.
 SHARDS = 3
-# The test has had the exception that it expects and has looked at its text, or wants the name.
-GLOOS_WORDS = re.compile(
-    r'AssertionError: "[^"\n]*(monitoredBarrier|Timed out|Rank \d)[^"\n]*" does not match'
-    r"|'custom' != 'gloo'"
-)
+# Has a test take any text of the exception that it expects, and any name of the backend.
+LENIENT = "RANKWISE_XTASK_LENIENT"
 
 
 def run_here(shard: int, patterns: list[str]) -> None:
@@ -34,21 +31,28 @@ def run_here(shard: int, patterns: list[str]) -> None:
             super().setUp()
             self._start_processes(multiprocessing.get_context("fork").Process)
 
+        if LENIENT in os.environ:
+
+            def assertRaisesRegex(self, kind: type[Exception], _words: str) -> Any:
+                return self.assertRaises(kind)
+
+            def assertEqual(self, found: Any, expected: Any, *rest: Any, **keywords: Any) -> None:
+                if not isinstance(found, str) or (found, expected) != ("custom", "gloo"):
+                    super().assertEqual(found, expected, *rest, **keywords)
+
     names = unittest.TestLoader().getTestCaseNames(Suite)
     wanted = [name for name in names if any(re.search(it, name) for it in patterns)]
     for name in wanted[shard::SHARDS]:
         result = unittest.TextTestRunner(io.StringIO()).run(Suite(name))
         problems = "".join(text for _, text in result.errors + result.failures)
-        outcome = "skipped" if result.skipped else "passed"
-        if problems:
-            outcome = "worded" if GLOOS_WORDS.search(problems) else "failed"
+        outcome = "failed" if problems else "skipped" if result.skipped else "passed"
         print(f"\noutcome {name} {outcome} {problems[-1500:]!r}", flush=True)
 
 
-def run_all(ranks: str, replace: str, patterns: list[str]) -> dict[str, tuple[str, str]]:
+def run_all(ranks: str, patterns: list[str], **chosen: str) -> dict[str, tuple[str, str]]:
     def run_shard(shard: int) -> list[tuple[str, str, str]]:
         with tempfile.TemporaryDirectory() as folder:
-            settings = {"BACKEND": "gloo", "WORLD_SIZE": ranks, "RANKWISE_REPLACE": replace}
+            settings = {"BACKEND": "gloo", "WORLD_SIZE": ranks, "RANKWISE_REPLACE": "gloo"} | chosen
             local = {"GLOO_SOCKET_IFNAME": "lo", "RANKWISE_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
             environment = os.environ | settings | local | {"TMPDIR": folder}
             command = [sys.executable, os.path.abspath(__file__), "--shard", str(shard), *patterns]
@@ -65,18 +69,20 @@ def run_all(ranks: str, replace: str, patterns: list[str]) -> dict[str, tuple[st
 
 
 def compare(ranks: str, pattern: str) -> bool:
-    ours = run_all(ranks, "gloo", [pattern])
+    ours = run_all(ranks, [pattern])
     passed = [name for name in ours if ours[name][0] == "passed"]
     skipped = [name for name in ours if ours[name][0] == "skipped"]
     others = sorted(set(ours) - set(passed) - set(skipped))
-    gloos = run_all(ranks, "", [f"^{name}$" for name in others]) if others else {}
+    again = [f"^{name}$" for name in others]
+    gloos = run_all(ranks, again, RANKWISE_REPLACE="")
+    lenient = run_all(ranks, again, **{LENIENT: "1"})
     print(f"{ranks} ranks: {len(passed)} passed, and {len(skipped)} skip under Gloo's name")
     failures = 0
     for name in others:
-        outcome, text = ours[name]
+        outcome, text = lenient[name]
         if gloos[name][0] != "passed":
             print(f"  {name} doesn't pass under Gloo either")
-        elif outcome == "worded":
+        elif outcome == "passed":
             print(f"  {name} looks for Gloo's name or words")
         else:
             failures += 1
