@@ -23,7 +23,8 @@ from torch.nn.functional import gelu, layer_norm, linear
 BATCHES = 5
 BATCH_SECONDS = 0.03
 # A layer of this width has 3 MiB of weights.
-WIDTH, HEAD, LAYER_BYTES = 256, 64, 3 << 20
+WIDTH, LAYER_BYTES = 256, 3 << 20
+GPT2_WIDTH, GPT2_HEAD, GPT2_LAYER_BYTES = 768, 64, 27 << 20
 
 Step = Callable[[], Any]
 
@@ -73,11 +74,19 @@ def ddp_step(size: int, communicates: bool) -> tuple[Step, None]:
 
 
 def token(size: int, communicates: bool) -> tuple[Step, None]:
-    """One token from a transformer whose heads and hidden units are shared among the ranks."""
-    part, context = WIDTH // dist.get_world_size(), 128
-    shapes = [(3 * part, WIDTH), (WIDTH, part), (4 * part, WIDTH), (WIDTH, 4 * part)]
-    layers = [[torch.randn(it) / WIDTH for it in shapes] for _ in range(size // LAYER_BYTES or 1)]
-    keys, values = torch.randn(2, len(layers), 1, part // HEAD, context, HEAD)
+    """One token from layers like GPT-2's, whose heads and hidden units are shared among the ranks."""
+    part, context = GPT2_WIDTH // dist.get_world_size(), 128
+    shapes = [
+        (3 * part, GPT2_WIDTH),
+        (GPT2_WIDTH, part),
+        (4 * part, GPT2_WIDTH),
+        (GPT2_WIDTH, 4 * part),
+    ]
+    layers = [
+        [torch.randn(it) / GPT2_WIDTH for it in shapes]
+        for _ in range(size // GPT2_LAYER_BYTES or 1)
+    ]
+    keys, values = torch.randn(2, len(layers), 1, part // GPT2_HEAD, context, GPT2_HEAD)
 
     def combined(partial: torch.Tensor) -> torch.Tensor:
         if communicates:
@@ -86,13 +95,13 @@ def token(size: int, communicates: bool) -> tuple[Step, None]:
 
     @torch.inference_mode()
     def step() -> None:
-        x = torch.ones(1, WIDTH)
+        x = torch.ones(1, GPT2_WIDTH)
         for (project, mix, up, down), key, value in zip(layers, keys, values, strict=True):
-            query, *new = linear(layer_norm(x, [WIDTH]), project).view(3, 1, -1, 1, HEAD)
+            query, *new = linear(layer_norm(x, [GPT2_WIDTH]), project).view(3, 1, -1, 1, GPT2_HEAD)
             key.data[:, :, -1:], value.data[:, :, -1:] = new
             attended = nn.functional.scaled_dot_product_attention(query, key, value)
             x = x + combined(linear(attended.view(1, part), mix))
-            x = x + combined(linear(gelu(linear(layer_norm(x, [WIDTH]), up)), down))
+            x = x + combined(linear(gelu(linear(layer_norm(x, [GPT2_WIDTH]), up)), down))
 
     return step, None
 

@@ -185,7 +185,7 @@ pub(super) const CASES: &[Case] = &[
         name: "token",
         title: "A token of tensor-parallel generation, 2 ranks, by the bytes of the weights",
         collective: "token",
-        sizes: &[mib(12), mib(48)],
+        sizes: &[mib(162), mib(324)],
         floors: &[WITHOUT_COMMUNICATION],
         target: Target { mean: 1.0, least: 1.0 },
         ..TORCH
