@@ -74,7 +74,7 @@ def ddp_step(size: int, communicates: bool) -> tuple[Step, None]:
 
 
 def token(size: int, communicates: bool) -> tuple[Step, None]:
-    """One token from layers like GPT-2's, whose heads and hidden units are shared among the ranks."""
+    """One token from layers like GPT-2's, whose heads and hidden units the ranks share."""
     part, context = GPT2_WIDTH // dist.get_world_size(), 128
     shapes = [
         (3 * part, GPT2_WIDTH),
