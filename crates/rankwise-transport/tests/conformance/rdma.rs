@@ -240,8 +240,8 @@ fn in_the_vm_a_get_may_be_longer_than_the_ports_limit() {
     let mut target = peer.endpoint.alloc(HUGE + 1).unwrap();
     let before = counters(&peer.endpoint);
     assert_pattern(remote.get(0, &mut target).map(|()| target.to_vec()), 1, HUGE + 1);
-    // Two chunks and a byte. The lane may have hailed the owner's, too.
-    assert!((3..=4).contains(&(counters(&peer.endpoint).requests - before.requests)));
+    // Two chunks and a byte. Its two lanes may have hailed the owner's, too.
+    assert!((3..=5).contains(&(counters(&peer.endpoint).requests - before.requests)));
 }
 
 #[test]
@@ -250,23 +250,30 @@ fn puts_and_gets_are_plain_requests_that_the_owner_never_sees() {
     let [owner, peer] = ranks_on(on_one_rail(options(SLOT)));
     let region = owner.endpoint.alloc_region::<u8>(SLOT, Rights::ReadWrite).unwrap();
     let remote = peer.access.import::<u8>(0, region.export()).unwrap();
-    // Its reply comes after all that either end sends only once.
     remote.flush().unwrap();
     let mut private = vec![1; 5000];
     let mut registered = peer.endpoint.alloc(5000).unwrap();
-    let owners = counters(&owner.endpoint);
     let cost = |transfers: &mut [Transfer<u8>]| {
         let before = work(&peer.endpoint);
         remote.batch(transfers).unwrap();
-        let after = work(&peer.endpoint);
-        std::array::from_fn(|index| after[index] - before[index])
+        work_since(before, &peer.endpoint)
     };
-    assert_eq!(cost(&mut [0, 1, 2].map(|at| Transfer::Put(at, &[7]))), [3, 3, 0, 1, 0]);
-    assert_eq!(cost(&mut [Transfer::Put(0, &private)]), [1, 0, 1, 1, 5000]);
-    assert_eq!(cost(&mut [Transfer::Get(0, &mut private)]), [1, 0, 1, 1, 5000]);
-    assert_eq!(cost(&mut [Transfer::Put(0, &registered)]), [1, 0, 1, 1, 0]);
-    assert_eq!(cost(&mut [Transfer::Get(0, &mut registered)]), [1, 0, 1, 1, 0]);
-    assert_eq!(counters(&owner.endpoint), owners);
+    let round = |_| {
+        let owners = work(&owner.endpoint);
+        [
+            cost(&mut [0, 1, 2].map(|at| Transfer::Put(at, &[7]))),
+            cost(&mut [Transfer::Put(0, &private)]),
+            cost(&mut [Transfer::Get(0, &mut private)]),
+            cost(&mut [Transfer::Put(0, &registered)]),
+            cost(&mut [Transfer::Get(0, &mut registered)]),
+            work_since(owners, &owner.endpoint),
+        ]
+    };
+    // Each of the four lanes tells its peer once that it waits, whenever it first goes to sleep.
+    let rounds = Vec::from_iter((0..8).map(round));
+    let [copied, direct] = [[1, 0, 1, 1, 5000], [1, 0, 1, 1, 0]];
+    let plain = [[3, 3, 0, 1, 0], copied, copied, direct, direct, [0; 5]];
+    assert!(rounds.iter().filter(|it| **it == plain).count() >= 4, "{rounds:?}");
 }
 
 #[test]
