@@ -18,10 +18,7 @@ pub(crate) fn install(workspace: &Workspace) -> Result<()> {
     // As the wheel builds it, so that the two share that.
     let packages = "--package rankwise-cli --package rankwise-c";
     workspace.cargo(&format!("build --release {packages} --features cuda")).run()?;
-    let release = workspace.target.join("release");
-    cmd!(shell, "install -D {release}/rankwise {folder}/bin/rankwise").quiet().run()?;
-    cmd!(shell, "install -D {release}/librankwise_c.so {folder}/lib/{SONAME}").quiet().run()?;
-    cmd!(shell, "ln --symbolic --force {SONAME} {folder}/lib/librankwise.so").quiet().run()?;
+    dist::install(workspace, "librankwise_c.so", SONAME)?;
     let headers = shell.create_dir(folder.join("include"))?;
     shell.copy_file(format!("{PACKAGE}/include/rankwise.h"), headers)?;
     let package = workspace.packages.iter().find(|it| it.name == "rankwise-c").expect("it is one");

@@ -26,10 +26,16 @@ pub(crate) fn folder(workspace: &Workspace) -> PathBuf {
 /// Lays out the command and the MPI library as an installation's prefix has them.
 pub(crate) fn native(workspace: &Workspace) -> Result<()> {
     workspace.build_release()?;
+    install(workspace, "libmpi_abi.so", mpi::SONAME)
+}
+
+/// Lays out the command that was built last, and the library `built` under its `soname`.
+pub(crate) fn install(workspace: &Workspace, built: &str, soname: &str) -> Result<()> {
     let (shell, folder) = (&workspace.shell, folder(workspace));
-    let (release, soname) = (workspace.target.join("release"), mpi::SONAME);
+    let release = workspace.target.join("release");
+    let (unversioned, _) = soname.rsplit_once('.').context("a soname ends with a version")?;
     cmd!(shell, "install -D {release}/rankwise {folder}/bin/rankwise").quiet().run()?;
-    cmd!(shell, "install -D {release}/libmpi_abi.so {folder}/lib/{soname}").quiet().run()?;
-    cmd!(shell, "ln --symbolic --force {soname} {folder}/lib/libmpi_abi.so").quiet().run()?;
+    cmd!(shell, "install -D {release}/{built} {folder}/lib/{soname}").quiet().run()?;
+    cmd!(shell, "ln --symbolic --force {soname} {folder}/lib/{unversioned}").quiet().run()?;
     Ok(shell.copy_file("LICENSE", &folder)?)
 }

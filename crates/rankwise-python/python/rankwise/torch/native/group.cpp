@@ -10,11 +10,6 @@ constexpr size_t kUnswept = 16;
 // The messages that one sweep looks at. They end in any order, and there may be thousands.
 constexpr size_t kSweptMessages = 8;
 
-// As in PyTorch, zero is no limit.
-double seconds_of(Milliseconds timeout) {
-    return timeout.count() > 0 ? std::chrono::duration<double>(timeout).count() : INFINITY;
-}
-
 struct Registry {
     CallbackThreads* process = &CallbackThreads::of_process();
     std::mutex mutex;
@@ -98,10 +93,14 @@ void Group::check_usable() const {
     }
 }
 
-WorkPtr Group::issue(Operation operation, Batch batch) {
+void Group::admit_call() {
     check_usable();
     if (is_closed_) throw Error("Error", "the process group has been destroyed");
     issued_++;
+}
+
+WorkPtr Group::issue(Operation operation, Batch batch) {
+    admit_call();
     if (auto device = batch.device(); device.is_cuda()) return enqueue(operation, batch, device);
     auto work = c10::make_intrusive<HostWork>(shared_from_this(), operation, std::move(batch));
     auto calls = work->batch().calls();
@@ -141,9 +140,7 @@ void Group::start(const HostWorkPtr& work) {
 }
 
 WorkPtr Group::transfer(Operation operation, Batch batch, StartMessage start) {
-    check_usable();
-    if (is_closed_) throw Error("Error", "the process group has been destroyed");
-    issued_++;
+    admit_call();
     auto work = c10::make_intrusive<HostWork>(shared_from_this(), operation, std::move(batch));
     {
         // Without the lock it could get the time limit of another thread's collective.

@@ -72,6 +72,7 @@ class Group : public std::enable_shared_from_this<Group> {
     bool is_inherited() const { return &threads_ != &CallbackThreads::of_process(); }
     bool is_in_callback() const { return completer_ == std::this_thread::get_id(); }
     bool may_start() const { return steps_.empty() || is_in_callback(); }
+    void admit_call();
     void wait_for_turn();
     void start(const HostWorkPtr& work);
     void start_held_calls();

@@ -12,10 +12,9 @@
 namespace rankwise {
 namespace {
 
-// Calls `is_done` with the seconds that it may take, until it says so. Zero is no limit.
+// Calls `is_done` with the seconds that it may take, until it says so.
 void wait_in_slices(Milliseconds limit, c10::function_ref<bool(double)> is_done) {
-    using Seconds = std::chrono::duration<double>;
-    double allowed = limit.count() > 0 ? Seconds(limit).count() : INFINITY;
+    double allowed = seconds_of(limit);
     // Counting slices leaves out the time for which the process is suspended.
     for (double left = allowed; !is_done(std::min(left, kSliceSeconds)); left -= kSliceSeconds) {
         if (left <= kSliceSeconds) {

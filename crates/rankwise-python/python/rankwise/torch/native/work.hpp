@@ -20,6 +20,11 @@ using WorkPtr = c10::intrusive_ptr<c10d::Work>;
 // How long a wait goes on before it lets signal handlers run.
 inline constexpr double kSliceSeconds = 0.1;
 
+// As in PyTorch, zero is no limit.
+inline double seconds_of(Milliseconds timeout) {
+    return timeout.count() > 0 ? std::chrono::duration<double>(timeout).count() : INFINITY;
+}
+
 // What the program has asked for, beside the calls themselves.
 struct Operation {
     c10d::OpType type;
