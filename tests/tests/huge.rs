@@ -43,8 +43,8 @@ fn ten_times_the_bytes_take_no_more_of_the_library_s_memory() {
             let mut peak = || ranks.next_report(rank).parse::<usize>().unwrap();
             let (one, ten) = (peak(), peak());
             println!("{} KiB after 64 MiB, and {} KiB after 640 MiB", one >> 10, ten >> 10);
-            // The kernel's count is not exact.
-            assert!(ten < one + MIB);
+            // A link's buffers hold a few MiB, and the first call need not touch them all.
+            assert!(ten < one + 8 * MIB);
         }
         ranks.succeed();
     }
