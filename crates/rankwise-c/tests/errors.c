@@ -94,7 +94,8 @@ static void faults(void) {
     expect_at_fault(1);
 
     group = renewed(group);
-    OK(rankwise_set_timeout(group, 0.5));
+    // Long enough for both of the others to enter, so that only rank 2 is named.
+    OK(rankwise_set_timeout(group, 4));
     if (rank != 2) {
         FAILS(barrier(group), STALLED, "timed out");
         expect_at_fault(2);
@@ -112,15 +113,18 @@ static void faults(void) {
         while (!outcome.is_over);
         FAILS(status, STALLED, "rank 1");
     }
-    OK(barrier(comm));
 }
 
 static void a_departure(void) {
+    rankwise_status status = barrier(comm);
     if (rank == 1) {
+        OK(status);
         OK(rankwise_close(comm));
         return;
     }
-    FAILS(barrier(comm), RANK_LOST, "rank 1 lost");
+    // The fault also ends the first barrier, if this rank is still in it.
+    if (status == RANKWISE_OK) status = barrier(comm);
+    FAILS(status, RANK_LOST, "rank 1 lost");
     expect_at_fault(1);
     rankwise_comm* survivors;
     uint64_t completed;

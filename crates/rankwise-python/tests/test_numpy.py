@@ -228,7 +228,8 @@ def test_the_time_limit_names_the_rank_that_is_awaited(wait):
         over.set()
         return stalled.value.ranks
 
-    assert spawn(2, work, timeout=2)[0] == (1,)
+    # The limit holds for the start-up too.
+    assert spawn(2, work, timeout=4)[0] == (1,)
 
 
 def test_start_up_names_the_absent_and_a_closed_communicator_says_so():

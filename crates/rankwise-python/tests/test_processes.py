@@ -44,6 +44,8 @@ WAITS = [
 def test_ctrl_c_ends_a_call_and_the_peer_hears_why(wait):
     lines = run(f"""
 if comm.rank == 0:
+    # An earlier fault could end the peer's start-up.
+    comm.receive(bytearray(), 1)
     threading.Timer(0.3, os.kill, [os.getpid(), signal.SIGINT]).start()
     try:
         {wait}
@@ -51,6 +53,7 @@ if comm.rank == 0:
         print("interrupted")
 else:
     try:
+        comm.send(b"", 0)
         comm.receive(bytearray(1), 1)
     except rankwise.AbortedError as error:
         print(error.ranks, "a signal interrupted" in str(error))
@@ -194,12 +197,12 @@ comm.all_reduce(pids)
 if comm.rank == 0:
     request = comm.start.receive(bytearray(1), 1)
     comm.send(b"", 1)
-    print(request.wait(2).nbytes)
+    print(request.wait(5).nbytes)
 else:
     comm.receive(bytearray(), 0)
     time.sleep(0.1)
     os.kill(pids[0], signal.SIGSTOP)
-    time.sleep(2.2)
+    time.sleep(5.2)
     os.kill(pids[0], signal.SIGCONT)
     time.sleep(0.2)
     comm.send(b"x", 0)

@@ -28,11 +28,11 @@ fn a_sender_keeps_few_frames_however_many_it_sends() {
         let mut bytes = vec![0u8; 1 << 20];
         comm.barrier()?;
         let before = live_bytes();
-        // Were they kept, either kind would take 80 MiB.
+        // Were they kept, either kind would take 80 MiB. A window and spare buffers take several.
         for (count, len) in [(80, bytes.len()), (20_000, 8)] {
             (0..count).try_for_each(|_| comm.broadcast(&mut bytes[..len], 0))?;
         }
-        assert!(live_bytes() < before + (16 << 20), "from {before} to {}", live_bytes());
+        assert!(live_bytes() < before + (40 << 20), "from {before} to {}", live_bytes());
         Ok(())
     });
     Job::on(2).over(Transport::Tcp).launch().succeed();

@@ -37,8 +37,9 @@ fn come_and_go(config: Config) -> Result<()> {
     run(50)?;
     let before = holdings();
     run(1000)?;
-    // Stacks and arenas that the allocator keeps, and frames that a peer has yet to send.
-    let slack = [8, 2, 16, 16 << 10];
+    // Stacks and arenas that the allocator keeps, and frames that a peer has yet to send. A link
+    // also keeps a spare 4 KiB for each frame of the longest queue that it has had.
+    let slack = [8, 2, 16, 64 << 10];
     // The monitor forgets dropped subgroups in its own time.
     let end = Instant::now() + Job::TIME_LIMIT / 2;
     loop {

@@ -118,13 +118,17 @@ fn calls_stay_right_where_one_packet_in_a_hundred_is_lost_and_one_rail_is_reset(
     as_rank(work_until_told);
     let hosts = hosts();
     limit_rates(&hosts, [400, 400]);
-    let ranks: [_; 2] = start(&hosts, "RETRY_WAIT=0.2");
+    // Longer than TCP takes to get over a few losses, or both rails could count as broken at once.
+    let ranks: [_; 2] = start(&hosts, "RETRY_WAIT=1");
     add_rule(&hosts, r#"iifname "lan*" numgen random mod 100 == 0 drop"#);
     add_rule(
         &hosts,
         "iifname lan1 meta length > 1000 numgen inc mod 97 == 96 reject with tcp reset",
     );
-    shares(&hosts[0], 32 * MIB);
+    // Enough for the rail to be dialled and reset again.
+    for _ in 0..4 {
+        shares(&hosts[0], 32 * MIB);
+    }
     end(&hosts, ranks);
 }
 

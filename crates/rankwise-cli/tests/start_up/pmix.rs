@@ -1,16 +1,16 @@
 //! Under Open MPI's `mpirun` and `prterun`, whose `libpmix` is on no search path.
 
 use std::ffi::{CStr, CString, c_int, c_void};
+use std::path::Path;
 use std::process::Command;
-use std::time::Duration;
-use std::{env, mem, thread};
+use std::{env, fs, mem};
 
 use nix::libc;
 
 use crate::hosts::Host;
 use crate::rank::{self, as_rank, assert_failed, assert_job, installed, program};
 use crate::slurm::Slurm;
-use crate::support::{command, finish};
+use crate::support::{Running, command, finish, wait_until};
 
 /// With no home, so that only the launcher can carry a secret.
 ///
@@ -55,17 +55,19 @@ fn a_script_can_run_two_programs_in_turn() {
 #[ignore = "needs root and Open MPI"]
 fn late_ranks_are_named_in_warnings() {
     as_rank(|| {
-        let delay = if env::var("PMIX_RANK") == env::var("LATE") { 2500 } else { 0 };
-        thread::sleep(Duration::from_millis(delay));
+        if env::var("PMIX_RANK") == env::var("LATE") {
+            wait_until(|| Path::new(&env::var("NAMED").unwrap()).exists());
+        }
         rank::join_twice()
     });
     let hosts = Host::pair();
     for late in [0, 1] {
-        let words = format!("-n 3 -x RANKWISE_WARN_AFTER=0.3 -x LATE={late}");
-        let finished = [finish(across(&hosts, "mpirun", &words).args(program()))];
-        assert_job(&finished, &[&[0, 2], &[1]]);
-        let warning = format!("at start-up for rank {late}");
-        assert!(finished[0].stderr.iter().any(|it| it.contains(&warning)), "{finished:#?}");
+        let named = hosts[0].path(&format!("named{late}")).display().to_string();
+        let words = format!("-n 3 -x RANKWISE_WARN_AFTER=0.3 -x LATE={late} -x NAMED={named}");
+        let job = Running::start(across(&hosts, "mpirun", &words).args(program()));
+        job.await_complaint(&format!("at start-up for rank {late}"));
+        fs::write(named, "").unwrap();
+        assert_job(&[job.finish()], &[&[0, 2], &[1]]);
     }
 }
 

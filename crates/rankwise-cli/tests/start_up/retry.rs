@@ -159,7 +159,7 @@ fn a_lone_rail_may_come_back_within_the_tries() {
     let ranks: [_; 2] = start(&hosts, "RETRIES=40 RETRY_WAIT=0.5 IFNAME=lan0");
     add_rule(&hosts, "iifname lan0 drop");
     // Long enough for both ends to give the connection up.
-    thread::sleep(Duration::from_secs(3));
+    thread::sleep(Duration::from_secs(6));
     hosts.iter().for_each(|host| host.run("nft flush chain inet test in"));
     assert_done(ranks);
 }

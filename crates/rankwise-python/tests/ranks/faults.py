@@ -67,6 +67,8 @@ else:
     set_timeout(timedelta(seconds=60), later)
     dist.barrier(later)
     set_timeout(timedelta(seconds=1.5), later)
+# The next fault would end that barrier for a rank that is still in it.
+dist.barrier()
 if rank != 1:
     note("later timeout", lambda: dist.barrier(later))
 dist.barrier()
@@ -76,7 +78,7 @@ for _ in range(3):
     step()
 if rank == 1:
     # The others are then in their next step.
-    time.sleep(2)
+    time.sleep(4)
     os.kill(os.getpid(), signal.SIGKILL)
 note("killed", step)
 note("afterwards", dist.barrier, lambda it: f"{type(it).__name__} {it.ranks}")

@@ -116,6 +116,7 @@ def check_hooks_keep_replicas_alike(rank, size):
         state = powerSGD_hook.PowerSGDState(None, start_powerSGD_iter=2)
         model.register_comm_hook(state, powerSGD_hook.powerSGD_hook)
 
+    torch.manual_seed(rank)
     for register in [
         power,
         lambda it: it.register_comm_hook(None, default_hooks.fp16_compress_hook),

@@ -53,7 +53,8 @@ fn in_the_vm_long_messages_take_both_rails_and_short_ones_the_first() {
             assert_pattern(b.receive(), seed, 4000);
         }
     });
-    assert!(first > 50 * 4000 && second < 4000, "{first} and {second} bytes");
+    // The second may still repeat packets of the last round. A share would be half.
+    assert!(first > 50 * 4000 && second < 50 * 4000 / 4, "{first} and {second} bytes");
 
     // In pieces that the rails' shares cut across, from and to registered memory.
     let [mut source, mut target] = [&a, &b].map(|it| it.lane.endpoint().alloc::<u8>(SLOT).unwrap());

@@ -67,7 +67,10 @@ fn a_rank_that_is_in_no_call_reconnects_and_sends_again() {
         let under_way = ends[sender].fill(HUGE);
         network.reset();
         (0..under_way).for_each(|seed| assert_pattern(ends[1 - sender].receive(), seed, HUGE));
-        assert_eq!(ends[sender].lane.endpoint().reconnections(1 - sender), 1);
+        // The sender counts it once it has heard from the peer, which its messages don't wait for.
+        let count = || ends[sender].lane.endpoint().reconnections(1 - sender);
+        until(|| (count() > 0).then_some(()));
+        assert_eq!(count(), 1);
     }
 }
 

@@ -126,5 +126,6 @@ fn under_a_short_quota_a_lane_sleeps_soon_after_its_spin() {
         channel.peek()
     });
     assert!(outcome.unwrap_err().to_string().starts_with("timed out"));
-    assert!((1000..1030).contains(&tries), "{tries}");
+    // Each stray wake adds a few, and yielding would add many hundreds.
+    assert!((1000..1150).contains(&tries), "{tries}");
 }

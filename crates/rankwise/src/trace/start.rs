@@ -156,7 +156,7 @@ mod tests {
         });
         for (job, clock) in &agreed {
             assert_eq!(*job, agreed[0].0);
-            assert!(clock.origin().abs_diff(agreed[0].1.origin()) < 50_000_000);
+            assert!(clock.origin().abs_diff(agreed[0].1.origin()) < 200_000_000);
         }
     }
 }

@@ -1,6 +1,7 @@
 //! A rank runs out of descriptors or address space, and all ranks name it and the cause.
 
 use std::fs::File;
+use std::os::fd::AsRawFd;
 use std::time::Duration;
 use std::{iter, thread};
 
@@ -11,6 +12,7 @@ use super::{all_but, await_fault};
 
 /// Enough that ranks 0, 5 and 11 have peers that are no neighbours.
 const SIZE: usize = 12;
+const DESCRIPTORS: usize = 200;
 
 fn set_limit(resource: libc::__rlimit_resource_t, limit: usize) {
     let limit = libc::rlimit { rlim_cur: limit as u64, rlim_max: limit as u64 };
@@ -18,14 +20,14 @@ fn set_limit(resource: libc::__rlimit_resource_t, limit: usize) {
     assert_eq!(unsafe { libc::setrlimit(resource, &limit) }, 0);
 }
 
-fn use_up_descriptors() -> Vec<File> {
-    set_limit(libc::RLIMIT_NOFILE, 200);
-    // Calls of start-up may still be ending, and leave a few free.
-    let open_all = || iter::from_fn(|| File::open("/dev/null").ok());
-    let mut files: Vec<_> = open_all().collect();
-    thread::sleep(Duration::from_millis(50));
-    files.extend(open_all());
-    files
+/// Puts the library's beyond the limit, so that a call of start-up that ends late frees none.
+fn take_low_descriptors() -> Vec<File> {
+    let files = iter::repeat_with(|| File::open("/dev/null").unwrap());
+    files.take_while(|file| (file.as_raw_fd() as usize) < DESCRIPTORS).collect()
+}
+
+fn use_up_descriptors() {
+    set_limit(libc::RLIMIT_NOFILE, DESCRIPTORS);
 }
 
 /// Leaves room for small allocations, and none for a link's buffers.
@@ -56,6 +58,7 @@ fn each_victim_is_named<T>(
         // Else each of the library's threads would have 64 MiB of its own in hand.
         // SAFETY: it only changes a setting of the allocator.
         unsafe { libc::mallopt(libc::M_ARENA_MAX, 1) };
+        let _low = (config.rank == victim).then(take_low_descriptors);
         let comm = Communicator::new(&config)?;
         let _held = (comm.rank() == victim).then(exhaust);
         if comm.rank() == victim {

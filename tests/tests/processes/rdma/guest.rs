@@ -37,7 +37,11 @@ fn closed_standard_streams_stay_closed_and_nothing_is_left_of_the_device() {
             config.retries = retries;
             let comm = Communicator::new(&config)?;
             check(&comm, &Case::every_collective(2, 1000));
-            let is_open = |stream| fs::read_link(format!("/proc/self/fd/{stream}")).is_ok();
+            // A stand-in is there for a moment while another thread opens something.
+            let is_open = |stream| {
+                let target = fs::read_link(format!("/proc/self/fd/{stream}"));
+                target.is_ok_and(|path| path.as_os_str() != "/")
+            };
             assert_eq!(closed.map(is_open), [false; 2]);
             assert!(!held_of_devices().is_empty());
             drop(comm);
