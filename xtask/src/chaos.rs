@@ -22,8 +22,8 @@ pub(crate) fn run(workspace: &Workspace, options: &Options) -> Result<()> {
 /// A short pass with each kind of harm, whose deadlines allow for a busy machine.
 pub(crate) fn suite(workspace: &Workspace) -> Result<()> {
     prepare(workspace)?;
-    // The whole workspace's features, so that the first suite's build is reused.
-    workspace.cargo("build --workspace --bins").run()?;
+    // The examples bring in the tests' features, so that the first suite's build is reused.
+    workspace.cargo("build --workspace --bin chaos --examples").run()?;
     let program = workspace.shell.cmd(workspace.target.join("debug/chaos"));
     Ok(program.args("--seed 1 --rounds 32 --jobs 3 --leeway 5".split(' ')).run()?)
 }

@@ -11,7 +11,7 @@ use cargo_metadata::Message;
 use xshell::cmd;
 
 use crate::workspace::Workspace;
-use crate::{python, test};
+use crate::{python, setup, test};
 
 /// Each program's path in the bundle, and what tells `cargo` to build it. The script runs the GPU
 /// tests of all that are under `tests/`.
@@ -88,7 +88,10 @@ pub(crate) fn nvrtc_suite(workspace: &Workspace) -> Result<()> {
             .run()
             .context("cannot fetch NVRTC, which needs Python with pip")?;
     }
-    let tests = workspace.cargo("test --package rankwise-gpu --lib -- --ignored nvrtc_");
+    // The whole workspace's features, so that the first suite's build is reused.
+    let tests = workspace.cargo("test --workspace --lib -- --ignored nvrtc_");
     test::run_tests(tests.env("RANKWISE_NVRTC", library))?;
-    test::run_tests(workspace.cargo("test --package rankwise-tests --features cuda --doc Gpu"))
+    // All features, so that this and the suite `rxe` share a build.
+    setup::run(workspace)?;
+    test::run_tests(workspace.cargo("test --workspace --all-features --doc Gpu"))
 }

@@ -117,6 +117,7 @@ fn in_checkout(host: &Host, line: &str) -> Command {
         shell.env_remove(name);
     }
     shell.env("REPOSITORY_URL", format!("file://{}", host.path("rankwise.git").display()));
+    shell.env("GIT_TEMPLATE_DIR", host.path("template"));
     shell
 }
 
@@ -132,6 +133,12 @@ fn furnish(host: &Host) {
     let table = json!({"version": "1.0", "status": "completed", "server_list": [server]});
     write("ranks.json", table.to_string());
     symlink(Path::new(env!("CARGO_TARGET_TMPDIR")).parent().unwrap(), host.path("target")).unwrap();
+    // A clone has the checkout's sources. Dated back, they aren't compiled a second time.
+    host.run(
+        "mkdir -p template/hooks; cd template/hooks
+         echo 'git ls-files -z | xargs -0 touch -h -t 200001010000' | sed '1i#!/bin/sh' > post-checkout
+         chmod +x post-checkout",
+    );
     host.run(&format!(
         "echo 'exec {train}' | sed '1i#!/bin/sh' > train; chmod +x train
          echo 127.0.0.1 train-0.ranks >> hosts
