@@ -3,6 +3,7 @@ use std::os::unix::net::UnixStream;
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::Relaxed;
 
+use libc::{c_ulong, iovec, pid_t};
 use nix::sys::socket::{getsockopt, sockopt::PeerCredentials};
 
 use crate::Span;
@@ -10,11 +11,14 @@ use crate::Span;
 /// The user that this process was when it last joined a job. No process has the number at first.
 static JOINED_AS: AtomicU32 = AtomicU32::new(libc::uid_t::MAX);
 
+type CrossMemory =
+    unsafe extern "C" fn(pid_t, *const iovec, c_ulong, *const iovec, c_ulong, c_ulong) -> isize;
+
 /// A process on this host, as this process sees it.
 #[derive(Clone, Copy, Debug)]
 pub struct Process {
     /// Zero if the process is in a PID namespace that we can't see into.
-    pid: libc::pid_t,
+    pid: pid_t,
     uid: libc::uid_t,
 }
 
@@ -59,14 +63,30 @@ impl Process {
     /// # Safety
     /// `ours` are writable, and nothing else uses them meanwhile.
     pub unsafe fn read(&self, theirs: &[Span], ours: &[Span]) -> io::Result<()> {
-        // SAFETY: `Span` has the layout of `iovec`, and the caller vouches for `ours`.
+        // SAFETY: the contracts are the same.
+        unsafe { self.copy(libc::process_vm_readv, theirs, ours) }
+    }
+
+    /// As [`read`](Self::read), the other way.
+    ///
+    /// # Safety
+    /// `ours` are readable, and that process has opened `theirs` to writes at any moment.
+    pub unsafe fn write(&self, theirs: &[Span], ours: &[Span]) -> io::Result<()> {
+        // SAFETY: the contracts are the same.
+        unsafe { self.copy(libc::process_vm_writev, theirs, ours) }
+    }
+
+    /// # Safety
+    /// `call` may do to the spans what it does.
+    unsafe fn copy(&self, call: CrossMemory, theirs: &[Span], ours: &[Span]) -> io::Result<()> {
+        // SAFETY: `Span` has the layout of `iovec`, and the caller vouches for the bytes.
         let copied = unsafe {
-            libc::process_vm_readv(
+            call(
                 self.pid,
                 ours.as_ptr().cast(),
-                ours.len() as libc::c_ulong,
+                ours.len() as c_ulong,
                 theirs.as_ptr().cast(),
-                theirs.len() as libc::c_ulong,
+                theirs.len() as c_ulong,
                 0,
             )
         };
@@ -79,6 +99,6 @@ impl Process {
         }
     }
 
-    /// The most spans that [`read`](Self::read) takes on either side.
+    /// The most spans that a read or a write takes on either side.
     pub const MOST_SPANS: usize = Span::MOST_PER_CALL;
 }

@@ -446,8 +446,8 @@ impl Channel {
         if self.link.neighbour.is_none() && self.link.mux.lock().is_direct() {
             return Reach::Direct(self);
         }
-        let heap = self.link.neighbour.as_ref().and_then(|neighbour| neighbour.peers_heap());
-        heap.map_or(Reach::Messages, Reach::Heap)
+        let neighbour = self.link.neighbour.as_ref();
+        neighbour.and_then(|neighbour| neighbour.reach()).unwrap_or(Reach::Messages)
     }
 }
 

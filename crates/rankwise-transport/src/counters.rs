@@ -72,6 +72,7 @@ impl Dial {
     }
 
     /// The same, for any number of threads.
+    #[inline]
     pub(crate) fn count_shared(&self, len: usize) {
         self.messages.fetch_add(1, Relaxed);
         self.bytes.fetch_add(len as u64, Relaxed);

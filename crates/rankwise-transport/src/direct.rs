@@ -1,13 +1,13 @@
 //! Reaching a peer's memory without its help.
 
-use rankwise_platform::{SharedFile, Span};
+use rankwise_platform::{Process, SharedFile, Span};
 
 use crate::error::Result;
 
 /// How a channel can get at the peer's memory.
 pub(crate) enum Reach<'a> {
-    /// By mapping its shared heap.
-    Heap(&'a SharedFile),
+    /// By mapping its shared heap, and perhaps by the kernel's copies between processes.
+    Host(&'a SharedFile, Option<Process>),
     Direct(&'a mut dyn Direct),
     /// Only by asking it.
     Messages,
@@ -31,15 +31,31 @@ pub(crate) trait Direct {
 
 /// A put or a get of some bytes of a region.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Access {
-    pub(crate) direction: Direction,
-    pub(crate) local: Span,
-    pub(crate) offset: usize,
+pub struct Access {
+    /// Which of the two it is.
+    pub direction: Direction,
+    /// This rank's bytes.
+    pub local: Span,
+    /// Where the region's begin, in bytes.
+    pub offset: usize,
 }
 
+impl Access {
+    /// The same in pieces of at most `most` bytes.
+    pub(crate) fn pieces(self, most: usize) -> impl Iterator<Item = Self> + Clone {
+        (0..self.local.len).step_by(most).map(move |at| {
+            let local = Span { len: most.min(self.local.len - at), ..self.local.skip(at) };
+            Self { local, offset: self.offset + at, ..self }
+        })
+    }
+}
+
+/// The way that an [`Access`] goes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Direction {
+pub enum Direction {
+    /// Into the region.
     Put,
+    /// Out of it.
     Get,
 }
 

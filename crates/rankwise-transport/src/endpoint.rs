@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use bytemuck::Pod;
-use rankwise_platform::ForkGuard;
+use rankwise_platform::{ForkGuard, Span};
 
 use crate::abort::Abort;
 use crate::connector::Connector;
@@ -264,6 +264,23 @@ impl Endpoint {
         rights: Rights,
     ) -> Result<Region<'static, T>> {
         Region::of_vec(self.registry(), self.exports(), elements, rights)
+    }
+
+    /// Makes a region of memory that isn't Rust's, open to gets and puts. Peers on this host reach
+    /// it through the kernel, without this rank's help.
+    ///
+    /// Unless it `is_pinned`, no NIC knows it, and it may have holes that no peer touches.
+    ///
+    /// # Safety
+    /// What peers touch of `span` stays valid until they are done with it and the region is dropped.
+    /// No reference covers it, and the region is neither sliced nor turned into a vector.
+    pub unsafe fn region_at<T: Pod>(
+        &self,
+        span: Span,
+        is_pinned: bool,
+    ) -> Result<Region<'static, T>> {
+        // SAFETY: the contracts are the same.
+        unsafe { Region::foreign(self.registry(), self.exports(), span, is_pinned) }
     }
 
     /// Lends `elements` to `work` as a region, and then waits until no peer imports it.

@@ -18,6 +18,7 @@ impl Rights {
     pub(crate) const ALL: [Self; 4] = [Self::Local, Self::Read, Self::Write, Self::ReadWrite];
 
     /// Whether these include all of `wanted`.
+    #[inline]
     pub(crate) fn allow(self, wanted: Self) -> bool {
         self == wanted || self == Self::ReadWrite || wanted == Self::Local
     }

@@ -127,6 +127,7 @@ impl Health {
         &self.recorder
     }
 
+    #[inline]
     pub(crate) fn abort(&self) -> &Abort {
         &self.abort
     }

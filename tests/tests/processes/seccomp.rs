@@ -74,6 +74,17 @@ fn when_ranks_are_confined_after_their_links_have_opened() {
 }
 
 #[test]
+fn windows_of_a_rank_s_own_memory_are_served_instead() {
+    as_rank(|config| {
+        if config.rank == 1 {
+            forbid_single_copy(nix::Error::EPERM);
+        }
+        crate::windows::use_windows(&Communicator::new(&config)?)
+    });
+    Job::on(3).launch().succeed();
+}
+
+#[test]
 fn a_message_that_was_lent_before_arrives_while_its_sender_waits_for_something_else() {
     as_rank(|config| {
         let comm = Communicator::new(&config)?;

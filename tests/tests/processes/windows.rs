@@ -1,7 +1,11 @@
 //! One-sided access between address spaces.
 
 use rankwise::Transfer::{Get, Put};
-use rankwise::{Communicator, Config, Fault, Result, Rights, Transport};
+use rankwise::raw::Span;
+use rankwise::raw::window::{self, Access, Direction, Memory, Update};
+use rankwise::{
+    Communicator, Config, DataType, Fault, Op, Reduction, Result, Rights, Transport, UserOp,
+};
 use rankwise_tests::{Job, as_rank, report};
 
 /// More than a slot.
@@ -35,6 +39,19 @@ pub(crate) fn use_windows(comm: &Communicator) -> Result<()> {
     window.get(rank, 0, &mut found[..1])?;
     assert_eq!(found[0] as usize, (rank + size - 1) % size);
 
+    // More short accesses than one message takes, with long ones between them.
+    let sent = block(next, rank);
+    let lens = (0..).map(|index| if index % 9000 == 1 { 5000 } else { 1 + index % 3 });
+    let ends = lens.scan(0, |end, len| Some((std::mem::replace(end, *end + len), len)));
+    let pieces = Vec::from_iter(ends.take_while(|(start, len)| start + len < BLOCK));
+    let mut rest = &mut found[..];
+    let puts = pieces.iter().rev().map(|&(start, len)| Put(1 + start, &sent[start..][..len]));
+    let gets =
+        pieces.iter().map(|&(start, len)| Get(1 + start, rest.split_off_mut(..len).unwrap()));
+    window.batch(next, &mut Vec::from_iter(puts.chain(gets)))?;
+    let len = pieces.iter().map(|it| it.1).sum();
+    assert!(found[..len] == sent[..len]);
+
     let read_only = comm.window::<u8>(1, Rights::Read)?;
     read_only.write(0, &[7])?;
     let refusals = [
@@ -63,7 +80,87 @@ pub(crate) fn use_windows(comm: &Communicator) -> Result<()> {
         comm.window::<u8>(if rank == 0 { usize::MAX } else { 1 }, Rights::Read).unwrap_err();
     assert!(refusal.to_string().contains("more than this host has"), "{refusal}");
     assert_eq!(refusal.to_string().contains("rank 0 could not make its part"), rank != 0);
+    use_atomics(comm)?;
+    use_own_memory(comm)
+}
+
+/// All ranks, with two threads each, update rank 0's part at once.
+fn use_atomics(comm: &Communicator) -> Result<()> {
+    const ROUNDS: u32 = 40;
+    let [tickets, by_swaps, last, sums] = [0, 1, 2, 3];
+    let window = comm.window::<u32>(sums + BLOCK, Rights::ReadWrite)?;
+    let plus = UserOp::commutative(|a: u32, b| a + b);
+    let update = || -> Result<[u32; 2]> {
+        let mut totals = [0; 2];
+        for round in 1..=ROUNDS {
+            totals[0] += window.fetch_and_op(0, tickets, 1, &plus)?;
+            totals[1] += window.swap(0, last, round)?;
+            let mut guess = 0;
+            while let found = window.compare_and_swap(0, by_swaps, guess, guess + 1)?
+                && found != guess
+            {
+                guess = found;
+            }
+            if round % 10 == 0 {
+                window.accumulate(0, sums, &block(0, 0), Op::Sum)?;
+            }
+        }
+        Ok(totals)
+    };
+    let [first, second] = std::thread::scope(|scope| {
+        [scope.spawn(update), scope.spawn(update)].map(|thread| thread.join().unwrap())
+    });
+    let (first, second) = (first?, second?);
+    let mut totals = [first[0] + second[0], first[1] + second[1]];
+    window.flush_all()?;
+    comm.all_reduce(&mut totals, Op::Sum)?;
+
+    let mut found = vec![0; sums + BLOCK];
+    window.get(0, 0, &mut found)?;
+    let calls = 2 * comm.size() as u32 * ROUNDS;
+    assert_eq!([found[tickets], found[by_swaps]], [calls; 2]);
+    assert_eq!(totals[0], calls * (calls - 1) / 2, "each ticket was drawn once");
+    assert_eq!(totals[1] + found[last], calls * (ROUNDS + 1) / 2, "no swap was lost");
+    assert!(found[sums..].iter().copied().eq(block(0, 0).iter().map(|it| it * (calls / 10))));
+
+    let past_the_end = window.accumulate(0, sums + BLOCK, &[1], Op::Sum).unwrap_err();
+    assert!(past_the_end.to_string().contains("don't lie within"), "{past_the_end}");
+    let floats = comm.window::<f32>(1, Rights::Write)?;
+    assert!(floats.swap(0, 0, 1.0).unwrap_err().to_string().contains("not to gets and puts"));
+    assert!(floats.accumulate(0, 0, &[1.0], Op::Xor).unwrap_err().to_string().contains("f32"));
     comm.barrier()
+}
+
+/// Each rank writes and adds to a vector of the next.
+fn use_own_memory(comm: &Communicator) -> Result<()> {
+    let (rank, size) = (comm.rank(), comm.size());
+    let (next, previous) = ((rank + 1) % size, (rank + size - 1) % size);
+    let sum = Reduction::BuiltIn(DataType::U32, Op::Sum);
+    for is_by_address in [false, true] {
+        let mut own = vec![0u32; BLOCK];
+        let span = Span::of_mut(&mut own);
+        let mut starts = vec![0; size];
+        comm.all_gather(
+            &[if is_by_address { span.ptr.expose_provenance() } else { 0 }],
+            &mut starts,
+        )?;
+        let memory = if is_by_address { Memory::AddressSpace } else { Memory::Lent(span) };
+        let (sent, mut before) = (block(rank, next), vec![0u32; BLOCK]);
+        let (local, offset) = (Span::of(&sent), starts[next]);
+        // The second range begins within an element.
+        let ranges = [offset..offset + 6, offset + 6..offset + local.len];
+        // SAFETY: the three vectors are left alone until the window is closed.
+        unsafe {
+            let window = window::open::<u8>(comm, memory)?;
+            window::batch(&window, next, &[Access { direction: Direction::Put, local, offset }])?;
+            let fetched = Some(Span::of_mut(&mut before));
+            window::update(&window, next, &ranges, Update::Combine(&sum), local, fetched)?;
+            window::close(window, comm)?;
+        }
+        assert!(before == sent);
+        assert!(own.into_iter().eq(block(previous, rank).iter().map(|it| 2 * it)));
+    }
+    Ok(())
 }
 
 #[test]

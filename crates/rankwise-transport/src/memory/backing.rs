@@ -19,6 +19,10 @@ pub(super) struct Backing {
 pub(super) enum Owner {
     /// The caller of a closure, who revokes it afterwards.
     Scope,
+    /// Someone who keeps it until no peer uses it. So peers on the host may reach it by its address.
+    Foreign {
+        is_pinned: bool,
+    },
     Heap(Allocation),
     Vec(Box<dyn Any + Send + Sync>),
 }
@@ -45,14 +49,23 @@ impl Backing {
         Self::new(span, Owner::Vec(Box::new(elements)))
     }
 
-    fn new(span: Span, owner: Owner) -> Self {
+    pub(super) fn new(span: Span, owner: Owner) -> Self {
         Self { span, owner, alive: RwLock::new(true) }
+    }
+
+    /// Whether a NIC is to know it, if there is one.
+    pub(super) fn is_pinned(&self) -> bool {
+        !matches!(self.owner, Owner::Foreign { is_pinned: false })
+    }
+
+    pub(super) fn is_foreign(&self) -> bool {
+        matches!(self.owner, Owner::Foreign { .. })
     }
 
     pub(super) fn allocation(&self) -> Option<&Allocation> {
         match &self.owner {
             Owner::Heap(allocation) => Some(allocation),
-            Owner::Scope | Owner::Vec(_) => None,
+            Owner::Scope | Owner::Foreign { .. } | Owner::Vec(_) => None,
         }
     }
 }

@@ -1,5 +1,7 @@
 //! Copies of memory that others may be using.
 
+use std::ffi::c_void;
+
 /// Copies `len` bytes that others may be reading or writing at the same time.
 ///
 /// It runs as machine code that the compiler can't see into, and that does no more than relaxed
@@ -8,36 +10,9 @@
 ///
 /// # Safety
 /// `from` is readable and `to` is writable, and whoever else uses either does so through this
-/// function or is a NIC.
-pub(crate) unsafe fn copy_racy(from: *const u8, to: *mut u8, len: usize) {
-    cfg_select! {
-        target_arch = "x86_64" => {
-            // SAFETY: the caller vouches for the bytes, and the direction flag is clear.
-            unsafe {
-                std::arch::asm!(
-                    "rep movsb",
-                    inout("rsi") from => _,
-                    inout("rdi") to => _,
-                    inout("rcx") len => _,
-                    options(nostack, preserves_flags),
-                );
-            }
-        }
-        _ => {
-            // SAFETY: the contracts are the same.
-            unsafe { copy_by_words(from, to, len) }
-        }
-    }
-}
-
-/// The C library's copy, which moves the widest words that the processor has at any alignment.
-///
-/// # Safety
-/// As for [`copy_racy`].
-#[cfg(any(test, not(target_arch = "x86_64")))]
-unsafe fn copy_by_words(from: *const u8, to: *mut u8, len: usize) {
-    use std::ffi::c_void;
-
+/// function, or is a NIC or another process.
+#[inline]
+pub unsafe fn copy_racy(from: *const u8, to: *mut u8, len: usize) {
     type Move = unsafe extern "C" fn(*mut c_void, *const c_void, usize) -> *mut c_void;
     unsafe extern "C" {
         fn memmove(to: *mut c_void, from: *const c_void, len: usize) -> *mut c_void;
@@ -56,18 +31,16 @@ mod tests {
     use super::*;
 
     #[test]
-    fn both_ways_copy_just_their_bytes_at_each_alignment() {
+    fn it_copies_just_its_bytes_at_each_alignment() {
         let source: Vec<u8> = (1..=255).cycle().take(5000).collect();
-        for copy in [copy_racy, copy_by_words] {
-            for len in (0..70).chain([255, 4097]) {
-                for (from, to) in (0..9).flat_map(|from| (0..9).map(move |to| (from, to))) {
-                    let mut target = vec![0; len + 20];
-                    let mut expected = target.clone();
-                    expected[to..][..len].copy_from_slice(&source[from..][..len]);
-                    // SAFETY: both ranges lie within their vectors.
-                    unsafe { copy(source[from..].as_ptr(), target[to..].as_mut_ptr(), len) };
-                    assert_eq!(target, expected, "{len} bytes from {from} to {to}");
-                }
+        for len in (0..70).chain([255, 4097]) {
+            for (from, to) in (0..9).flat_map(|from| (0..9).map(move |to| (from, to))) {
+                let mut target = vec![0; len + 20];
+                let mut expected = target.clone();
+                expected[to..][..len].copy_from_slice(&source[from..][..len]);
+                // SAFETY: both ranges lie within their vectors.
+                unsafe { copy_racy(source[from..].as_ptr(), target[to..].as_mut_ptr(), len) };
+                assert_eq!(target, expected, "{len} bytes from {from} to {to}");
             }
         }
     }

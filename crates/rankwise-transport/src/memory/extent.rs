@@ -34,6 +34,7 @@ impl Extent {
         rights: Rights,
     ) -> Result<Arc<Self>> {
         let span = Span { len: range.end, ..backing.span }.skip(range.start);
+        let span = if backing.is_pinned() { span } else { Span { len: 0, ..span } };
         // SAFETY: the span lies in the backing, and the caller vouches for the rest.
         let hold = unsafe { registry.register(&backing, span, rights)? };
         let number = OnceLock::new();
@@ -59,6 +60,15 @@ impl Extent {
     /// Where it starts in the shared heap's file, if it lies there.
     pub(crate) fn heap_offset(&self) -> Option<usize> {
         Some(self.backing.allocation()?.offset() + self.range.start)
+    }
+
+    pub(crate) fn is_pinned(&self) -> bool {
+        self.backing.is_pinned()
+    }
+
+    /// Whether it is kept until no peer uses it, so that no access need ever be refused.
+    pub(crate) fn is_foreign(&self) -> bool {
+        self.backing.is_foreign()
     }
 
     /// Sees that its part of the heap is never used again, since a peer may still write there.

@@ -126,7 +126,7 @@ impl Heap {
     }
 
     /// Room for as many zeroed bytes.
-    pub(super) fn allocate(self: &Arc<Self>, bytes: usize) -> io::Result<Allocation> {
+    pub(crate) fn allocate(self: &Arc<Self>, bytes: usize) -> io::Result<Allocation> {
         if self.space.is_inherited() {
             return Err(io::Error::other("the heap belongs to the process that forked this one"));
         }
@@ -216,7 +216,7 @@ impl Segment {
 }
 
 /// Whole pages of the heap, which go back to it on drop.
-pub(super) struct Allocation {
+pub(crate) struct Allocation {
     heap: Arc<Heap>,
     span: Span,
     range: Range<usize>,
@@ -224,16 +224,16 @@ pub(super) struct Allocation {
 }
 
 impl Allocation {
-    pub(super) fn offset(&self) -> usize {
+    pub(crate) fn offset(&self) -> usize {
         self.range.start
     }
 
-    pub(super) fn ptr(&self) -> *mut u8 {
+    pub(crate) fn ptr(&self) -> *mut u8 {
         self.span.ptr
     }
 
     /// Its memory will be freed, but its place in the file won't be given out again.
-    pub(super) fn retire(&self) {
+    pub(crate) fn retire(&self) {
         self.retired.store(true, Relaxed);
     }
 }

@@ -2,7 +2,7 @@
 //!
 //! | Term | What it is |
 //! |---|---|
-//! | backing | The memory itself: a vector, a part of the shared heap, or a slice lent to a scope |
+//! | backing | The memory itself: a vector, a part of the shared heap, a slice lent to a scope, or a front end's |
 //! | registration | A range of a backing with its rights, its count and, with a NIC, its keys |
 //! | hold | One in that count: a handle, or an operation in flight |
 //! | extent | The range that a [`Region`] stands for, with a hold. Peers' imports share it |
@@ -21,10 +21,10 @@ mod registry;
 mod tests;
 
 pub use buffer::SharedBuffer;
-pub(crate) use copy::copy_racy;
+pub use copy::copy_racy;
 pub use exports::Descriptor;
 pub(crate) use exports::{Evictions, Exports, Import, Refusal};
-pub(crate) use heap::Heap;
+pub(crate) use heap::{Allocation, Heap};
 pub use region::Region;
 pub(crate) use region::{Scope, locate};
 #[cfg_attr(not(feature = "rdma"), expect(unused_imports))]

@@ -173,6 +173,18 @@ impl<T: Pod> Region<'static, T> {
         Self::whole(registry, exports, Arc::new(Backing::of_vec(elements)), len, rights)
     }
 
+    /// # Safety
+    /// As for [`Endpoint::region_at`](crate::Endpoint::region_at).
+    pub(crate) unsafe fn foreign(
+        registry: &Arc<Registry>,
+        exports: &Arc<Exports>,
+        span: Span,
+        is_pinned: bool,
+    ) -> Result<Self> {
+        let backing = Arc::new(Backing::new(span, Owner::Foreign { is_pinned }));
+        Self::whole(registry, exports, backing, span.len / size_of::<T>(), Rights::ReadWrite)
+    }
+
     /// Drops the handle, and gives the elements. If it was the last user of a registered vector,
     /// this is that vector. Otherwise it is a copy.
     pub fn into_vec(self) -> Vec<T> {
@@ -202,6 +214,12 @@ impl<T> Drop for Region<'_, T> {
         if let Some(&number) = self.extent.number.get() {
             self.exports.close(number);
         }
+        // An import may outlast it, but the memory need not.
+        let Extent { backing, hold, .. } = &*self.extent;
+        if backing.is_foreign() && !self.exports.is_inherited() {
+            *backing.alive.write() = false;
+            hold.registry.revoke(backing);
+        }
     }
 }
 
@@ -212,6 +230,7 @@ impl<T> fmt::Debug for Region<'_, T> {
 }
 
 /// The byte at which `len` elements from `offset` start, if they lie within `limit` elements.
+#[inline]
 pub(crate) fn locate<T>(offset: usize, len: usize, limit: usize) -> Result<usize> {
     match offset.checked_add(len) {
         Some(end) if end <= limit => Ok(offset * size_of::<T>()),

@@ -127,7 +127,10 @@ impl Table {
         let mut candidates = self.classes.range_mut(span.len..).flat_map(|(&longest, class)| {
             class.range_mut(Key(end.saturating_sub(longest), 0)..=Key(start, usize::MAX))
         });
-        candidates.find(|(place, entry)| place.0 + entry.len >= end && suits(entry.rights))
+        // That of foreign memory ends with its region, whoever else holds it.
+        candidates.find(|(place, entry)| {
+            place.0 + entry.len >= end && suits(entry.rights) && !entry.backing.is_foreign()
+        })
     }
 }
 

@@ -1,11 +1,16 @@
 //! One rank's channel to one peer's server.
 
-use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::{Arc, OnceLock};
 
 use bytemuck::Zeroable;
 use parking_lot::Mutex;
 use rankwise_platform::Span;
 
+use super::bundle::{Bundles, Exchange};
+use super::lock::Lock;
+use super::status::Status;
 use super::wire::{self, Grant, Request, Verdict, abandon};
 use crate::counters::Dials;
 use crate::direct::{Access, Direction, Reach, Target};
@@ -20,6 +25,12 @@ pub(super) struct Client {
     pub(super) endpoint: Endpoint,
     server_lane: u32,
     state: Mutex<Result<(Lane, Option<Port>)>>,
+    /// Whether the peer has done all that was sent to it. It changes only under `state`.
+    is_flushed: AtomicBool,
+    /// The peer's, if that is on this host.
+    pub(super) lock: OnceLock<Lock>,
+    /// Otherwise the server takes that for the whole client, so for one of its threads at a time.
+    pub(super) turn: Mutex<()>,
 }
 
 /// A client's open channel, while one thread has it.
@@ -27,20 +38,44 @@ pub(super) struct Connection<'a> {
     peer: usize,
     lane: &'a mut Lane,
     port: Port,
-}
-
-/// A request, the payload that goes with it, and the place for its reply's.
-#[derive(Clone, Copy)]
-struct Exchange {
-    request: Request,
-    sent: Span,
-    received: Span,
+    is_flushed: &'a AtomicBool,
 }
 
 impl Client {
     pub(super) fn new(peer: usize, lane: Lane, server_lane: u32) -> Self {
         let endpoint = lane.endpoint().clone();
-        Self { peer, endpoint, server_lane, state: Mutex::new(Ok((lane, None))) }
+        Self {
+            peer,
+            endpoint,
+            server_lane,
+            state: Mutex::new(Ok((lane, None))),
+            is_flushed: AtomicBool::new(true),
+            lock: OnceLock::new(),
+            turn: Mutex::default(),
+        }
+    }
+
+    pub(super) fn ask(&self, request: Request) -> Result<()> {
+        self.with(|connection| connection.ask(request))
+    }
+
+    /// Waits until the peer has done all that was sent to it.
+    #[inline(always)]
+    pub(super) fn flush(&self) -> Result<()> {
+        if !self.is_flushed.load(Acquire) {
+            return self.ask(Request::Flush);
+        }
+        if self.lock.get().is_none_or(Lock::is_served) { Ok(()) } else { Err(self.lost()) }
+    }
+
+    #[inline]
+    pub(super) fn check_peer(&self, status: &Status) -> Result<()> {
+        if status.is_gone(self.peer) { Err(self.lost()) } else { Ok(()) }
+    }
+
+    #[cold]
+    pub(super) fn lost(&self) -> Error {
+        Error::Lost { peer: self.endpoint.name_of(self.peer), was_reset: false }
     }
 
     /// When this returns, the channel holds none of the memory that `work` gave it.
@@ -51,7 +86,8 @@ impl Client {
         let taken = std::mem::replace(&mut *state, Err(Error::Lost { peer, was_reset: false }));
         let outcome = taken.and_then(|(mut lane, port)| {
             let port = port.map_or_else(|| self.connect(&mut lane), Ok)?;
-            let outcome = work(&mut Connection { peer, lane: &mut lane, port });
+            let is_flushed = &self.is_flushed;
+            let outcome = work(&mut Connection { peer, lane: &mut lane, port, is_flushed });
             match &outcome {
                 Ok(_) => *state = Ok((lane, Some(port))),
                 Err(failure) => abandon(&mut lane, port, failure),
@@ -60,6 +96,7 @@ impl Client {
         });
         if let Err(failure) = &outcome {
             *state = Err(failure.clone());
+            self.is_flushed.store(false, Relaxed);
         }
         outcome
     }
@@ -89,7 +126,7 @@ impl Connection<'_> {
     }
 
     /// Makes a request that has no payload either way.
-    pub(super) fn ask(&mut self, request: Request) -> Result<()> {
+    fn ask(&mut self, request: Request) -> Result<()> {
         let exchange = Exchange { request, sent: Span::EMPTY, received: Span::EMPTY };
         // SAFETY: it names no memory.
         unsafe { self.run([exchange].into_iter()).map(drop) }
@@ -105,25 +142,13 @@ impl Connection<'_> {
         accesses: impl Iterator<Item = Access> + Clone,
     ) -> Result<()> {
         let slot_size = self.lane.endpoint().options().slot_size;
-        let exchanges = accesses.flat_map(|Access { direction, local, offset }| {
-            (0..local.len).step_by(slot_size).map(move |at| {
-                let offset = offset + at;
-                let len = slot_size.min(local.len - at);
-                let bytes = Span { len, ..local.skip(at) };
-                match direction {
-                    Direction::Put => {
-                        let request = Request::Put { region, offset };
-                        Exchange { request, sent: bytes, received: Span::EMPTY }
-                    }
-                    Direction::Get => {
-                        let request = Request::Get { region, offset, len };
-                        Exchange { request, sent: Span::EMPTY, received: bytes }
-                    }
-                }
-            })
-        });
-        // SAFETY: the contracts are the same.
-        unsafe { self.run(exchanges).map(drop) }
+        // SAFETY: the contracts are the same, and the bundles outlive the exchanges.
+        unsafe {
+            let bundles = Bundles::new(region, accesses, slot_size);
+            self.run(bundles.exchanges()).map(drop)?;
+            bundles.deliver();
+        }
+        Ok(())
     }
 
     /// Has the NIC do `accesses` on the region at `target`. Gives those that are left, if it can't.
@@ -136,6 +161,9 @@ impl Connection<'_> {
         accesses: A,
     ) -> Result<impl Iterator<Item = Access> + Clone + use<A>> {
         let mut accesses = accesses.filter(|access| access.local.len > 0).peekable();
+        if accesses.clone().any(|access| access.direction == Direction::Put) {
+            self.is_flushed.store(false, Relaxed);
+        }
         self.lane.drive(|lane| {
             let Reach::Direct(channel) = lane.channel(self.port).reach() else {
                 unreachable!("only a direct channel gives a target");
@@ -168,9 +196,10 @@ impl Connection<'_> {
         let &mut Self { peer, port, .. } = self;
         let mut unanswered =
             exchanges.clone().filter(|it| it.request.reply_len().is_some()).peekable();
+        let Some(last) = exchanges.clone().last() else { return Ok(Ok(())) };
         let mut unsent = exchanges.peekable();
         let mut verdict = Ok(());
-        self.lane.drive(|lane| {
+        let verdict = self.lane.drive(|lane| {
             let mut progress = Progress::Stuck;
             while let Some(&Exchange { request, sent, .. }) = unsent.peek()
                 // SAFETY: the caller vouches for the bytes.
@@ -197,6 +226,9 @@ impl Connection<'_> {
             let flushed = lane.channel(port).flush()?;
             let finished = flushed && unsent.peek().is_none() && unanswered.peek().is_none();
             Ok(if finished { Progress::Done(verdict) } else { progress })
-        })
+        })?;
+        // Requests are served in order.
+        self.is_flushed.store(last.request.reply_len().is_some(), Release);
+        Ok(verdict)
     }
 }

@@ -6,10 +6,17 @@
 //! | Way | When |
 //! |---|---|
 //! | a plain copy | the region is this rank's, or lies in the shared heap of a peer on this host |
+//! | the kernel's copy between processes | it is [foreign memory](Endpoint::region_at) of such a peer |
 //! | RDMA writes and reads | the link is RDMA |
 //! | messages, which the server serves | otherwise |
+//!
+//! Atomic operations are gets and puts [under the owner's lock](Remote::exclusively).
 
+mod attachment;
+mod bundle;
 mod client;
+mod cross_memory;
+mod lock;
 mod remote;
 mod server;
 mod session;
@@ -20,12 +27,16 @@ use std::collections::HashMap;
 use std::fmt;
 use std::ops::ControlFlow::{Break, Continue};
 use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::fence;
 
 use bytemuck::Pod;
 use parking_lot::Mutex;
 use rankwise_platform::host::clock::Instant;
 
+use self::attachment::Attachment;
 use self::client::Client;
+use self::lock::Lock;
 pub use self::remote::{Remote, Transfer};
 use self::server::Server;
 use self::status::Status;
@@ -84,7 +95,8 @@ impl OneSided {
         endpoint.own_lane(client_lane)?;
         let lane = endpoint.lane(server_lane, abort.clone())?;
         let signal = lane.signal().clone();
-        let status = Arc::new(Status::new(rank, size, signal.clone()));
+        let lock = Lock::new(endpoint, abort.clone())?;
+        let status = Arc::new(Status::new(rank, size, signal.clone(), lock));
         let server = Task::new(signal.clone(), Server::new(lane, client_lane, status.clone()));
         // A peer may have called before there was a task to wake.
         signal.notify();
@@ -105,7 +117,21 @@ impl OneSided {
         }
         // Or nothing would tell the users of a mapped region that its owner has died.
         self.watch(owner);
-        Remote::import(self.client(owner)?, descriptor, self.status.clone())
+        Attachment::new(self.client(owner)?, descriptor, self.status.clone()).map(Remote::of_peer)
+    }
+
+    /// [`Remote::flush`] for all owners. They have then also heard of each import that was dropped.
+    pub fn flush(&self) -> Result<()> {
+        fence(SeqCst);
+        let flush =
+            |client: &Arc<Client>| client.flush().and_then(|()| client.check_peer(&self.status));
+        self.clients.lock().values().map(flush).fold(Ok(()), Result::and)
+    }
+
+    /// Repeats `attempt`, which looks at the memory of `peer`, until it gives `true`. Pauses grow
+    /// from a spin to short sleeps. An abort and the time limit end it.
+    pub fn poll(&self, peer: usize, attempt: impl FnMut() -> Result<bool>) -> Result<()> {
+        self.status.lock.poll(peer, attempt)
     }
 
     /// Waits for a [`put_notify`](Remote::put_notify) of `peer` to `region`. Each of those ends one

@@ -1,19 +1,20 @@
 //! An imported region.
 
+use std::fmt;
 use std::marker::PhantomData;
+use std::ops::Range;
 use std::sync::Arc;
-use std::{fmt, io};
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::fence;
 
 use bytemuck::Pod;
-use rankwise_platform::{self as platform, Mapping, Span};
+use rankwise_platform::Span;
 
-use super::client::Client;
+use super::attachment::Attachment;
 use super::status::Status;
-use super::wire::{Grant, Request};
-use crate::counters::Dials;
-use crate::direct::{Access, Direction, Reach, Target};
+use crate::direct::{Access, Direction};
 use crate::error::{Error, Result};
-use crate::memory::{Descriptor, Import, Refusal, copy_racy, locate};
+use crate::memory::{Import, Refusal, locate};
 use crate::rights::Rights;
 
 /// A region that this rank has [imported](super::OneSided::import). Offsets count elements.
@@ -41,21 +42,7 @@ pub enum Transfer<'a, T> {
 
 enum Side {
     Own(Import, Arc<Status>),
-    Peer(Attachment, Way),
-}
-
-/// An import at a peer's server, which drop releases.
-struct Attachment {
-    client: Arc<Client>,
-    region: u64,
-    dials: Arc<Dials>,
-    status: Arc<Status>,
-}
-
-enum Way {
-    Mapped(Mapping),
-    Direct(Target),
-    Served,
+    Peer(Attachment),
 }
 
 impl<T: Pod> Remote<T> {
@@ -63,21 +50,8 @@ impl<T: Pod> Remote<T> {
         Self::new(rank, import.span().len, import.rights, Side::Own(import, status))
     }
 
-    pub(super) fn import(
-        client: Arc<Client>,
-        descriptor: Descriptor,
-        status: Arc<Status>,
-    ) -> Result<Self> {
-        let owner = client.peer;
-        let (verdict, grant) = client.with(|connection| connection.import(descriptor))?;
-        verdict.map_err(|refusal| refusal.by(owner))?;
-        let dials = client.with(|connection| Ok(connection.dials()))?;
-        let attachment = Attachment { client, region: descriptor.number, dials, status };
-        let rights = Rights::ALL.get(grant.rights as usize).copied().unwrap_or(Rights::Local);
-        let way =
-            attachment.client.with(|connection| Ok(Way::of(&grant, rights, connection.reach())))?;
-        let way = way.map_err(Error::system("map a peer's region"))?;
-        Ok(Self::new(owner, grant.bytes as usize, rights, Side::Peer(attachment, way)))
+    pub(super) fn of_peer(attachment: Attachment) -> Self {
+        Self::new(attachment.owner(), attachment.bytes, attachment.rights, Side::Peer(attachment))
     }
 
     fn new(owner: usize, bytes: usize, rights: Rights, side: Side) -> Self {
@@ -114,88 +88,120 @@ impl<T: Pod> Remote<T> {
                 status.notify_own(import, self.owner);
                 Ok(())
             }
-            Side::Peer(attachment, _) => {
-                attachment.ask(Request::Notify { region: attachment.region })
-            }
+            Side::Peer(attachment) => attachment.notify(),
         }
     }
 
     /// Makes the accesses in order, without waiting for one before it starts the next. If any is
     /// out of bounds or not allowed, none is made.
     pub fn batch(&self, transfers: &mut [Transfer<T>]) -> Result<()> {
-        let accesses = transfers.iter_mut().map(|transfer| self.check(transfer));
+        let accesses = transfers.iter_mut().map(|transfer| self.access(transfer));
         let accesses = accesses.collect::<Result<smallvec::SmallVec<[_; 8]>>>()?;
         // SAFETY: each is within the region, and `transfers` borrows its local bytes.
         unsafe { self.perform(&accesses) }
     }
 
     /// Waits until all of this rank's puts to the owner are in its memory.
+    #[inline(always)]
     pub fn flush(&self) -> Result<()> {
+        // Plain stores may still be on their way out of this core.
+        fence(SeqCst);
         match &self.side {
             Side::Own(..) => Ok(()),
-            // A round trip even after plain stores, which tells that the owner is still there.
-            Side::Peer(attachment, _) => attachment.ask(Request::Flush),
+            Side::Peer(attachment) => attachment.flush(),
         }
     }
 
-    fn check(&self, transfer: &mut Transfer<T>) -> Result<Access> {
-        let (direction, wanted, offset, len, local) = match transfer {
-            Transfer::Put(at, from) => {
-                (Direction::Put, Rights::Write, at, from.len(), Span::of(from))
-            }
-            Transfer::Get(at, to) => (Direction::Get, Rights::Read, at, to.len(), Span::of_mut(to)),
+    /// Runs `work` while no one else does so for a region of the owner's [`OneSided`](super::OneSided).
+    /// All accesses that it makes to this region then take effect at once, as far as those others can
+    /// tell. It must be short, and must not call this again.
+    #[inline(always)]
+    pub fn exclusively<R>(&self, work: impl FnOnce() -> Result<R>) -> Result<R> {
+        self.check_rights(Rights::ReadWrite)?;
+        let held = match &self.side {
+            Side::Own(_, status) => status.lock.hold(self.owner, || Ok(()))?,
+            Side::Peer(attachment) => match attachment.hold_if_mapped()? {
+                Some(held) => held,
+                None => return attachment.exclusively(work),
+            },
         };
-        if !self.rights.allow(wanted) {
-            return Err(Error::Forbidden { peer: self.owner, wanted, granted: self.rights });
+        let result = work();
+        drop(held);
+        result
+    }
+
+    /// Where it lies in this process, if it does. That of a peer stays there until this is dropped.
+    #[inline]
+    pub fn mapped(&self) -> Option<Span> {
+        match &self.side {
+            Side::Own(import, _) => Some(import.span()),
+            Side::Peer(attachment) => attachment.mapped(),
         }
+    }
+
+    /// A [`batch`](Self::batch) on pointers.
+    ///
+    /// # Safety
+    /// The local bytes are readable, and for gets writable and unused.
+    #[inline]
+    pub unsafe fn batch_raw(&self, accesses: &[Access]) -> Result<()> {
+        for access in accesses {
+            self.check_direction(access.direction)?;
+            self.check_bytes(access.offset, access.local.len)?;
+        }
+        // SAFETY: each is within the region, and the caller vouches for its local bytes.
+        unsafe { self.perform(accesses) }
+    }
+
+    /// The bytes of `len` elements from `offset` on, if it has those.
+    pub fn bytes_of(&self, offset: usize, len: usize) -> Result<Range<usize>> {
+        locate::<T>(offset, len, self.len).map(|start| start..start + len * size_of::<T>())
+    }
+
+    /// Fails unless it has `len` bytes from `offset` on.
+    #[inline]
+    pub fn check_bytes(&self, offset: usize, len: usize) -> Result<()> {
+        locate::<u8>(offset, len, self.len * size_of::<T>()).map(drop)
+    }
+
+    fn access(&self, transfer: &mut Transfer<T>) -> Result<Access> {
+        let (direction, offset, len, local) = match transfer {
+            Transfer::Put(at, from) => (Direction::Put, at, from.len(), Span::of(from)),
+            Transfer::Get(at, to) => (Direction::Get, at, to.len(), Span::of_mut(to)),
+        };
+        self.check_direction(direction)?;
         Ok(Access { direction, local, offset: locate::<T>(*offset, len, self.len)? })
+    }
+
+    #[inline]
+    fn check_direction(&self, direction: Direction) -> Result<()> {
+        self.check_rights(if direction == Direction::Put { Rights::Write } else { Rights::Read })
+    }
+
+    #[inline]
+    fn check_rights(&self, wanted: Rights) -> Result<()> {
+        if self.rights.allow(wanted) {
+            return Ok(());
+        }
+        Err(Error::Forbidden { peer: self.owner, wanted, granted: self.rights })
     }
 
     /// # Safety
     /// The accesses lie within the region. Their local bytes are readable, and for gets writable
     /// and unused.
+    #[inline]
     unsafe fn perform(&self, accesses: &[Access]) -> Result<()> {
-        let mut accesses = accesses.iter().copied();
         // SAFETY: the caller vouches for both ends of each copy.
         unsafe {
             match &self.side {
                 Side::Own(import, _) => {
-                    let alive =
-                        accesses.all(|Access { direction, local, offset }| match direction {
-                            Direction::Put => import.write(offset, local),
-                            Direction::Get => import.read(offset, local),
-                        });
-                    if alive { Ok(()) } else { Err(Refusal::Stale.by(self.owner)) }
+                    let is_alive = accesses.iter().all(|access| match access.direction {
+                        Direction::Put => import.write(access.offset, access.local),
+                        Direction::Get => import.read(access.offset, access.local),
+                    });
+                    if is_alive { Ok(()) } else { Err(Refusal::Stale.by(self.owner)) }
                 }
-                Side::Peer(attachment, Way::Mapped(mapping)) => {
-                    attachment.check_owner()?;
-                    for Access { direction, local, offset } in
-                        accesses.inspect(|it| attachment.count(it))
-                    {
-                        let theirs = mapping.base().add(offset);
-                        match direction {
-                            Direction::Put => copy_racy(local.ptr, theirs, local.len),
-                            Direction::Get => copy_racy(theirs, local.ptr, local.len),
-                        }
-                    }
-                    Ok(())
-                }
-                Side::Peer(attachment, Way::Direct(target)) => {
-                    // Its key may be gone, and the NIC would fail the link for all lanes.
-                    attachment.check_owner()?;
-                    attachment.client.with(|connection| {
-                        let left = connection.directly(*target, accesses.clone())?;
-                        if left.clone().next().is_some() {
-                            return connection.through_server(attachment.region, left);
-                        }
-                        // What the server serves travels as messages, which are counted already.
-                        accesses.for_each(|access| attachment.count(&access));
-                        Ok(())
-                    })
-                }
-                Side::Peer(attachment, Way::Served) => attachment
-                    .client
-                    .with(|connection| connection.through_server(attachment.region, accesses)),
+                Side::Peer(attachment) => attachment.perform(accesses),
             }
         }
     }
@@ -204,50 +210,5 @@ impl<T: Pod> Remote<T> {
 impl<T> fmt::Debug for Remote<T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "Remote({} elements of rank {}, open to {})", self.len, self.owner, self.rights)
-    }
-}
-
-impl Way {
-    fn of(grant: &Grant, rights: Rights, reach: Reach) -> io::Result<Self> {
-        Ok(match reach {
-            _ if grant.place == Grant::NOWHERE => Self::Served,
-            Reach::Heap(heap) => {
-                let writes = rights.allow(Rights::Write);
-                let access = if writes { platform::Access::Write } else { platform::Access::Read };
-                Self::Mapped(heap.map_part(grant.place as usize, grant.bytes as usize, access)?)
-            }
-            Reach::Direct(_) => Self::Direct(Target { address: grant.place, key: grant.key }),
-            Reach::Messages => Self::Served,
-        })
-    }
-}
-
-impl Attachment {
-    fn check_owner(&self) -> Result<()> {
-        let Client { peer, ref endpoint, .. } = *self.client;
-        if self.status.is_gone(peer) {
-            return Err(Error::Lost { peer: endpoint.name_of(peer), was_reset: false });
-        }
-        Ok(())
-    }
-
-    fn count(&self, access: &Access) {
-        match access.direction {
-            Direction::Put => self.dials.put.count_shared(access.local.len),
-            Direction::Get => self.dials.got.count_shared(access.local.len),
-        }
-    }
-
-    fn ask(&self, request: Request) -> Result<()> {
-        self.client.with(|connection| connection.ask(request))
-    }
-}
-
-impl Drop for Attachment {
-    fn drop(&mut self) {
-        if !self.client.endpoint.is_inherited() {
-            // If the channel has failed, the owner has ended the import already.
-            let _ = self.ask(Request::Release { region: self.region });
-        }
     }
 }

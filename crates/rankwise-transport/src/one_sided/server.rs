@@ -32,7 +32,7 @@ impl Server {
     pub(super) fn add_session(&mut self, peer: usize) {
         if self.status.needs_session(peer) && !self.status.has_stopped() {
             self.status.note_session(peer);
-            self.sessions.push(Session::new(peer, self.client_lane));
+            self.sessions.push(Session::new(peer, self.client_lane, self.status.clone()));
         }
     }
 
@@ -52,6 +52,8 @@ impl Server {
                     session.abandon(lane, &failure);
                     status.note_failure(session.peer, failure);
                     completions.wake_waiters();
+                    // Another session may be waiting for the lock that this one had.
+                    moved = true;
                     false
                 }
             }
@@ -101,6 +103,7 @@ impl Machine for Server {
 /// A linked peer that has yet to call finds its channel closed, and doesn't wait for an answer.
 impl Drop for Server {
     fn drop(&mut self) {
+        self.status.lock.set_served(false);
         for peer in 0..self.status.size() {
             let endpoint = self.lane.endpoint();
             if endpoint.links().get(endpoint.name_of(peer)).is_some() {

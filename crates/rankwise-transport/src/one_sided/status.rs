@@ -4,6 +4,7 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, OnceLock};
 
+use super::lock::Lock;
 use crate::error::Error;
 use crate::memory::Import;
 use crate::progress::Signal;
@@ -14,6 +15,7 @@ pub(super) struct Status {
     stopped: OnceLock<Error>,
     /// The server's.
     signal: Arc<Signal>,
+    pub(super) lock: Lock,
 }
 
 #[derive(Default)]
@@ -25,10 +27,10 @@ struct Peer {
 }
 
 impl Status {
-    pub(super) fn new(rank: usize, size: usize, signal: Arc<Signal>) -> Self {
+    pub(super) fn new(rank: usize, size: usize, signal: Arc<Signal>, lock: Lock) -> Self {
         // A rank needs no session with itself.
         let peer = |it| Peer { is_known: AtomicBool::new(it == rank), ..Peer::default() };
-        Self { peers: (0..size).map(peer).collect(), stopped: OnceLock::new(), signal }
+        Self { peers: (0..size).map(peer).collect(), stopped: OnceLock::new(), signal, lock }
     }
 
     pub(super) fn size(&self) -> usize {
@@ -61,6 +63,7 @@ impl Status {
     }
 
     /// Whether `peer` has died or left. Its memory shows nothing of that.
+    #[inline]
     pub(super) fn is_gone(&self, peer: usize) -> bool {
         matches!(self.peers[peer].failure.get(), Some(Error::Lost { .. }))
     }

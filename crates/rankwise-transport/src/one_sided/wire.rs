@@ -25,12 +25,28 @@ pub(super) enum Request {
         offset: usize,
         len: usize,
     },
+    /// Many puts. The payload has so many [`Run`]s, and then their data.
+    Scatter {
+        region: u64,
+        runs: usize,
+    },
+    /// Many gets. The payload is their [`Run`]s, and the answer their data.
+    Gather {
+        region: u64,
+        len: usize,
+    },
     Notify {
         region: u64,
     },
     /// Answered with no payload.
     Flush,
+    /// Holds back the later requests until the owner's [lock](super::lock) is the client's.
+    Lock,
+    Unlock,
 }
+
+/// An offset and a length.
+pub(super) type Run = [u64; 2];
 
 impl Request {
     pub(super) fn seal(self) -> Envelope {
@@ -41,6 +57,10 @@ impl Request {
             Self::Get { region, offset, len } => [4 | (len as u64) << 8, region, offset as u64],
             Self::Notify { region } => [5, region, 0],
             Self::Flush => [6, 0, 0],
+            Self::Lock => [7, 0, 0],
+            Self::Unlock => [8, 0, 0],
+            Self::Scatter { region, runs } => [9, region, runs as u64],
+            Self::Gather { region, len } => [10, region, len as u64],
         })
     }
 
@@ -52,6 +72,10 @@ impl Request {
             4 => Self::Get { region, offset: word as usize, len: (head >> 8) as usize },
             5 => Self::Notify { region },
             6 => Self::Flush,
+            7 => Self::Lock,
+            8 => Self::Unlock,
+            9 => Self::Scatter { region, runs: word as usize },
+            10 => Self::Gather { region, len: word as usize },
             _ => return None,
         })
     }
@@ -60,9 +84,10 @@ impl Request {
     pub(super) fn reply_len(self) -> Option<usize> {
         match self {
             Self::Import(_) => Some(size_of::<Grant>()),
-            Self::Get { len, .. } => Some(len),
+            Self::Get { len, .. } | Self::Gather { len, .. } => Some(len),
             Self::Flush => Some(0),
             Self::Release { .. } | Self::Put { .. } | Self::Notify { .. } => None,
+            Self::Scatter { .. } | Self::Lock | Self::Unlock => None,
         }
     }
 }
@@ -87,11 +112,15 @@ pub(super) fn unseal(Envelope([code, ..]): Envelope) -> Verdict {
 #[repr(C)]
 pub(super) struct Grant {
     pub(super) bytes: u64,
-    /// An offset in the owner's heap, an address for RDMA, or [`NOWHERE`](Self::NOWHERE).
+    /// An offset in the owner's heap, an address, or [`NOWHERE`](Self::NOWHERE).
     pub(super) place: u64,
+    /// The offset of the owner's lock in its heap.
+    pub(super) lock: u64,
     pub(super) key: u32,
     /// An index into [`Rights::ALL`](crate::Rights::ALL).
-    pub(super) rights: u32,
+    pub(super) rights: u16,
+    /// 1 if the place is an offset.
+    pub(super) is_in_heap: u16,
 }
 
 impl Grant {

@@ -11,6 +11,7 @@ use super::lease::Leases;
 use super::memory::{Layout, MOST_PIECES, RingMemory, Rings};
 use super::ring::Apart;
 use crate::counters::Dial;
+use crate::direct::Reach;
 use crate::memory::Heap;
 use crate::message::LEAST_LOAN;
 use crate::options::Options;
@@ -118,9 +119,10 @@ impl Neighbour {
         _ = socket::write_bytes(&self.socket, &[0]);
     }
 
-    /// The peer's shared heap, once its greeting has come.
-    pub(crate) fn peers_heap(&self) -> Option<&SharedFile> {
-        self.theirs.get().map(|theirs| &theirs.heap)
+    /// The ways to the peer's memory, once its greeting has come.
+    pub(crate) fn reach(&self) -> Option<Reach<'_>> {
+        let process = Some(self.process).filter(|it| self.single_copy && it.id() != 0);
+        self.theirs.get().map(|theirs| Reach::Host(&theirs.heap, process))
     }
 
     pub(super) fn is_in_heap(&self, pieces: &[Span]) -> bool {

@@ -35,6 +35,7 @@
 //! | Let go of a request's buffers | [`Request::keep`], or [`Request::abandon`] for a receive |
 //! | Make a subgroup without blocking | [`start_split`] |
 //! | Drop a communicator as MPI frees one | [`allow_leaving`] and [`release`] |
+//! | Make a window of the caller's memory | [`window::open`] |
 //! | Hear of a fault between calls | [`on_fault`] |
 
 #[cfg(feature = "cuda")]
@@ -52,6 +53,7 @@ pub use self::split::{Split, start_split};
 use crate::messages::filter;
 pub use crate::request::raw::{Request, Round};
 pub use crate::request::wait::wait_until;
+pub use crate::window::raw as window;
 use crate::{
     Arguments, CallError, Collective, Communicator, Error, Fault, Matched, Message, Result,
 };

@@ -1,7 +1,13 @@
 //! One-sided access to memory that each rank exposes.
 
+#[allow(unsafe_code)]
+mod atomics;
+#[allow(unsafe_code)]
+pub mod raw;
+
 use std::fmt;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
 
 use rankwise_transport::{Descriptor, OneSided, Region, Remote};
 
@@ -36,30 +42,47 @@ use crate::{Communicator, Error, Pod, Result, Rights, Transfer, TransportError};
 /// ```
 pub struct Window<T: 'static> {
     health: Arc<Health>,
-    parts: Vec<Remote<T>>,
+    parts: Vec<Part<T>>,
     own: Region<'static, T>,
     one_sided: Arc<OneSided>,
+    warn_after: Duration,
 }
+
+struct Part<T> {
+    descriptor: Descriptor,
+    /// It is imported on its first use.
+    remote: OnceLock<Remote<T>>,
+}
+
+type Outcome<T> = std::result::Result<T, TransportError>;
 
 impl Communicator {
     /// Makes a window in which this rank has `len` zeroed elements, with `rights` for its peers.
     /// All ranks call it, and may pass different lengths and rights.
     pub fn window<T: Pod>(&self, len: usize, rights: Rights) -> Result<Window<T>> {
+        let window = self.expose(|| self.endpoint().alloc_region(len, rights))?;
+        // An import keeps its part within reach, and this keeps each until all have imported it.
+        self.all_or_none((0..self.size()).try_for_each(|rank| window.len_at(rank).map(drop)))?;
+        Ok(window)
+    }
+
+    /// A window of each rank's `region`, which no one has imported yet.
+    fn expose<T: Pod>(
+        &self,
+        region: impl FnOnce() -> Outcome<Region<'static, T>>,
+    ) -> Result<Window<T>> {
         self.health().check_usable()?;
         let one_sided = self.one_sided().map_err(|cause| self.health().window_failed(cause));
         let exposed = one_sided.and_then(|one_sided| {
-            let own = self.endpoint().alloc_region::<T>(len, rights);
-            Ok((one_sided, own.map_err(|cause| Error::Window { rank: self.rank(), cause })?))
+            Ok((one_sided, region().map_err(|cause| Error::Window { rank: self.rank(), cause })?))
         });
         let (one_sided, own) = self.all_or_none(exposed)?;
         let mut descriptors = vec![Descriptor::default(); self.size()];
         self.all_gather(&[own.export()], &mut descriptors)?;
-        let import = |(owner, descriptor)| {
-            one_sided.import(owner, descriptor).map_err(|cause| self.health().window_failed(cause))
-        };
-        // This also keeps each region alive until all have imported it.
-        let parts = self.all_or_none(descriptors.into_iter().enumerate().map(import).collect())?;
-        Ok(Window { health: self.health().clone(), parts, own, one_sided })
+        let part = |descriptor| Part { descriptor, remote: OnceLock::new() };
+        let parts = descriptors.into_iter().map(part).collect();
+        let warn_after = self.family.warn_after;
+        Ok(Window { health: self.health().clone(), parts, own, one_sided, warn_after })
     }
 
     /// Fails on all ranks, with the first one's reason, if `outcome` is a failure on any.
@@ -127,27 +150,44 @@ impl<T: Pod> Window<T> {
 
     /// Waits until all of this rank's puts to `rank` are in its memory. After a later collective
     /// call or message, all ranks see them.
+    #[inline(always)]
     pub fn flush(&self, rank: usize) -> Result<()> {
         self.at(rank, Remote::flush)
     }
 
-    fn at<R>(
-        &self,
-        rank: usize,
-        access: impl FnOnce(&Remote<T>) -> std::result::Result<R, TransportError>,
-    ) -> Result<R> {
-        // Memory that is mapped would go on working after a fault.
-        self.locally(|_| self.health.abort().check().and_then(|()| access(self.part(rank)?)))
+    /// The same for all ranks.
+    pub fn flush_all(&self) -> Result<()> {
+        self.locally(|_| self.health.abort().check().and_then(|()| self.one_sided.flush()))
     }
 
-    fn part(&self, rank: usize) -> std::result::Result<&Remote<T>, TransportError> {
-        self.parts.get(rank).ok_or(TransportError::NoSuchRank { rank, size: self.parts.len() })
+    #[inline(always)]
+    fn at<R>(&self, rank: usize, access: impl FnOnce(&Remote<T>) -> Outcome<R>) -> Result<R> {
+        self.locally(
+            #[inline(always)]
+            |_| {
+                // Memory that is mapped would go on working after a fault.
+                self.health.abort().check()?;
+                access(self.part(rank)?)
+            },
+        )
     }
 
-    fn locally<R>(
-        &self,
-        access: impl FnOnce(&Region<'static, T>) -> std::result::Result<R, TransportError>,
-    ) -> Result<R> {
+    #[inline(always)]
+    fn part(&self, rank: usize) -> Outcome<&Remote<T>> {
+        let imported = self.parts.get(rank).and_then(|part| part.remote.get());
+        imported.map_or_else(|| self.import(rank), Ok)
+    }
+
+    #[cold]
+    fn import(&self, rank: usize) -> Outcome<&Remote<T>> {
+        let size = self.parts.len();
+        let part = self.parts.get(rank).ok_or(TransportError::NoSuchRank { rank, size })?;
+        let remote = self.one_sided.import(rank, part.descriptor)?;
+        Ok(part.remote.get_or_init(|| remote))
+    }
+
+    #[inline(always)]
+    fn locally<R>(&self, access: impl FnOnce(&Region<'static, T>) -> Outcome<R>) -> Result<R> {
         self.health.check_usable()?;
         access(&self.own).map_err(|cause| self.health.window_failed(cause))
     }
