@@ -22,6 +22,7 @@ const USES: &[(&str, &[&str])] = &[
     ("cli", &["rankwise"]),
     ("python", &["rankwise"]),
     ("mpi", &["rankwise"]),
+    ("mpich", &["rankwise"]),
     ("c", &["rankwise"]),
     ("contender", &["rankwise"]),
     ("chaos", &["rankwise"]),
@@ -51,6 +52,7 @@ const MAY_BE_UNSAFE: &[&str] = &[
     "rankwise",
     "python",
     "mpi",
+    "mpich",
     "c",
 ];
 

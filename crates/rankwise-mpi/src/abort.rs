@@ -5,7 +5,6 @@
 
 use std::ffi::c_int;
 use std::io::{self, Write};
-use std::sync::OnceLock;
 use std::thread;
 use std::time::Duration;
 
@@ -13,6 +12,7 @@ use rankwise::{Config, Fault};
 
 use crate::abi::ERR_PROC_ABORTED;
 use crate::comm::{Comm, world};
+use crate::process::RANK;
 
 /// How long an aborting rank stays, so that the others hear its reason before they see it exit.
 const LAST_WORDS: Duration = Duration::from_millis(100);
@@ -23,9 +23,6 @@ const AFTER_THE_CULPRIT: Duration = Duration::from_secs(2);
 /// The reasons that the others hear start with one of these.
 const CALLED: &str = "MPI_Abort was called with code ";
 const FATAL: &str = "MPI_";
-
-/// This rank's number, which its last words need after `MPI_Finalize` too.
-pub(crate) static RANK: OnceLock<usize> = OnceLock::new();
 
 /// Ends the job for an error of `class`.
 pub(crate) fn fail(reason: &str, class: Option<c_int>) -> ! {

@@ -28,14 +28,14 @@ impl Buffer {
     /// The address, unless it is null or stands for something else.
     #[inline(always)]
     pub(crate) fn plain_address(self) -> Option<usize> {
-        (self.0 > IN_PLACE).then_some(self.0)
+        (self.0 != 0 && self.0 != IN_PLACE).then_some(self.0)
     }
 
     /// The address, if `len` bytes can be there.
     #[inline(always)]
     pub(crate) fn address(self, len: usize) -> Outcome<usize> {
         let what = if self.is_in_place() { "MPI_IN_PLACE, which it can't be here" } else { "null" };
-        ensure!(self.0 > IN_PLACE || len == 0, ERR_BUFFER, "a buffer is {what}");
+        ensure!(self.plain_address().is_some() || len == 0, ERR_BUFFER, "a buffer is {what}");
         Ok(self.0)
     }
 }
@@ -46,8 +46,11 @@ pub(crate) fn overlap(a: Span, b: Span) -> bool {
 }
 
 pub(crate) fn zeroed(len: usize) -> Outcome<Vec<u8>> {
-    bytemuck::try_zeroed_vec(len)
-        .map_err(|()| Error::new(ERR_NO_MEM, format!("there are no {len} bytes to pack in")))
+    bytemuck::try_zeroed_vec(len).map_err(|()| no_room(len))
+}
+
+fn no_room(len: usize) -> Error {
+    Error::new(ERR_NO_MEM, format!("there are no {len} bytes to pack in"))
 }
 
 /// Bytes for `rankwise`.
@@ -81,12 +84,25 @@ pub(crate) trait Values {
     fn len(&self) -> usize;
     /// Their address, if they lie end to end.
     fn run(&self) -> Option<usize>;
-    fn pack(&self, packed: &mut [u8]);
+    /// # Safety
+    /// `packed` is writable, and has their length.
+    unsafe fn pack_to(&self, packed: Span);
     fn unpack(&self, packed: &[u8]);
 
+    fn pack(&self, packed: &mut [u8]) {
+        // SAFETY: it is borrowed, and cut to their length.
+        unsafe { self.pack_to(Span::of_mut(&mut packed[..self.len()])) }
+    }
+
     fn copied(&self) -> Outcome<Bytes> {
-        let mut copy = zeroed(self.len())?;
-        self.pack(&mut copy);
+        let len = self.len();
+        let mut copy = Vec::<u8>::new();
+        copy.try_reserve_exact(len).map_err(|_| no_room(len))?;
+        // SAFETY: it has the room, all of which packing writes.
+        unsafe {
+            self.pack_to(Span { ptr: copy.as_mut_ptr(), len });
+            copy.set_len(len);
+        }
         Ok(Bytes::Copy(copy))
     }
 
@@ -126,7 +142,8 @@ impl Data {
         count: impl Count,
         datatype: Handle<Datatype>,
     ) -> Outcome<Self> {
-        Self::of(buffer, count.count()?, datatype.committed()?)
+        let count = count.count()?;
+        Self::of(buffer, count, datatype.committed_for(count)?)
     }
 
     #[inline(always)]
@@ -173,7 +190,8 @@ impl Data {
         datatype: Handle<Datatype>,
         blocks: usize,
     ) -> Outcome<Vec<Self>> {
-        let datatype = datatype.committed()?;
+        let is_used = counts.values(blocks)?.any(|count| count.into() != 0);
+        let datatype = datatype.committed_for(is_used.into())?;
         let block = |(count, offset): (C, C)| {
             let offset = offset.offset().wrapping_mul(datatype.shape.extent);
             Self::at(buffer, offset, count.count()?, datatype.clone())
@@ -181,7 +199,7 @@ impl Data {
         counts.values(blocks)?.zip(offsets.values(blocks)?).map(block).collect()
     }
 
-    /// The blocks of a `w` form, whose offsets are in bytes. An empty one needs no datatype.
+    /// The blocks of a `w` form, whose offsets are in bytes.
     pub(crate) fn typed(
         buffer: Buffer,
         counts: Array<impl Count>,
@@ -192,9 +210,9 @@ impl Data {
         let counts = counts.first(blocks)?;
         let offsets = offsets.first(blocks)?;
         let types = types.first(blocks)?;
-        let block = |index: usize| match counts[index].count()? {
-            0 => Ok(Self::none()),
-            count => Self::at(buffer, offsets[index].offset(), count, types[index].committed()?),
+        let block = |index: usize| {
+            let count = counts[index].count()?;
+            Self::at(buffer, offsets[index].offset(), count, types[index].committed_for(count)?)
         };
         (0..blocks).map(block).collect()
     }
@@ -216,9 +234,9 @@ impl Values for Data {
         shape.is_dense(self.count).then(|| self.address.wrapping_add_signed(shape.true_lower))
     }
 
-    fn pack(&self, packed: &mut [u8]) {
+    unsafe fn pack_to(&self, packed: Span) {
         // SAFETY: see `Buffer`.
-        unsafe { self.shape().pack(self.address, self.count, Span::of_mut(packed)) }
+        unsafe { self.shape().pack(self.address, self.count, packed) }
     }
 
     fn unpack(&self, packed: &[u8]) {
@@ -272,9 +290,11 @@ impl Values for Blocks {
         }
     }
 
-    fn pack(&self, mut packed: &mut [u8]) {
+    unsafe fn pack_to(&self, mut packed: Span) {
         for block in self.all() {
-            block.pack(packed.split_off_mut(..block.len()).expect("there is room"));
+            // SAFETY: the blocks' lengths add up to its.
+            unsafe { block.pack_to(Span { len: block.len(), ..packed }) };
+            packed = packed.skip(block.len());
         }
     }
 

@@ -3,21 +3,28 @@
 use std::ffi::c_int;
 use std::sync::{Arc, LazyLock};
 
+use parking_lot::Mutex;
+
 use crate::abi::*;
 
-/// It takes a communicator's handle and an error code.
-pub(crate) type Function = unsafe extern "C" fn(*mut usize, *mut c_int, ...);
+/// A program's own handler.
+pub(crate) struct Callback {
+    /// The kind of object that it is for.
+    pub(crate) noun: &'static str,
+    /// It takes that object's handle and an error code.
+    pub(crate) function: Box<dyn Fn(usize, c_int) + Send + Sync>,
+}
 
 pub(crate) struct Errhandler {
     pub(crate) handle: usize,
-    pub(crate) function: Option<Function>,
+    pub(crate) callback: Option<Callback>,
     /// How often the program holds the handle, since each query gives the same one.
-    pub(crate) holds: parking_lot::Mutex<usize>,
+    pub(crate) holds: Mutex<usize>,
 }
 
 impl Errhandler {
-    pub(crate) fn new(handle: usize, function: Option<Function>) -> Arc<Self> {
-        Arc::new(Self { handle, function, holds: 1.into() })
+    pub(crate) fn new(handle: usize, callback: Option<Callback>) -> Arc<Self> {
+        Arc::new(Self { handle, callback, holds: 1.into() })
     }
 
     pub(crate) fn predefined(handle: usize) -> Option<&'static Arc<Self>> {
@@ -27,7 +34,14 @@ impl Errhandler {
         ALL.iter().find(|it| it.handle == handle)
     }
 
-    pub(crate) fn fatal() -> Arc<Self> {
-        Self::predefined(ERRORS_ARE_FATAL).expect("it is predefined").clone()
+    /// `MPI_ERRORS_ARE_FATAL`, where the program hasn't chosen that.
+    pub(crate) fn initial() -> Arc<Self> {
+        static INITIAL: LazyLock<Arc<Errhandler>> =
+            LazyLock::new(|| Errhandler::new(ERRORS_ARE_FATAL, None));
+        INITIAL.clone()
+    }
+
+    pub(crate) fn is_initial(self: &Arc<Self>) -> bool {
+        Arc::ptr_eq(self, &Self::initial())
     }
 }

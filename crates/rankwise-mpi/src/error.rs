@@ -31,10 +31,10 @@ pub(crate) struct Details {
     pub(crate) recipient: Option<Recipient>,
 }
 
-/// A communicator's handle, which may have been freed, and its error handler.
+/// An object's handle, which may have been freed, and its error handler.
 #[derive(Clone)]
 pub(crate) struct Recipient {
-    pub(crate) comm: usize,
+    pub(crate) owner: usize,
     pub(crate) handler: Arc<Errhandler>,
 }
 
@@ -47,6 +47,12 @@ impl Error {
     pub(crate) fn of_callback(code: c_int) -> Outcome {
         let failure = || Self(Box::new(Details { code, text: None, recipient: None }));
         if code == SUCCESS { Ok(()) } else { Err(failure()) }
+    }
+
+    #[cold]
+    pub(crate) fn to(mut self, recipient: Recipient) -> Self {
+        self.0.recipient = Some(recipient);
+        self
     }
 
     pub(crate) fn with_class(mut self, class: c_int) -> Self {

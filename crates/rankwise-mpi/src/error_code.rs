@@ -1,6 +1,6 @@
 //! Error codes, their classes and their strings.
 //!
-//! A code of ours has its class in the low six bits, and above them the place of its text in a ring.
+//! A code of ours has its class in the low seven bits, and above them the place of its text in a ring.
 
 use std::collections::BTreeMap;
 use std::ffi::c_int;
@@ -13,18 +13,10 @@ use crate::abi::*;
 use crate::error::{Error, Outcome};
 use crate::pointer::Out;
 
-/// The names of the classes from 1 up.
-pub(crate) const CLASSES: &str = "BUFFER COUNT TYPE TAG COMM RANK REQUEST ROOT GROUP OP TOPOLOGY DIMS ARG UNKNOWN TRUNCATE \
-    OTHER INTERN PENDING IN_STATUS ACCESS AMODE ASSERT BAD_FILE BASE CONVERSION DISP \
-    DUP_DATAREP FILE_EXISTS FILE_IN_USE FILE INFO_KEY INFO_NOKEY INFO_VALUE INFO IO KEYVAL \
-    LOCKTYPE NAME NO_MEM NOT_SAME NO_SPACE NO_SUCH_FILE PORT QUOTA READ_ONLY RMA_ATTACH \
-    RMA_CONFLICT RMA_RANGE RMA_SHARED RMA_SYNC SERVICE SIZE SPAWN UNSUPPORTED_DATAREP \
-    UNSUPPORTED_OPERATION WIN RMA_FLAVOR PROC_ABORTED VALUE_TOO_LARGE SESSION ERRHANDLER ABI";
-
-const CLASS_BITS: u32 = 6;
+const CLASS_BITS: u32 = 7;
 /// The places lie above the codes of the tools interface, and below `MPI_ERR_LASTCODE`.
-const FIRST_PLACE: c_int = (T_ERR_PVAR_NO_ATOMIC >> CLASS_BITS) + 1;
-const PLACES: usize = ((ERR_LASTCODE >> CLASS_BITS) + 1 - FIRST_PLACE) as usize;
+const FIRST_PLACE: c_int = 8;
+const PLACES: usize = 120;
 
 /// The number of codes made so far, and the latest with their texts.
 static RING: Mutex<(usize, [(c_int, String); PLACES])> =
@@ -53,11 +45,17 @@ pub(crate) fn register(name: &str, error: &Error) -> c_int {
     code
 }
 
+fn name_of(class: c_int) -> Option<&'static str> {
+    let is_class = |name: &str| name.starts_with("ERR_") || name.starts_with("T_ERR_");
+    ALL.iter().find(|it| it.1 == i64::from(class) && is_class(it.0)).map(|it| it.0)
+}
+
 pub(crate) fn class_of(code: c_int) -> Outcome<c_int> {
     let low = code & ((1 << CLASS_BITS) - 1);
+    let place = (code >> CLASS_BITS).wrapping_sub(FIRST_PLACE) as usize;
     let class = match code {
-        SUCCESS..=ERR_ABI | T_ERR_CANNOT_INIT..=T_ERR_PVAR_NO_ATOMIC | ERR_LASTCODE => Some(code),
-        ..ERR_LASTCODE => Some(low).filter(|_| code >> CLASS_BITS >= FIRST_PLACE && low <= ERR_ABI),
+        _ if (SUCCESS..=ERR_ABI).contains(&code) || name_of(code).is_some() => Some(code),
+        ..ERR_LASTCODE => Some(low).filter(|_| place < PLACES && low <= ERR_ABI),
         _ => ADDED.lock().get(&code).map(|added| added.class),
     };
     class.ok_or_else(|| Error::new(ERR_ARG, format!("{code} is no error code")))
@@ -71,10 +69,9 @@ pub(crate) fn text_of(code: c_int) -> Outcome<Vec<u8>> {
     let text = match RING.lock().1.iter().find(|it| it.0 == code) {
         _ if class == SUCCESS => "MPI_SUCCESS".into(),
         Some((_, text)) => text[..text.floor_char_boundary(MAX_ERROR_STRING - 1)].into(),
-        None => CLASSES
-            .split(' ')
-            .nth(class as usize - 1)
-            .map_or(format!("MPI's error class {class}"), |name| format!("MPI_ERR_{name}")),
+        None => {
+            name_of(class).map_or(format!("MPI's error class {class}"), |it| format!("MPI_{it}"))
+        }
     };
     Ok(text.into_bytes())
 }

@@ -43,7 +43,7 @@ impl Group {
     }
 
     pub(crate) fn own_rank(&self) -> Option<usize> {
-        self.rank_of(process::running()?.rank)
+        self.rank_of(*process::RANK.get()?)
     }
 
     /// Gives an error of `class` unless it has that rank.

@@ -4,6 +4,7 @@ use std::borrow::Cow;
 use std::collections::hash_map::Entry;
 use std::ffi::c_int;
 use std::marker::PhantomData;
+use std::ops::Range;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Weak};
@@ -15,16 +16,19 @@ use crate::abi::{ERR_ERRHANDLER, ERRHANDLER_NULL};
 use crate::errhandler::Errhandler;
 use crate::error::{Error, Outcome};
 use crate::pointer::Out;
-use crate::process;
+use crate::process::IS_RUNNING;
 
-/// The binary interface keeps all below for predefined objects.
-pub(crate) const FIRST: usize = 4096;
+/// The standard interface has its predefined objects below these, and MPICH's above.
+pub(crate) const NUMBERS: Range<usize> = 4096..1 << 26;
 
 /// An object in use. A predefined one costs no reference count.
 pub(crate) type Held<T> = Cow<'static, Arc<T>>;
 
 /// Something that C names by a handle.
 pub(crate) trait Object: Sized + Send + Sync + 'static {
+    /// Its handle as C has it.
+    type Word: Number;
+
     const NULL: usize;
     /// The error class of a bad handle.
     const CLASS: c_int;
@@ -37,10 +41,38 @@ pub(crate) trait Object: Sized + Send + Sync + 'static {
     }
 }
 
+pub(crate) trait Number: Copy + Send + Sync + 'static {
+    fn of(number: usize) -> Self;
+    fn widen(self) -> usize;
+}
+
+macro_rules! numbers {
+    ($($type:ty)*) => {$(
+        impl Number for $type {
+            #[inline(always)]
+            fn of(number: usize) -> Self {
+                number as Self
+            }
+
+            #[inline(always)]
+            fn widen(self) -> usize {
+                self as usize
+            }
+        }
+    )*};
+}
+
+numbers!(u32 usize);
+
 /// Implements [`Object`].
 macro_rules! object {
-    ($type:ty, $noun:literal, $null:expr, $class:expr $(, $predefined:expr)?) => {
+    ($type:ident, $($rest:tt)*) => {
+        $crate::handle::object!($type as $crate::abi::Word, $($rest)*);
+    };
+    ($type:ident as $word:ty, $noun:literal, $null:expr, $class:expr $(, $predefined:expr)?) => {
         impl $crate::handle::Object for $type {
+            type Word = $word;
+
             const NULL: usize = $null;
             const CLASS: std::ffi::c_int = $class;
             const NOUN: &str = $noun;
@@ -76,12 +108,12 @@ impl<T> Table<T> {
     }
 
     /// Gives an object a number that fits an `int`. All kinds count together, and use a number again
-    /// only after two billion others.
+    /// only after 67 million others.
     pub(crate) fn insert(&self, make: impl FnOnce(usize) -> Arc<T>) -> usize {
         static COUNT: AtomicUsize = AtomicUsize::new(0);
         let mut objects = self.objects.write();
         loop {
-            let number = FIRST + COUNT.fetch_add(1, Relaxed) % (c_int::MAX as usize - FIRST);
+            let number = NUMBERS.start + COUNT.fetch_add(1, Relaxed) % NUMBERS.len();
             if let Entry::Vacant(place) = objects.entry(number) {
                 place.insert(make(number));
                 return number;
@@ -96,6 +128,10 @@ impl<T> Table<T> {
     pub(crate) fn get(&self, number: usize) -> Option<Arc<T>> {
         let live = self.objects.read().get(&number).cloned();
         live.or_else(|| self.lingering.lock().get(&number)?.upgrade())
+    }
+
+    pub(crate) fn find_any(&self, suits: impl Fn(&T) -> bool) -> Option<Arc<T>> {
+        self.objects.read().values().find(|it| suits(it)).cloned()
     }
 
     /// Has `number` name `object` after its removal, for as long as anything uses that.
@@ -123,21 +159,29 @@ impl<T> Table<T> {
 }
 
 #[repr(transparent)]
-pub(crate) struct Handle<T>(pub(crate) usize, PhantomData<fn() -> T>);
+pub(crate) struct Handle<T: Object>(T::Word, PhantomData<fn() -> T>);
 
-impl<T> Clone for Handle<T> {
+impl<T: Object> Clone for Handle<T> {
     fn clone(&self) -> Self {
         *self
     }
 }
 
-impl<T> Copy for Handle<T> {}
+impl<T: Object> Copy for Handle<T> {}
 
 impl<T: Object> Handle<T> {
-    pub(crate) const NULL: Self = Self::at(T::NULL);
+    pub(crate) fn null() -> Self {
+        Self::at(T::NULL)
+    }
 
-    pub(crate) const fn at(number: usize) -> Self {
-        Self(number, PhantomData)
+    #[inline(always)]
+    pub(crate) fn at(number: usize) -> Self {
+        Self(T::Word::of(number), PhantomData)
+    }
+
+    #[inline(always)]
+    pub(crate) fn number(self) -> usize {
+        self.0.widen()
     }
 
     pub(crate) fn of(object: impl Into<Arc<T>>) -> Self {
@@ -145,16 +189,16 @@ impl<T: Object> Handle<T> {
     }
 
     pub(crate) fn is_null(self) -> bool {
-        self.0 == T::NULL
+        self.number() == T::NULL
     }
 
     pub(crate) fn is_predefined(self) -> bool {
-        self.0 < FIRST
+        !NUMBERS.contains(&self.number())
     }
 
     #[inline(always)]
     pub(crate) fn get(self) -> Outcome<Held<T>> {
-        T::predefined(self.0).map_or_else(|| self.look_up(), |it| Ok(Cow::Borrowed(it)))
+        T::predefined(self.number()).map_or_else(|| self.look_up(), |it| Ok(Cow::Borrowed(it)))
     }
 
     pub(crate) fn optional(self) -> Outcome<Option<Held<T>>> {
@@ -162,8 +206,8 @@ impl<T: Object> Handle<T> {
     }
 
     fn look_up(self) -> Outcome<Held<T>> {
-        let object = T::table().get(self.0);
-        object.map(Cow::Owned).ok_or_else(|| unknown(T::NOUN, T::CLASS, self.0, T::NULL))
+        let object = T::table().get(self.number());
+        object.map(Cow::Owned).ok_or_else(|| unknown(T::NOUN, T::CLASS, self.number(), T::NULL))
     }
 }
 
@@ -172,7 +216,7 @@ impl<T: Object> Handle<T> {
 pub(crate) fn unknown(noun: &str, class: c_int, handle: usize, null: usize) -> Error {
     let problem = match handle {
         _ if handle == null => "is null".into(),
-        _ if process::running().is_none() => "is unknown, as MPI isn't running".into(),
+        _ if !IS_RUNNING.load(Relaxed) => "is unknown, as MPI isn't running".into(),
         _ => format!("{handle:#x} was freed or never made"),
     };
     Error::new(class, format!("the {noun} {problem}"))
@@ -194,9 +238,9 @@ impl<T: Object> Out<Handle<T>> {
     /// Ends the handle. The object lives on while it is in use.
     pub(crate) fn free(self) -> Outcome {
         let handle = self.get()?;
-        if handle.is_predefined() || T::table().remove(handle.0).is_none() {
+        if handle.is_predefined() || T::table().remove(handle.number()).is_none() {
             self.freeable()?;
         }
-        self.set(Handle::NULL)
+        self.set(Handle::null())
     }
 }

@@ -1,11 +1,11 @@
-//! MPI 5's standard binary interface, over the public API of `rankwise`.
+//! MPI, over the public API of `rankwise`.
 //!
-//! It builds `libmpi_abi.so`, on which a program that was compiled against that interface runs
-//! unchanged:
+//! This package builds `libmpi_abi.so.1`, with MPI 5's standard binary interface. `rankwise-mpich`
+//! builds the same source into `libmpi.so.12`, with MPICH's. A program that was compiled against
+//! either runs unchanged:
 //!
 //! ```sh
-//! mpicc_abi -o program program.c
-//! LD_PRELOAD=target/release/libmpi_abi.so rankwise run -n 4 -- ./program
+//! rankwise run --mpi -n 4 -- ./program
 //! ```
 //!
 //! Each MPI function is a safe Rust function inside `export!`, which gives it all its symbols. Its
@@ -27,9 +27,11 @@ mod data;
 mod datatype;
 mod errhandler;
 mod error_code;
+mod file;
 mod group;
 mod handle;
 mod info;
+mod job;
 mod matched;
 mod op;
 mod pointer;
@@ -37,7 +39,9 @@ mod process;
 mod raise;
 mod request;
 mod send_buffer;
+mod session;
 mod status;
+mod window;
 mod work;
 
 // So `MPI_Aint` and `MPI_Count` are one type, and a large-count form differs in one parameter.

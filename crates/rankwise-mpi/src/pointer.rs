@@ -44,14 +44,17 @@ fn null() -> Error {
 }
 
 impl<T: Copy> Out<T> {
+    pub(crate) const NULL: Self = Self(ptr::null_mut());
+
     /// One value of our own, for a function that neither keeps the pointer nor takes it for an array.
     pub(crate) fn lend(mut value: T, function: impl FnOnce(Self) -> Outcome) -> Outcome {
         function(Self(&mut value))
     }
 
+    /// MPICH's `MPI_STATUS_IGNORE` is 1.
     #[inline]
     pub(crate) fn is_null(self) -> bool {
-        self.0.is_null()
+        self.0.addr() <= 1
     }
 
     /// For a call that must not begin unless it can give its result.
@@ -102,6 +105,10 @@ impl Out<u8> {
 }
 
 impl<T: Copy> Array<T> {
+    pub(crate) fn is_at(self, address: usize) -> bool {
+        self.0.addr() == address
+    }
+
     /// The first `len`, which are to be read during the call.
     pub(crate) fn values(self, len: usize) -> Outcome<impl Iterator<Item = T>> {
         if len > 0 && self.0.is_null() {

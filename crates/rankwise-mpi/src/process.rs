@@ -3,21 +3,17 @@
 use std::ffi::c_int;
 use std::sync::OnceLock;
 use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::Acquire;
 use std::thread::ThreadId;
 
 /// What `MPI_Init` has settled.
 pub(crate) struct Start {
     pub(crate) main_thread: ThreadId,
     pub(crate) thread_level: c_int,
-    /// In `MPI_COMM_WORLD`.
-    pub(crate) rank: usize,
 }
 
 pub(crate) static START: OnceLock<Start> = OnceLock::new();
 pub(crate) static IS_FINALIZED: AtomicBool = AtomicBool::new(false);
-
-/// There is one between `MPI_Init` and `MPI_Finalize`.
-pub(crate) fn running() -> Option<&'static Start> {
-    START.get().filter(|_| !IS_FINALIZED.load(Acquire))
-}
+/// Whether it is in its job, by `MPI_Init` or by a session.
+pub(crate) static IS_RUNNING: AtomicBool = AtomicBool::new(false);
+/// Its number there, which it keeps after `MPI_Finalize`.
+pub(crate) static RANK: OnceLock<usize> = OnceLock::new();

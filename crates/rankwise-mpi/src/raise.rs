@@ -11,28 +11,27 @@ use crate::{abort, error_code};
 
 /// Takes an error of the function `name` to its handler, and gives the code to return.
 #[cold]
-pub(crate) fn raise(name: &str, error: Error, argument: Option<Handle<Comm>>) -> c_int {
+pub(crate) fn raise(name: &str, error: Error, of_arguments: Option<Recipient>) -> c_int {
     let code = error_code::register(name, &error);
     let Details { text, recipient, .. } = *error.0;
-    let named = || argument.into_iter().chain([Handle::at(COMM_SELF)]).find_map(|it| it.get().ok());
-    let Recipient { comm, handler } = recipient
-        .or_else(|| named().map(|it| it.recipient()))
-        .unwrap_or_else(|| Recipient { comm: COMM_NULL, handler: Errhandler::fatal() });
     let text = || format!("{name}: {}", text.unwrap_or_else(|| describe(code)));
-    call(&handler, Handle::at(comm), code, text);
+    call(&recipient.or(of_arguments).unwrap_or_else(default_recipient), code, text);
     code
 }
 
-pub(crate) fn call(
-    handler: &Errhandler,
-    mut comm: Handle<Comm>,
-    mut code: c_int,
-    text: impl FnOnce() -> String,
-) {
-    match handler.function {
-        // SAFETY: the program has given it as an error handler.
-        Some(function) => unsafe { function(&mut comm.0, &mut code) },
-        None if handler.handle == ERRORS_RETURN => {}
+/// MPI 4 gives the errors of no object to `MPI_COMM_SELF`, and older programs expect them at
+/// `MPI_COMM_WORLD`. So the first of the two that the program has given a handler gets them.
+fn default_recipient() -> Recipient {
+    let both =
+        [COMM_SELF, COMM_WORLD].into_iter().filter_map(|it| Handle::<Comm>::at(it).get().ok());
+    let chosen = both.map(|comm| comm.recipient()).find(|it| !it.handler.is_initial());
+    chosen.unwrap_or_else(|| Recipient { owner: COMM_NULL, handler: Errhandler::initial() })
+}
+
+pub(crate) fn call(recipient: &Recipient, code: c_int, text: impl FnOnce() -> String) {
+    match &recipient.handler.callback {
+        Some(callback) => (callback.function)(recipient.owner, code),
+        None if recipient.handler.handle == ERRORS_RETURN => {}
         None => abort::fail(&text(), error_code::class_of(code).ok()),
     }
 }

@@ -10,24 +10,46 @@ use crate::error::Outcome;
 use crate::pointer::Out;
 
 #[derive(Clone, Copy)]
-#[repr(C, packed(4))]
+#[repr(C)]
 pub(crate) struct Status {
+    #[cfg(mpich)]
+    count: Count,
     pub(crate) source: c_int,
     pub(crate) tag: c_int,
     pub(crate) error: c_int,
-    pub(crate) bytes: usize,
-    pub(crate) is_cancelled: c_int,
-    unused: [c_int; 2],
+    #[cfg(not(mpich))]
+    count: Count,
+    #[cfg(not(mpich))]
+    unused: [c_int; 3],
 }
+
+/// The bytes, and in the top bit whether it was cancelled.
+type Count = [u8; 8];
+const IS_CANCELLED: usize = 1 << 63;
 
 impl Status {
     pub(crate) const EMPTY: Self = Self::new(ANY_SOURCE, ANY_TAG, 0);
     pub(crate) const OF_NO_PROCESS: Self = Self::new(PROC_NULL, ANY_TAG, 0);
-    pub(crate) const CANCELLED: Self = Self { is_cancelled: 1, ..Self::EMPTY };
+    pub(crate) const CANCELLED: Self = Self::new(ANY_SOURCE, ANY_TAG, IS_CANCELLED);
 
     #[inline(always)]
     pub(crate) const fn new(source: c_int, tag: c_int, bytes: usize) -> Self {
-        Self { source, tag, error: SUCCESS, bytes, is_cancelled: 0, unused: [0; 2] }
+        Self {
+            source,
+            tag,
+            error: SUCCESS,
+            count: bytes.to_ne_bytes(),
+            #[cfg(not(mpich))]
+            unused: [0; 3],
+        }
+    }
+
+    pub(crate) fn bytes(&self) -> usize {
+        usize::from_ne_bytes(self.count) & !IS_CANCELLED
+    }
+
+    pub(crate) fn is_cancelled(&self) -> bool {
+        usize::from_ne_bytes(self.count) & IS_CANCELLED != 0
     }
 
     /// The peers' ranks begin at `first_peer` of the link's.
@@ -86,13 +108,12 @@ impl Out<Status> {
             return;
         }
         _ = self.field(offset_of!(Status, source)).set([status.source, status.tag]);
-        _ = self.field(offset_of!(Status, is_cancelled)).set(status.is_cancelled);
-        _ = self.set_bytes(status.bytes);
+        _ = self.field(offset_of!(Status, count)).set(status.count);
     }
 
-    #[inline(always)]
-    pub(crate) fn set_bytes(self, bytes: usize) -> Outcome {
-        self.field(offset_of!(Status, bytes)).set(bytes.to_ne_bytes())
+    pub(crate) fn set_count(self, bytes: usize, is_cancelled: bool) -> Outcome {
+        let count = if is_cancelled { bytes | IS_CANCELLED } else { bytes & !IS_CANCELLED };
+        self.field(offset_of!(Status, count)).set(count.to_ne_bytes())
     }
 
     pub(crate) fn error(self) -> Out<c_int> {

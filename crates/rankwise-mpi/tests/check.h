@@ -1,5 +1,6 @@
 // What the test programs share.
 #include <mpi.h>
+#include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -22,6 +23,12 @@ static inline void start(void) {
 static inline int class_of(int code) {
   MPI_Error_class(code, &code);
   return code;
+}
+
+static inline int is_mpich(void) {
+  char version[MPI_MAX_LIBRARY_VERSION_STRING];
+  MPI_Get_library_version(version, &(int){0});
+  return !strncmp(version, "MPICH", 5);
 }
 
 // `count` ints with a gap after each.

@@ -20,12 +20,6 @@ static unsigned composed(int ranks, unsigned place) {
   return b;
 }
 
-static int is_mpich(void) {
-  char version[MPI_MAX_LIBRARY_VERSION_STRING];
-  MPI_Get_library_version(version, &(int){0});
-  return !strncmp(version, "MPICH", 5);
-}
-
 // Elements of `pairs` pairs, whose ints are `gap` apart.
 static void ordered_operator(int pairs, int gap) {
   MPI_Datatype type = every_other(2 * pairs);

@@ -23,14 +23,14 @@ static void bad_arguments(void) {
   int word = 0;
   MPI_Comm twin, stale;
   MPI_Datatype loose;
-  MPI_Request request = (MPI_Request)&word;
+  MPI_Request request = (MPI_Request)(intptr_t)&word;
   MPI_Comm_dup(WORLD, &twin), stale = twin, MPI_Comm_free(&twin);
   MPI_Type_contiguous(2, MPI_INT, &loose);
   FAILS(COMM, MPI_Send(&word, 1, MPI_INT, 0, 0, stale));
   FAILS(COMM, MPI_Send(&word, 1, MPI_INT, 0, 0, (MPI_Comm)loose));
   CHECK(culprit == MPI_COMM_SELF);
   FAILS(TYPE, MPI_Send(&word, 1, loose, 0, 0, WORLD));
-  FAILS(TYPE, MPI_Send(&word, 1, (MPI_Datatype)&word, 0, 0, WORLD));
+  FAILS(TYPE, MPI_Send(&word, 1, (MPI_Datatype)(intptr_t)&word, 0, 0, WORLD));
   FAILS(COUNT, MPI_Send(&word, -1, MPI_INT, 0, 0, WORLD));
   FAILS(COUNT, MPI_Send_c(&word, INT64_MAX, MPI_INT, 0, 0, WORLD));
   FAILS(BUFFER, MPI_Send(NULL, 1, MPI_INT, 0, 0, WORLD));
@@ -50,9 +50,8 @@ static void bad_arguments(void) {
   FAILS(ARG, MPI_Comm_rank(WORLD, NULL));
   FAILS(TOPOLOGY, MPI_Cartdim_get(WORLD, &word));
   FAILS(VALUE_TOO_LARGE, MPI_Type_vector_c(INT64_MAX, 2, 2, MPI_INT, &loose));
-  FAILS(UNSUPPORTED_OPERATION, MPI_Win_create(&word, 4, 4, MPI_INFO_NULL, WORLD, &(MPI_Win){0}));
-  CHECK(culprit == WORLD && says("one-sided windows"));
-  FAILS(UNSUPPORTED_OPERATION, MPI_T_finalize());
+  FAILS(UNSUPPORTED_OPERATION, MPI_Comm_accept("port", MPI_INFO_NULL, 0, WORLD, &twin));
+  CHECK(culprit == WORLD && says("spawning and connecting"));
   FAILS(UNSUPPORTED_OPERATION, MPI_Psend_init(&word, 1, 1, MPI_INT, 0, 0, WORLD, MPI_INFO_NULL, &request));
   CHECK(culprit == WORLD && MPI_Barrier(WORLD) == MPI_SUCCESS && barriers == 1);
 }
@@ -89,7 +88,13 @@ int main(int argc, char **argv) {
   if (!strcmp(end, "zero")) argc > 2 ? (int)sleep(600) : MPI_Barrier(WORLD), exit(3);
   MPI_Errhandler handler;
   MPI_Comm_create_errhandler(hear, &handler);
-  MPI_Comm_set_errhandler(WORLD, handler), MPI_Comm_set_errhandler(MPI_COMM_SELF, handler);
+  // Until `MPI_COMM_SELF` has a handler, the world's gets the errors of no communicator.
+  MPI_Comm_set_errhandler(WORLD, handler);
+  FAILS(COUNT, MPI_Type_contiguous(-1, MPI_INT, &(MPI_Datatype){0}));
+  FAILS(GROUP, MPI_Group_size(MPI_GROUP_NULL, &(int){0}));
+  FAILS(WIN, MPI_Win_fence(0, MPI_WIN_NULL));
+  CHECK(culprit == WORLD);
+  MPI_Comm_set_errhandler(MPI_COMM_SELF, handler);
   MPI_Errhandler_free(&handler);
   if (!strcmp(end, "kill")) {
     if (rank == 1) raise(SIGKILL);

@@ -86,7 +86,8 @@ static void cancellation(void) {
   MPI_Comm_free(&twin);
 }
 
-static void *converse(void *comm) {
+static void *converse(void *handle) {
+  MPI_Comm comm = *(MPI_Comm *)handle;
   for (int round = 0; round < 50; round++) {
     MPI_Request requests[2];
     int heard, index, sum;
@@ -103,7 +104,7 @@ static void *converse(void *comm) {
 static void threads(void) {
   MPI_Comm comms[3];
   pthread_t threads[3];
-  for (int i = 0; i < 3; i++) MPI_Comm_dup(WORLD, comms + i), pthread_create(threads + i, NULL, converse, comms[i]);
+  for (int i = 0; i < 3; i++) MPI_Comm_dup(WORLD, comms + i), pthread_create(threads + i, NULL, converse, comms + i);
   for (int i = 0; i < 3; i++) pthread_join(threads[i], NULL);
 }
 
@@ -180,7 +181,7 @@ static void duplication_ends_like_any_request(void) {
 static int query(void *state, MPI_Status *status) { return (void)state, MPI_Status_set_cancelled(status, 0); }
 static int release(void *state) { return ++*(int *)state, MPI_SUCCESS; }
 static int ignore(void *state, int is_complete) { return (void)state, (void)is_complete, MPI_SUCCESS; }
-static void *complete_later(void *request) { return usleep(20000), MPI_Grequest_complete(request), NULL; }
+static void *complete_later(void *request) { return usleep(20000), MPI_Grequest_complete(*(MPI_Request *)request), NULL; }
 
 static void another_thread_ends_a_wait(void) {
   MPI_Request requests[2];
@@ -188,7 +189,7 @@ static void another_thread_ends_a_wait(void) {
   int index, releases = 0;
   MPI_Irecv(NULL, 0, MPI_INT, previous, 8, WORLD, requests);
   MPI_Grequest_start(query, release, ignore, &releases, requests + 1);
-  pthread_create(&thread, NULL, complete_later, requests[1]);
+  pthread_create(&thread, NULL, complete_later, &(MPI_Request){requests[1]});
   MPI_Waitany(2, requests, &index, MPI_STATUS_IGNORE), pthread_join(thread, NULL);
   CHECK(index == 1 && releases == 1);
   MPI_Cancel(requests), MPI_Wait(requests, MPI_STATUS_IGNORE);

@@ -4,11 +4,15 @@ use std::any::Any;
 use std::ffi::c_int;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
+use super::errhandler::recipient;
 use crate::abi::{ERR_INTERN, SUCCESS};
 use crate::comm::Comm;
-use crate::error::{Error, Outcome};
+use crate::error::{Error, Outcome, Recipient};
+use crate::file::File;
 use crate::handle::Handle;
 use crate::raise::raise;
+use crate::session::Session;
+use crate::window::Win;
 
 /// Exports each function under its name and its `PMPI_` name.
 ///
@@ -16,7 +20,8 @@ use crate::raise::raise;
 /// marked as a `collective` or a `send` returns a [`Task`](crate::request::Task), and is exported
 /// as blocking, under the given name as non-blocking, and with `_init` as persistent. The
 /// first two first try the short cut, if one is named. An `alias` is a deprecated name for
-/// the widest form.
+/// the widest form. What is `immediate` has ended when it returns, also under its other name, which
+/// gives a request.
 macro_rules! export {
     ($(
         $(#[doc = $doc:literal])* $(#[form($kind:ident, $nonblocking:ident $(, $direct:path)?)])?
@@ -25,7 +30,7 @@ macro_rules! export {
         $(#[doc = $doc])*
         #[allow(non_snake_case, clippy::too_many_arguments, clippy::extra_unused_type_parameters)]
         #[inline(always)]
-        fn $name $(<$count: $crate::count::Count>)? ($($arg: $type),*) -> $result $body
+        pub(crate) fn $name $(<$count: $crate::count::Count>)? ($($arg: $type),*) -> $result $body
 
         forms!([$($kind $nonblocking $($direct)?)?] $name [$($count)?] [$($arg: $type),*]);
     )*};
@@ -41,6 +46,11 @@ macro_rules! forms {
             $(type $count = i64;)?
             guarded!(stringify!($old), [$name $(::<$count>)?] $args [] |outcome| outcome);
         };
+    };
+    ([immediate $starting:ident] $name:ident $count:tt $args:tt) => {
+        forms!([] $name $count $args);
+        widths!($count [$starting ""] $name $args [out: $crate::request::RequestOut]
+            |outcome| outcome.and_then(|()| out.set($crate::request::RequestHandle::SUCCEEDED)));
     };
     ([$kind:ident $nonblocking:ident $($direct:path)?] $name:ident $count:tt $args:tt) => {
         const _: () = {
@@ -125,8 +135,8 @@ macro_rules! guarded {
                 let $result = $function($($arg),*);
                 $sequel
             };
-            let comm = move || $crate::api::export::first_comm(&[$(&$arg),*]);
-            $crate::api::export::guard($symbol, call, comm)
+            let recipient = move || $crate::api::export::recipient_among(&[$(&$arg),*]);
+            $crate::api::export::guard($symbol, call, recipient)
         });
     };
 }
@@ -151,21 +161,31 @@ macro_rules! symbols {
     };
 }
 
-/// Makes a call, and takes its error or panic to the error handler of `comm`.
+/// Makes a call, and takes its error or panic to an error handler.
 #[inline(always)]
 pub(crate) fn guard(
     name: &str,
     call: impl FnOnce() -> Outcome,
-    comm: impl FnOnce() -> Option<Handle<Comm>>,
+    recipient: impl FnOnce() -> Option<Recipient>,
 ) -> c_int {
     match catch_unwind(AssertUnwindSafe(call)) {
         Ok(Ok(())) => SUCCESS,
-        Ok(Err(error)) => raise(name, error, comm()),
-        Err(_) => raise(name, Error::new(ERR_INTERN, "it panicked"), comm()),
+        Ok(Err(error)) => raise(name, error, recipient()),
+        Err(_) => raise(name, Error::new(ERR_INTERN, "it panicked"), recipient()),
     }
 }
 
+/// The first of a call's arguments that has an error handler.
 #[cold]
-pub(crate) fn first_comm(arguments: &[&dyn Any]) -> Option<Handle<Comm>> {
-    arguments.iter().find_map(|it| it.downcast_ref().copied())
+pub(crate) fn recipient_among(arguments: &[&dyn Any]) -> Option<Recipient> {
+    let of = |argument: &&dyn Any| {
+        if let Some(&file) = argument.downcast_ref::<Handle<File>>() {
+            return Some(recipient(file).or_else(|_| recipient(Handle::<File>::null())));
+        }
+        let comm = argument.downcast_ref::<Handle<Comm>>().map(|&it| recipient(it));
+        let win = || argument.downcast_ref::<Handle<Win>>().map(|&it| recipient(it));
+        let session = || argument.downcast_ref::<Handle<Session>>().map(|&it| recipient(it));
+        comm.or_else(win).or_else(session)
+    };
+    arguments.iter().find_map(of)?.ok()
 }

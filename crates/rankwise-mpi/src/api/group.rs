@@ -133,6 +133,6 @@ export!(
 
     /// Programs free what a constructor has given them, and that may be the empty group.
     fn MPI_Group_free(group: GroupOut) -> Outcome {
-        if group.get()?.0 == GROUP_EMPTY { group.set(Handle::NULL) } else { group.free() }
+        if group.get()?.number() == GROUP_EMPTY { group.set(Handle::null()) } else { group.free() }
     }
 );

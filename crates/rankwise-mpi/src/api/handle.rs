@@ -2,27 +2,22 @@
 
 use std::ffi::c_int;
 
-use crate::request::RequestHandle;
+use crate::abi::Word;
 
 macro_rules! conversions {
-    ($prefix:literal) => {
-        symbols!(concat!($prefix, "_toint"), (handle: usize) -> std::ffi::c_int { handle as _ });
-        symbols!(concat!($prefix, "_fromint"), (number: std::ffi::c_int) -> usize { number as _ });
+    ($($prefix:literal $word:ty;)*) => {$(
+        conversions!($prefix $word, "_toint" "_fromint");
+        #[cfg(mpich)]
+        conversions!($prefix $word, "_c2f" "_f2c");
+    )*};
+    ($prefix:literal $word:ty, $to:literal $from:literal) => {
+        symbols!(concat!($prefix, $to), (handle: $word) -> c_int { handle as _ });
+        symbols!(concat!($prefix, $from), (number: c_int) -> $word { number as _ });
     };
 }
 
-conversions!("MPI_Comm");
-conversions!("MPI_Errhandler");
-conversions!("MPI_File");
-conversions!("MPI_Group");
-conversions!("MPI_Info");
-conversions!("MPI_Message");
-conversions!("MPI_Op");
-conversions!("MPI_Session");
-conversions!("MPI_Type");
-conversions!("MPI_Win");
-
-symbols!("MPI_Request_toint", (handle: usize) -> c_int { handle as _ });
-symbols!("MPI_Request_fromint", (number: c_int) -> usize {
-    RequestHandle::widen(number as _).unwrap_or(number as _)
-});
+conversions! {
+    "MPI_Comm" Word; "MPI_Errhandler" Word; "MPI_File" usize; "MPI_Group" Word; "MPI_Info" Word;
+    "MPI_Message" Word; "MPI_Op" Word; "MPI_Request" Word; "MPI_Session" Word; "MPI_Type" Word;
+    "MPI_Win" Word;
+}

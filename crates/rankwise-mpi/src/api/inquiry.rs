@@ -55,7 +55,8 @@ export!(
     }
 
     fn MPI_Abi_get_version(major: Out<c_int>, minor: Out<c_int>) -> Outcome {
-        major.set(ABI_VERSION).and(minor.set(ABI_SUBVERSION))
+        let version = if cfg!(mpich) { [-1, -1] } else { [1, 0] };
+        major.set(version[0]).and(minor.set(version[1]))
     }
 
     fn MPI_Abi_get_info(info: Out<Handle<Info>>) -> Outcome {

@@ -2,62 +2,26 @@
 
 use std::ffi::c_int;
 use std::sync::atomic::Ordering::{Acquire, Release};
-use std::time::Duration;
-use std::{env, thread};
-
-use rankwise::{CallError, Communicator, Config, TransportError, raw};
+use std::thread;
 
 use crate::abi::*;
-use crate::comm::{self, Comm};
-use crate::error::Outcome;
-use crate::handle::{Handle, Object};
-use crate::matched::Matched;
+use crate::comm::Comm;
+use crate::error::{Error, Outcome};
+use crate::handle::Handle;
 use crate::pointer::Out;
 use crate::process::{IS_FINALIZED, START, Start};
-use crate::{abort, request};
-
-const NO_TIMEOUT: Duration = Duration::from_secs(1 << 30);
+use crate::{abort, job};
 
 fn start(level: c_int) -> Outcome {
     ensure!(START.get().is_none(), ERR_OTHER, "MPI has been started before");
-    let mut config = Config::from_env()?;
-    abort::RANK.get_or_init(|| config.rank);
-    // MPI lets a rank wait for any length of time. One that waits long is still warned of.
-    if env::var_os("RANKWISE_TIMEOUT").is_none_or(|it| it.is_empty()) {
-        config.timeout = NO_TIMEOUT;
-    }
-    _ = tracing_subscriber::fmt()
-        .with_max_level(config.log)
-        .with_writer(std::io::stderr)
-        .try_init();
-    let link = Communicator::new(&config)?;
-    let alone = link.subgroup(&[link.rank()])?;
-    Comm::table().put(COMM_SELF, Comm::predefined(COMM_SELF, "MPI_COMM_SELF", alone));
-    if config.size > 1 {
-        raw::on_fault(&link, abort::follow);
-    }
-    let world = Comm::predefined(COMM_WORLD, "MPI_COMM_WORLD", link);
-    let rank = world.rank;
-    comm::set_world(world);
-    START.get_or_init(|| Start { main_thread: thread::current().id(), thread_level: level, rank });
+    job::enter()?;
+    START.get_or_init(|| Start { main_thread: thread::current().id(), thread_level: level });
     Ok(())
 }
 
-/// Closes the world after the last barrier.
-fn close(link: &Communicator) -> Outcome {
-    match link.close() {
-        // Without a fault, that rank has got through the barrier and wanted no more.
-        Err(rankwise::Error::Message {
-            cause: CallError::Transport(TransportError::Lost { .. }),
-            ..
-        }) => Ok(()),
-        outcome => Ok(outcome?),
-    }
-}
-
 fn started() -> Outcome<&'static Start> {
-    Handle::<Comm>::at(COMM_WORLD).get()?;
-    Ok(START.wait())
+    let start = START.get().filter(|_| !IS_FINALIZED.load(Acquire));
+    start.ok_or_else(|| Error::new(ERR_OTHER, "it comes before MPI_Init or after MPI_Finalize"))
 }
 
 export!(
@@ -72,22 +36,11 @@ export!(
     }
 
     fn MPI_Finalize() -> Outcome {
-        let world = Handle::<Comm>::at(COMM_WORLD).get()?;
-        for comm in [Handle::<Comm>::at(COMM_SELF).get()?, world.clone()] {
-            comm.attributes.clear(comm.handle.0)?;
+        started()?;
+        for comm in [COMM_SELF, COMM_WORLD] {
+            Handle::<Comm>::at(comm).get()?.attributes.clear(comm)?;
         }
-        // Until all are here, a rank may yet receive what this one has sent.
-        let link = world.link()?;
-        link.barrier()?;
-        request::end_all();
-        Matched::table().drain();
-        close(link)?;
-
-        Comm::table().drain();
-        drop(world);
-        // SAFETY: the requests and messages that borrowed it are gone, and no call overlaps this
-        // one.
-        unsafe { comm::drop_world() };
+        job::finalize()?;
         IS_FINALIZED.store(true, Release);
         Ok(())
     }

@@ -12,7 +12,7 @@ use crate::status::Status;
 
 export!(
     fn MPI_Get_count<C>(status: Out<Status>, datatype: Handle<Datatype>, out: Out<C>) -> Outcome {
-        let bytes = status.get()?.bytes;
+        let bytes = status.get()?.bytes();
         let size = datatype.get()?.shape.size;
         let count =
             bytes.checked_div(size).map_or(Some(0), |it| (it * size == bytes).then_some(it));
@@ -25,7 +25,7 @@ export!(
         datatype: Handle<Datatype>,
         out: Out<C>,
     ) -> Outcome {
-        out.set(C::or_undefined(datatype.get()?.shape.elements_in(status.get()?.bytes)))
+        out.set(C::or_undefined(datatype.get()?.shape.elements_in(status.get()?.bytes())))
     }
 
     #[form(alias, MPI_Status_set_elements_x)]
@@ -35,15 +35,16 @@ export!(
         count: C,
     ) -> Outcome {
         let bytes = datatype.get()?.shape.bytes_of(count.count()?);
-        status.set_bytes(bytes.ok_or_else(|| Error::new(ERR_COUNT, "there can't be so many"))?)
+        let bytes = bytes.ok_or_else(|| Error::new(ERR_COUNT, "there can't be so many"))?;
+        status.set_count(bytes, status.get()?.is_cancelled())
     }
 
     fn MPI_Test_cancelled(status: Out<Status>, flag: Out<c_int>) -> Outcome {
-        flag.set(status.get()?.is_cancelled)
+        flag.set(status.get()?.is_cancelled().into())
     }
 
     fn MPI_Status_set_cancelled(status: Out<Status>, flag: c_int) -> Outcome {
-        status.field(offset_of!(Status, is_cancelled)).set(c_int::from(flag != 0))
+        status.set_count(status.get()?.bytes(), flag != 0)
     }
 
     fn MPI_Status_get_source(status: Out<Status>, source: Out<c_int>) -> Outcome {

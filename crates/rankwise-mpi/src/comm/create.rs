@@ -7,7 +7,7 @@ use std::sync::Arc;
 use rankwise::{Communicator, raw};
 use rustc_hash::FxBuildHasher;
 
-use super::Comm;
+use super::{Comm, Topology};
 use crate::error::Outcome;
 use crate::group::Group;
 use crate::handle::Handle;
@@ -36,10 +36,10 @@ impl Comm {
         let twin = Self {
             peers: self.peers.clone(),
             first_peer: self.first_peer,
-            grid: self.grid.as_ref().map(|grid| grid.unlinked()),
+            topology: self.topology.as_ref().map(|it| Topology::new(it.layout.clone(), self)),
             ..Self::new(self.group.clone(), self.rank)
         };
-        self.attributes.copy_to(self.handle.0, &twin.attributes)?;
+        self.attributes.copy_to(self.handle.number(), &twin.attributes)?;
         Ok(twin)
     }
 

@@ -4,6 +4,7 @@ mod create;
 mod grid;
 mod inter;
 mod link;
+mod topology;
 mod world;
 
 use std::sync::Arc;
@@ -11,11 +12,11 @@ use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::Relaxed;
 
 use parking_lot::Mutex;
-use rankwise::Communicator;
+use rankwise::{Communicator, Op};
 
-pub(crate) use self::grid::Axis;
-use self::grid::Grid;
+pub(crate) use self::grid::{Axis, Grid};
 use self::link::Link;
+pub(crate) use self::topology::{Adjacency, Layout, Topology};
 pub(crate) use self::world::{drop_world, set_world, world};
 use crate::abi::*;
 use crate::attribute::{Attributes, Name};
@@ -37,7 +38,7 @@ pub(crate) struct Comm {
     /// Where they begin among the link's ranks.
     pub(crate) first_peer: usize,
     link: Link,
-    pub(crate) grid: Option<Grid>,
+    pub(crate) topology: Option<Topology>,
     pub(crate) errhandler: Mutex<Arc<Errhandler>>,
     pub(crate) attributes: Attributes,
     pub(crate) name: Name,
@@ -57,14 +58,14 @@ impl Comm {
     /// An intracommunicator without a handle or a link.
     fn new(group: Arc<Group>, rank: usize) -> Self {
         Self {
-            handle: Handle::NULL,
+            handle: Handle::null(),
             rank,
             peers: group.clone(),
             group,
             first_peer: 0,
             link: Link::default(),
-            grid: None,
-            errhandler: Mutex::new(Errhandler::fatal()),
+            topology: None,
+            errhandler: Mutex::new(Errhandler::initial()),
             attributes: Attributes::default(),
             name: Name::default(),
             buffer: SendBuffer::default(),
@@ -92,11 +93,11 @@ impl Comm {
 
     /// Hands the program a communicator that was made from this one, if this rank is in any.
     pub(crate) fn give(&self, child: Option<Self>, out: Out<Handle<Self>>) -> Outcome {
-        out.set(child.map_or(Handle::NULL, |it| it.register(self.errhandler.lock().clone())))
+        out.set(child.map_or(Handle::null(), |it| it.register(self.errhandler.lock().clone())))
     }
 
     pub(crate) fn recipient(&self) -> Recipient {
-        Recipient { comm: self.handle.0, handler: self.errhandler.lock().clone() }
+        Recipient { owner: self.handle.number(), handler: self.errhandler.lock().clone() }
     }
 
     /// Tells a collective call that goes by messages from the others.
@@ -107,6 +108,26 @@ impl Comm {
     /// One that serves only for collectives on a new link among the same ranks. All of them call it.
     pub(crate) fn private_twin(&self) -> Outcome<Self> {
         Ok(Self::over(self.link()?.duplicate()?))
+    }
+
+    /// Gives all its ranks the error of the first that has one.
+    pub(crate) fn agree<T>(&self, outcome: Outcome<T>) -> Outcome<T> {
+        let link = self.link()?;
+        let mut first = [if outcome.is_ok() { u64::MAX } else { self.rank as u64 }];
+        link.all_reduce(&mut first, Op::Min)?;
+        let [culprit] = first;
+        if culprit == u64::MAX {
+            return outcome;
+        }
+        let own = outcome.err();
+        let mut class = [own.as_ref().map_or(SUCCESS, |it| it.0.code)];
+        let mut text =
+            own.as_ref().and_then(|it| it.0.text.clone()).unwrap_or_default().into_bytes();
+        text.resize(MAX_ERROR_STRING, b' ');
+        link.broadcast(&mut class, culprit as usize)?;
+        link.broadcast(&mut text, culprit as usize)?;
+        let text = String::from_utf8_lossy(text.trim_ascii_end());
+        Err(own.unwrap_or_else(|| Error::new(class[0], format!("on rank {culprit}, {text}"))))
     }
 
     #[inline]

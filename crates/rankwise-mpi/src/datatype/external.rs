@@ -1,12 +1,47 @@
 //! The portable representation, `external32`: big-endian, with IEEE floats.
 
+use rankwise::raw::Span;
 use rustc_apfloat::ieee::{Quad, X87DoubleExtended};
 use rustc_apfloat::{Float, FloatConvert};
 
+use super::Shape;
 use super::basic::{Basic, Format};
+use crate::pointer::memory;
+
+impl Shape {
+    /// Moves `count` copies at `address` to or from `packed`, which has them in this representation.
+    ///
+    /// # Safety
+    /// The two are apart, and may be read or written as the direction requires.
+    pub(crate) unsafe fn translate(
+        &self,
+        address: usize,
+        count: usize,
+        mut packed: Span,
+        is_leaving: bool,
+    ) {
+        /// A complex number of two 128-bit floats.
+        const LARGEST: usize = 32;
+        self.each_value(address, count, &mut |value, address| {
+            let Some(basic) = value.basic else { return };
+            let native = memory(address, value.size);
+            let portable = Span { len: value.external_size, ..packed };
+            let (from, to) = if is_leaving { (native, portable) } else { (portable, native) };
+            let before = &mut [0; LARGEST][..from.len];
+            let after = &mut [0; LARGEST][..to.len];
+            // SAFETY: the caller vouches for both.
+            unsafe {
+                from.ptr.copy_to(before.as_mut_ptr(), from.len);
+                convert(basic, before, after, is_leaving);
+                to.ptr.copy_from(after.as_ptr(), to.len);
+            }
+            packed = packed.skip(portable.len);
+        });
+    }
+}
 
 /// Converts one value that is in `from`'s representation, and has its length, to the other.
-pub(crate) fn convert(basic: Basic, from: &[u8], to: &mut [u8], is_leaving: bool) {
+fn convert(basic: Basic, from: &[u8], to: &mut [u8], is_leaving: bool) {
     let parts = basic.size() / basic.part_size();
     for (from, to) in from.chunks(from.len() / parts).zip(to.chunks_mut(to.len() / parts)) {
         let is_big = |is_external| is_external || cfg!(target_endian = "big");

@@ -1,9 +1,10 @@
 //! Datatypes. The object that a handle names has a [`Shape`], which never changes.
 
 pub(crate) mod basic;
-pub(crate) mod external;
+mod external;
 pub(crate) mod pack;
 mod recipe;
+pub(crate) mod runs;
 mod shape;
 
 use std::sync::Arc;
@@ -15,7 +16,7 @@ pub(crate) use self::recipe::Recipe;
 pub(crate) use self::shape::{Piece, Shape, too_large};
 use crate::abi::*;
 use crate::attribute::{Attributes, Name};
-use crate::error::Outcome;
+use crate::error::{Error, Outcome};
 use crate::handle::{Handle, Held, object};
 
 pub(crate) struct Datatype {
@@ -45,11 +46,21 @@ impl Datatype {
 }
 
 impl Handle<Datatype> {
+    /// The datatype for a transfer of `count` copies. An empty one needs none.
     #[inline(always)]
-    pub(crate) fn committed(self) -> Outcome<Held<Datatype>> {
-        let datatype = self.get()?;
-        ensure!(datatype.is_committed.load(Relaxed), ERR_TYPE, "the datatype isn't committed");
-        Ok(datatype)
+    pub(crate) fn committed_for(self, count: usize) -> Outcome<Held<Datatype>> {
+        match self.get() {
+            Ok(datatype) if count == 0 || datatype.is_committed.load(Relaxed) => Ok(datatype),
+            Ok(_) => Err(Error::new(ERR_TYPE, "the datatype isn't committed")),
+            Err(_) if count == 0 => Ok(Datatype::byte()),
+            Err(error) => Err(error),
+        }
+    }
+
+    /// Its shape, if it is predefined and has no gaps.
+    #[inline(always)]
+    pub(crate) fn plain(self) -> Option<&'static Shape> {
+        Some(&*basic::find(self.number())?.shape).filter(|it| it.is_dense(2))
     }
 
     pub(crate) fn shape(self) -> Outcome<Arc<Shape>> {

@@ -85,9 +85,12 @@ impl Recipe {
         integers.fill(self.integers.iter().copied())?;
         wide[0].fill(self.addresses.iter().copied())?;
         wide[1].fill(self.large_counts.iter().copied())?;
+        types.fill(self.handles())
+    }
+
+    /// A handle for each of its types. Those of derived ones are new.
+    pub(crate) fn handles(&self) -> impl Iterator<Item = Handle<Datatype>> {
         let fresh = |shape: &Arc<Shape>| Handle::of(Datatype::new(shape.clone(), true));
-        types.fill(
-            self.types.iter().zip(&self.lasting).map(|(it, own)| own.unwrap_or_else(|| fresh(it))),
-        )
+        self.types.iter().zip(&self.lasting).map(move |(it, own)| own.unwrap_or_else(|| fresh(it)))
     }
 }

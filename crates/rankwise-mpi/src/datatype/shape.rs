@@ -1,9 +1,10 @@
 //! Where a datatype's values lie. It is a tree, so a vector of a billion blocks is as small as any.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use super::basic::{Basic, Element};
 use super::recipe::Recipe;
+use super::runs::List;
 use crate::abi::ERR_VALUE_TOO_LARGE;
 use crate::error::{Error, Outcome};
 
@@ -20,10 +21,15 @@ pub(crate) struct Shape {
     /// What all its values are, if they are alike.
     pub(crate) element: Option<Element>,
     pub(super) alignment: usize,
-    /// Whether the program has set bounds, which then override those of plain values beside it.
-    pub(super) is_resized: bool,
+    /// Whether the program has set its lower and its upper bound. Each then overrides those of plain
+    /// values beside it.
+    pub(super) is_marked: [bool; 2],
     /// Whether its values lie end to end, in order.
     pub(super) is_run: bool,
+    /// At most so many runs of bytes hold them.
+    pub(crate) runs: usize,
+    /// Those of one copy, if they aren't many more than its pieces. It is made on its first use.
+    pub(super) list: OnceLock<Option<List>>,
     /// The number of basic values, and their bytes in the portable representation.
     pub(super) values: usize,
     pub(crate) external_size: usize,
@@ -66,6 +72,14 @@ impl Piece {
         ))
     }
 
+    fn runs(&self) -> usize {
+        match self.of.is_dense(self.len) {
+            true if self.is_run() => 1,
+            true => self.blocks,
+            false => self.copies().saturating_mul(self.of.runs),
+        }
+    }
+
     fn is_run(&self) -> bool {
         let abuts = self.blocks == 1 || self.stride == (self.len * self.of.size) as isize;
         abuts && self.of.is_dense(self.len)
@@ -78,6 +92,11 @@ fn hull(mut reaches: impl Iterator<Item = Option<Bounds>>) -> Option<(isize, isi
     let widen = |all: Bounds, it: Option<Bounds>| it.map(|it| (all.0.min(it.0), all.1.max(it.1)));
     let (low, high) = reaches.try_fold(first, widen)?;
     Some((low, high.checked_sub(low)?))
+}
+
+#[inline(always)]
+pub(super) fn step(from: usize, steps: usize, by: isize) -> usize {
+    from.wrapping_add(steps.wrapping_mul(by as usize))
 }
 
 pub(crate) fn too_large() -> Error {
@@ -96,6 +115,7 @@ impl Shape {
             element: Some(element),
             alignment,
             is_run: true,
+            runs: 1,
             values: 1,
             external_size,
             basic: Some(basic),
@@ -103,15 +123,25 @@ impl Shape {
         }
     }
 
+    /// MPI 1's way to set a bound.
+    pub(super) fn marker(is_marked: [bool; 2]) -> Self {
+        Self { is_marked, alignment: 1, is_run: true, ..Self::default() }
+    }
+
     pub(crate) fn of(pieces: impl IntoIterator<Item = Piece>) -> Outcome<Self> {
-        let counts = |it: &Piece| it.copies() > 0 && (it.of.size > 0 || it.of.is_resized);
+        let counts =
+            |it: &Piece| it.copies() > 0 && (it.of.size > 0 || it.of.is_marked != [false; 2]);
         Self::measure(pieces.into_iter().filter(counts).collect()).ok_or_else(too_large)
     }
 
     fn measure(mut pieces: Vec<Piece>) -> Option<Self> {
-        let is_resized = pieces.iter().any(|it| it.of.is_resized);
-        let bounding = pieces.iter().filter(|it| it.of.is_resized == is_resized);
-        let (lower, extent) = hull(bounding.map(|it| it.reach(it.of.lower, it.of.extent)))?;
+        let is_marked = [0, 1].map(|side| pieces.iter().any(|it| it.of.is_marked[side]));
+        let [low, high] = [0, 1].map(|side| {
+            let bounding = pieces.iter().filter(|it| it.of.is_marked[side] == is_marked[side]);
+            hull(bounding.map(|it| it.reach(it.of.lower, it.of.extent)))
+        });
+        let lower = low?.0;
+        let extent = (high?.0 + high?.1).checked_sub(lower)?;
 
         pieces.retain(|it| it.of.size > 0);
         let reaches = pieces.iter().map(|it| it.reach(it.of.true_lower, it.of.true_extent));
@@ -123,6 +153,7 @@ impl Shape {
         let size = total(|it| it.size)?;
         let abuts =
             reaches.clone().zip(reaches.skip(1)).all(|(a, b)| a.map(|it| it.1) == b.map(|it| it.0));
+        let is_run = abuts && pieces.iter().all(Piece::is_run);
         let element = pieces.first().and_then(|first| first.of.element);
         Some(Self {
             size,
@@ -132,8 +163,13 @@ impl Shape {
             true_extent,
             element: element.filter(|_| pieces.iter().all(|it| it.of.element == element)),
             alignment: pieces.iter().map(|it| it.of.alignment).max().unwrap_or(1),
-            is_resized,
-            is_run: abuts && pieces.iter().all(Piece::is_run),
+            is_marked,
+            is_run,
+            runs: if is_run {
+                1
+            } else {
+                pieces.iter().map(Piece::runs).fold(0, usize::saturating_add)
+            },
             values: total(|it| it.values)?,
             external_size: total(|it| it.external_size)?,
             pieces,
@@ -147,7 +183,7 @@ impl Shape {
 
     /// With the padding that C puts at the end of a struct.
     pub(crate) fn padded(self) -> Outcome<Self> {
-        if self.is_resized {
+        if self.is_marked[1] {
             return Ok(self);
         }
         let extent = (self.extent as usize).next_multiple_of(self.alignment);
@@ -155,7 +191,7 @@ impl Shape {
     }
 
     pub(crate) fn resized(self, lower: isize, extent: isize) -> Self {
-        Self { lower, extent, is_resized: true, ..self }
+        Self { lower, extent, is_marked: [true; 2], ..self }
     }
 
     pub(crate) fn made_by(self, recipe: Recipe) -> Self {
@@ -168,37 +204,33 @@ impl Shape {
         self.is_run && (self.extent == self.size as isize || count <= 1 || self.size == 0)
     }
 
-    /// Visits, in order, the largest parts of `count` copies at `address` that `is_whole`.
-    pub(crate) fn walk(
+    /// Visits, in order, the basic values of `count` copies at `address`.
+    pub(crate) fn each_value(
         &self,
         address: usize,
         count: usize,
-        is_whole: &impl Fn(&Self, usize) -> bool,
-        visit: &mut impl FnMut(&Self, usize, usize),
+        visit: &mut impl FnMut(&Self, usize),
     ) {
-        let step = |from: usize, steps: usize, by: isize| {
-            from.wrapping_add(steps.wrapping_mul(by as usize))
-        };
-        if is_whole(self, count) {
-            return visit(self, step(address, 1, self.true_lower), count);
-        }
         for copy in (0..count).map(|index| step(address, index, self.extent)) {
-            if is_whole(self, 1) {
-                visit(self, step(copy, 1, self.true_lower), 1);
-                continue;
+            if self.basic.is_some() {
+                visit(self, copy);
             }
             for Piece { offset, blocks, stride, len, of } in &self.pieces {
-                for block in (0..*blocks).map(|index| step(step(copy, 1, *offset), index, *stride))
-                {
-                    // The commonest case is spared a call.
-                    if is_whole(of, *len) {
-                        visit(of, step(block, 1, of.true_lower), *len);
-                    } else {
-                        of.walk(block, *len, is_whole, visit);
-                    }
+                for block in 0..*blocks {
+                    of.each_value(step(step(copy, 1, *offset), block, *stride), *len, visit);
                 }
             }
         }
+    }
+
+    /// The bounds of the values of `count` copies, from their address.
+    pub(crate) fn reach(&self, count: usize) -> Option<Bounds> {
+        let Some(steps) = count.checked_sub(1).filter(|_| self.size > 0) else {
+            return Some((0, 0));
+        };
+        let span = self.extent.checked_mul(steps.try_into().ok()?)?;
+        let upper = self.true_lower + self.true_extent;
+        Some((self.true_lower.checked_add(span.min(0))?, upper.checked_add(span.max(0))?))
     }
 
     /// The basic values in the first `bytes` of a message, unless they end within one.

@@ -29,7 +29,9 @@ fn find(handle: usize) -> Option<&'static Arc<Op>> {
     static BOTH: LazyLock<[Arc<Op>; 2]> =
         LazyLock::new(|| [true, false].map(|commutes| Arc::new(Op { commutes, apply: None })));
     match handle {
-        SUM..=PROD | BAND..=BXOR | LAND..=LXOR | MINLOC | MAXLOC => Some(&BOTH[0]),
+        SUM | PROD | MIN | MAX | BAND | BOR | BXOR | LAND | LOR | LXOR | MINLOC | MAXLOC => {
+            Some(&BOTH[0])
+        }
         REPLACE | NO_OP => Some(&BOTH[1]),
         _ => None,
     }
@@ -45,19 +47,29 @@ impl Handle<Op> {
     /// The same, if `rankwise` has a kernel for it.
     #[inline(always)]
     pub(crate) fn native(self, shape: &Shape) -> Option<Reduction> {
-        predefined::native(self.0, shape.element?)
+        predefined::native(self.number(), shape.element?)
+    }
+
+    /// The same for a window, which takes no operator of the program's.
+    #[inline(always)]
+    pub(crate) fn predefined_on(self, shape: &Shape) -> Outcome<Reduction> {
+        self.native(shape).map_or_else(|| self.emulated(shape), Ok)
+    }
+
+    fn emulated(self, shape: &Shape) -> Outcome<Reduction> {
+        ensure!(self.get()?.apply.is_none(), ERR_OP, "it takes only predefined operators");
+        let made = shape.element.and_then(|element| predefined::made(self.number(), element));
+        made.map(|it| it.named((self.number(), shape.element)))
+            .ok_or_else(|| Error::new(ERR_OP, "the operator isn't defined on the datatype"))
     }
 
     fn made_for(self, datatype: Handle<Datatype>, shape: &Arc<Shape>) -> Outcome<Reduction> {
         let op = self.get()?;
-        let Some(size) = NonZeroUsize::new(shape.size) else {
+        let Some(size) = NonZeroUsize::new(shape.size).filter(|_| !datatype.is_null()) else {
             return Ok(Reduction::of_bytes(NonZeroUsize::MIN, true, |_, _| {}));
         };
         let Some(apply) = op.apply.clone() else {
-            let made = shape.element.and_then(|element| predefined::made(self.0, element));
-            return made
-                .map(|it| it.named((self.0, shape.element)))
-                .ok_or_else(|| Error::new(ERR_OP, "the operator isn't defined on the datatype"));
+            return self.emulated(shape);
         };
         // The function gets the handle, which lasts as long as the object does.
         let object = datatype.get()?;

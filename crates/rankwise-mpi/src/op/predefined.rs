@@ -20,6 +20,7 @@ pub(super) fn native(op: usize, element: Element) -> Option<Reduction> {
         Complex(_) if op != SUM => return None,
         Byte if !matches!(op, BAND | BOR | BXOR) => return None,
         Real(Half) | Complex(Half) => (DataType::F16, false),
+        Real(Brain) => (DataType::Bf16, false),
         Real(Float) | Complex(Float) => (DataType::F32, false),
         Real(Double) | Complex(Double) => (DataType::F64, false),
         Signed(1) => (DataType::I8, true),

@@ -11,7 +11,7 @@ use self::slots::Slots;
 use crate::abi::*;
 use crate::comm::Comm;
 use crate::error::{Error, Outcome};
-use crate::handle::{FIRST, Held, Table, unknown};
+use crate::handle::{Held, NUMBERS, Number, Table, unknown};
 use crate::pointer::Out;
 use crate::status::Status;
 use crate::work::Work;
@@ -41,7 +41,7 @@ pub(crate) struct Request {
 
 #[derive(Clone, Copy)]
 #[repr(transparent)]
-pub(crate) struct RequestHandle(usize);
+pub(crate) struct RequestHandle(Word);
 
 pub(crate) type RequestOut = Out<RequestHandle>;
 
@@ -56,10 +56,15 @@ static ORPHANS: Table<Orphan> = Table::new();
 static UNFINISHED: Table<Signal> = Table::new();
 
 impl RequestHandle {
-    pub(crate) const NULL: Self = Self(REQUEST_NULL);
+    pub(crate) const NULL: Self = Self(REQUEST_NULL as Word);
     /// Stands for each call that has succeeded by the time that it is started, and has no status to
     /// give. A slot would cost as much as a small call.
-    const SUCCEEDED: Self = Self(FIRST - 1);
+    pub(crate) const SUCCEEDED: Self = Self(NUMBERS.start as Word - 1);
+
+    #[inline(always)]
+    fn of(request: Request) -> Outcome<Self> {
+        REQUESTS.insert(request).map(|number| Self(Word::of(number)))
+    }
 
     #[inline(always)]
     pub(crate) fn has_succeeded(self) -> bool {
@@ -71,17 +76,13 @@ impl RequestHandle {
         if self.has_succeeded() {
             return Ok(&SUCCESS_SLOT);
         }
-        REQUESTS.get(self.0).ok_or_else(|| unknown("request", ERR_REQUEST, self.0, REQUEST_NULL))
+        let number = self.0.widen();
+        REQUESTS.get(number).ok_or_else(|| unknown("request", ERR_REQUEST, number, REQUEST_NULL))
     }
 
     #[inline(always)]
     pub(crate) fn optional(self) -> Outcome<Option<&'static Slot<Request>>> {
-        if self.0 == REQUEST_NULL { Ok(None) } else { self.get().map(Some) }
-    }
-
-    /// The handle whose lower half is `number`, if one is in use.
-    pub(crate) fn widen(number: usize) -> Option<usize> {
-        REQUESTS.widen(number)
+        if self.0 == Self::NULL.0 { Ok(None) } else { self.get().map(Some) }
     }
 
     #[inline]
@@ -111,7 +112,7 @@ impl RequestHandle {
     /// Says that a generalized request is over.
     pub(crate) fn complete(self) -> Outcome {
         let refusal = || Error::new(ERR_REQUEST, "it is no unfinished generalized request");
-        UNFINISHED.remove(self.0).map(|signal| signal.raise()).ok_or_else(refusal)
+        UNFINISHED.remove(self.0.widen()).map(|signal| signal.raise()).ok_or_else(refusal)
     }
 }
 
@@ -130,7 +131,7 @@ impl Request {
         if work.is_plain_success() {
             return out.set(RequestHandle::SUCCEEDED);
         }
-        out.set(RequestHandle(REQUESTS.insert(Self { work: Some(work), task: None, comm })))
+        out.set(RequestHandle::of(Self { work: Some(work), task: None, comm })?)
     }
 
     #[inline(always)]
@@ -145,13 +146,13 @@ impl Request {
         let comm = Some(task.comm().clone());
         task.isolate()?;
         let request = Self { work: None, task: Some(Box::new(task)), comm };
-        out.set(RequestHandle(REQUESTS.insert(request)))
+        out.set(RequestHandle::of(request)?)
     }
 
     pub(crate) fn generalized(general: General, out: RequestOut) -> Outcome {
         let signal = general.signal.clone();
         Self::give(None, Work::General(general.into()), out.checked()?)?;
-        out.get().map(|handle| UNFINISHED.put(handle.0, signal))
+        out.get().map(|handle| UNFINISHED.put(handle.0.widen(), signal))
     }
 
     fn restart(&mut self) -> Outcome {

@@ -7,13 +7,17 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use parking_lot::{Mutex, RwLock};
 
-use crate::handle::FIRST;
+use crate::abi::ERR_NO_MEM;
+use crate::error::Outcome;
+use crate::handle::NUMBERS;
 
+const FIRST: usize = NUMBERS.start;
 /// Each further chunk is twice as long as the last, so that no slot ever moves.
 const FIRST_CHUNK: usize = 64;
-/// So that a number fits an `int`.
-const CHUNKS: usize = 24;
-const GENERATION: usize = 1 << 32;
+const CHUNKS: usize = 19;
+/// A handle fits an `int`. Since no number is 0, none is MPICH's null.
+const GENERATION: usize = 1 << 24;
+const HANDLES: usize = 1 << 31;
 
 pub(super) struct Slots<T> {
     chunks: [OnceLock<Box<[Slot<T>]>>; CHUNKS],
@@ -25,6 +29,16 @@ struct Vacancies {
     handles: Vec<usize>,
     /// The index of the first that hasn't.
     fresh: usize,
+}
+
+impl Vacancies {
+    #[cold]
+    fn take_fresh(&mut self) -> Outcome<usize> {
+        let number = FIRST + self.fresh;
+        ensure!(number < GENERATION, ERR_NO_MEM, "there are {} requests already", self.fresh);
+        self.fresh += 1;
+        Ok(number)
+    }
 }
 
 #[derive(Default)]
@@ -44,7 +58,7 @@ impl<T> Slot<T> {
 /// The chunk of a slot, and its place there.
 #[inline(always)]
 fn locate(handle: usize) -> (usize, usize) {
-    let place = (handle as u32).wrapping_sub(FIRST as u32) as usize + FIRST_CHUNK;
+    let place = handle.wrapping_sub(FIRST) % GENERATION + FIRST_CHUNK;
     let chunk = (place.ilog2() - FIRST_CHUNK.ilog2()) as usize;
     (chunk, place - (FIRST_CHUNK << chunk))
 }
@@ -56,19 +70,16 @@ impl<T: Default> Slots<T> {
     }
 
     #[inline(always)]
-    pub(super) fn insert(&self, value: T) -> usize {
+    pub(super) fn insert(&self, value: T) -> Outcome<usize> {
         let mut vacancies = self.vacancies.lock();
-        let handle = vacancies.handles.pop().unwrap_or_else(|| {
-            vacancies.fresh += 1;
-            FIRST + vacancies.fresh - 1
-        });
+        let handle = vacancies.handles.pop().map_or_else(|| vacancies.take_fresh(), Ok)?;
         drop(vacancies);
         let (chunk, place) = locate(handle);
         let make = || (0..FIRST_CHUNK << chunk).map(|_| Slot::default()).collect();
         let slot = &self.chunks[chunk].get_or_init(make)[place];
         *slot.value.write() = value;
         slot.handle.store(handle, Release);
-        handle
+        Ok(handle)
     }
 
     #[inline(always)]
@@ -79,12 +90,7 @@ impl<T: Default> Slots<T> {
 
     #[inline(always)]
     pub(super) fn get(&self, handle: usize) -> Option<&Slot<T>> {
-        self.slot(handle).filter(|slot| slot.handle.load(Acquire) == handle)
-    }
-
-    /// The handle whose lower half is `number`, if one is in use.
-    pub(super) fn widen(&self, number: usize) -> Option<usize> {
-        Some(self.slot(number)?.handle.load(Acquire)).filter(|&handle| handle != 0)
+        self.slot(handle).filter(|slot| handle != 0 && slot.handle.load(Acquire) == handle)
     }
 
     /// Has `take` empty a slot or a part of it, and ends the handle if it says so.
@@ -96,7 +102,7 @@ impl<T: Default> Slots<T> {
         if is_ended && handle != 0 {
             slot.handle.store(0, Relaxed);
             drop(value);
-            self.vacancies.lock().handles.push(handle.wrapping_add(GENERATION));
+            self.vacancies.lock().handles.push((handle + GENERATION) % HANDLES);
         }
         taken
     }

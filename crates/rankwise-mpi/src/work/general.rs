@@ -9,9 +9,11 @@ use crate::abi::*;
 use crate::error::{Error, Outcome};
 use crate::status::{Completion, Status};
 
-pub(crate) type Query = unsafe extern "C" fn(usize, *mut Status) -> c_int;
-pub(crate) type Free = unsafe extern "C" fn(usize) -> c_int;
-pub(crate) type Cancel = unsafe extern "C" fn(usize, c_int) -> c_int;
+// Fortran's take each argument by its address, and give their code through a further one. C's ignore
+// that, which is in a register.
+pub(crate) type Query = unsafe extern "C" fn(usize, *mut Status, *mut c_int) -> c_int;
+pub(crate) type Free = unsafe extern "C" fn(usize, *mut c_int) -> c_int;
+pub(crate) type Cancel = unsafe extern "C" fn(usize, usize, *mut c_int) -> c_int;
 pub(crate) type Listener = Arc<dyn Fn() + Send + Sync>;
 
 /// Raised by `MPI_Grequest_complete`.
@@ -44,6 +46,7 @@ pub(crate) struct General {
     pub(crate) free: Option<Free>,
     pub(crate) cancel: Option<Cancel>,
     pub(crate) state: usize,
+    pub(crate) is_fortran: bool,
 }
 
 impl General {
@@ -60,23 +63,33 @@ impl General {
         listener();
     }
 
+    fn call<F>(&self, function: Option<F>, call: impl FnOnce(F, *mut c_int) -> c_int) -> Outcome {
+        let Some(function) = function else { return Ok(()) };
+        let mut written = SUCCESS;
+        let returned = call(function, &mut written);
+        Error::of_callback(if self.is_fortran { written } else { returned })
+    }
+
     pub(super) fn query(&self) -> Completion {
         let mut status = Status::EMPTY;
         // SAFETY: the program has given it for this.
-        let code = self.query.map_or(SUCCESS, |query| unsafe { query(self.state, &mut status) });
-        Completion { status, outcome: Error::of_callback(code) }
+        let outcome =
+            self.call(self.query, |it, code| unsafe { it(self.state, &mut status, code) });
+        Completion { status, outcome }
     }
 
     pub(super) fn cancel(&self) -> Outcome {
-        let is_complete = self.is_complete().into();
+        let is_complete = c_int::from(self.is_complete());
+        let address = (&raw const is_complete).expose_provenance();
+        let flag = if self.is_fortran { address } else { is_complete as usize };
         // SAFETY: the program has given it for this.
-        Error::of_callback(self.cancel.map_or(SUCCESS, |it| unsafe { it(self.state, is_complete) }))
+        self.call(self.cancel, |it, code| unsafe { it(self.state, flag, code) })
     }
 
     pub(super) fn finish(self) -> Completion {
         let completion = self.query();
         // SAFETY: the program has given it for this.
-        let code = self.free.map_or(SUCCESS, |free| unsafe { free(self.state) });
-        Completion { outcome: completion.outcome.and(Error::of_callback(code)), ..completion }
+        let freed = self.call(self.free, |it, code| unsafe { it(self.state, code) });
+        Completion { outcome: completion.outcome.and(freed), ..completion }
     }
 }

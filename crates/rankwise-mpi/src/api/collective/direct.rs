@@ -17,9 +17,9 @@ use rankwise::raw::{self, Span};
 use crate::comm::Comm;
 use crate::count::Count;
 use crate::data::{Buffer, overlap};
-use crate::datatype::{Datatype, Shape, Type};
+use crate::datatype::{Shape, Type};
 use crate::error::Outcome;
-use crate::handle::{Handle, Held, Object};
+use crate::handle::{Handle, Held};
 use crate::op::Op;
 use crate::pointer::memory;
 use crate::request::{Request, RequestOut};
@@ -27,11 +27,6 @@ use crate::work::Work;
 
 /// Where the request goes, unless the call is to block.
 type Form = Option<RequestOut>;
-
-#[inline(always)]
-fn plain(datatype: Type) -> Option<&'static Shape> {
-    Some(&*Datatype::predefined(datatype.0)?.shape).filter(|it| it.is_dense(2))
-}
 
 #[inline(always)]
 fn run(buffer: Buffer, count: impl Count, shape: &Shape, blocks: usize) -> Option<Span> {
@@ -94,7 +89,7 @@ pub(super) fn broadcast(
     comm: Handle<Comm>,
     form: Form,
 ) -> Option<Outcome> {
-    let both = run(buffer, count, plain(datatype)?, 1)?;
+    let both = run(buffer, count, datatype.plain()?, 1)?;
     within(
         comm,
         root,
@@ -113,7 +108,7 @@ pub(super) fn all_reduce(
     comm: Handle<Comm>,
     form: Form,
 ) -> Option<Outcome> {
-    let shape = plain(datatype)?;
+    let shape = datatype.plain()?;
     let output = run(output, count, shape, 1)?;
     let input =
         if input.is_in_place() { None } else { Some(memory(input.plain_address()?, output.len)) };
@@ -136,7 +131,7 @@ pub(super) fn reduce(
     comm: Handle<Comm>,
     form: Form,
 ) -> Option<Outcome> {
-    let shape = plain(datatype)?;
+    let shape = datatype.plain()?;
     let input = run(input, count, shape, 1)?;
     within(
         comm,
@@ -163,7 +158,7 @@ pub(super) fn reduce_scatter(
     comm: Handle<Comm>,
     form: Form,
 ) -> Option<Outcome> {
-    let shape = plain(datatype)?;
+    let shape = datatype.plain()?;
     within(
         comm,
         0,
@@ -196,8 +191,8 @@ pub(super) fn exchange<const TO_ALL: bool>(
             let ranks = comm.peers.size();
             let collective = if TO_ALL { AllToAll } else { AllGather };
             let sent = if TO_ALL { ranks } else { 1 };
-            let input = run(input, input_count, plain(input_type)?, sent)?;
-            let output = run(output, count, plain(datatype)?, ranks)?;
+            let input = run(input, input_count, input_type.plain()?, sent)?;
+            let output = run(output, count, datatype.plain()?, ranks)?;
             call(comm, Arguments::moving(collective, 1), Some(input), output, form)
         },
     )

@@ -21,8 +21,8 @@ impl<F: FnOnce(usize) -> Outcome<Blocks>> Whole for F {}
 #[inline]
 pub(super) fn even(buffer: Buffer, count: impl Count, datatype: Type) -> impl Whole {
     move |ranks: usize| {
-        Data::of(buffer, count.count()?.saturating_mul(ranks), datatype.committed()?)
-            .map(Blocks::Even)
+        let count = count.count()?.saturating_mul(ranks);
+        Data::of(buffer, count, datatype.committed_for(count)?).map(Blocks::Even)
     }
 }
 

@@ -1,4 +1,4 @@
-//! Collectives among the neighbours of a grid, which are messages.
+//! Collectives among the neighbours of a topology, which are messages.
 
 use std::borrow::Cow;
 use std::sync::Arc;
@@ -15,15 +15,17 @@ use crate::pointer::Array;
 
 fn exchange(sent: impl Whole, received: impl Whole, comm: Handle<Comm>) -> Outcome<Exchange> {
     let comm = comm.get()?;
-    let carrier = Cow::<Arc<Comm>>::Owned(comm.grid()?.neighbours.clone());
-    let ranks = comm.grid()?.adjacent();
-    let blocks = |all: Blocks| all.into_list(ranks.len()).into_iter().zip(ranks.iter().zip(0..));
-    // The tag is the direction, since both neighbours may be one rank.
-    let sends = blocks(sent(ranks.len())?)
-        .map(|(data, (&to, way))| Outgoing::new(carrier.clone(), data, to, way, Mode::Standard))
+    let topology = comm.topology()?;
+    let carrier = Cow::<Arc<Comm>>::Owned(topology.neighbours.clone());
+    let [sources, destinations] = topology.edges();
+    let sends =
+        sent(destinations.len())?.into_list(destinations.len()).into_iter().zip(destinations);
+    let sends = sends
+        .map(|(data, (to, tag))| Outgoing::new(carrier.clone(), data, to, tag, Mode::Standard))
         .collect::<Outcome<_>>()?;
-    let receives = blocks(received(ranks.len())?)
-        .map(|(data, (&from, way))| Incoming::new(carrier.clone(), data, from, way ^ 1))
+    let receives = received(sources.len())?.into_list(sources.len()).into_iter().zip(sources);
+    let receives = receives
+        .map(|(data, (from, tag))| Incoming::new(carrier.clone(), data, from, tag))
         .collect::<Outcome<_>>()?;
     Ok(Exchange { comm, carrier, receives, sends })
 }

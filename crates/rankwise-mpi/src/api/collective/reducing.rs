@@ -42,7 +42,7 @@ impl Share {
 impl Call {
     #[inline]
     fn data(&self, buffer: Buffer, count: usize) -> Outcome<Data> {
-        Data::of(buffer, count, self.datatype.committed()?)
+        Data::of(buffer, count, self.datatype.committed_for(count)?)
     }
 
     /// `counted` is the number of ranks in this one's result, and `refine` completes the arguments,

@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use super::CommOut;
 use crate::abi::*;
+use crate::api::errhandler::with_given;
 use crate::api::message;
 use crate::comm::Comm;
 use crate::errhandler::Errhandler;
@@ -21,7 +22,7 @@ const SHARED_MEMORY: &[u8] = b"mpi_shared_memory";
 
 export!(
     fn MPI_Comm_dup(comm: Handle<Comm>, out: CommOut) -> Outcome {
-        MPI_Comm_dup_with_info(comm, Handle::NULL, out)
+        MPI_Comm_dup_with_info(comm, Handle::null(), out)
     }
 
     fn MPI_Comm_dup_with_info(comm: Handle<Comm>, info: Handle<Info>, out: CommOut) -> Outcome {
@@ -29,14 +30,14 @@ export!(
         let out = out.checked()?;
         let twin = comm.twin(info)?;
         comm.connect(&twin)?;
-        if let Some(grid) = &twin.grid {
-            comm.connect(&grid.neighbours)?;
+        if let Some(topology) = &twin.topology {
+            comm.connect(&topology.neighbours)?;
         }
         comm.give(Some(twin), out)
     }
 
     fn MPI_Comm_idup(comm: Handle<Comm>, out: CommOut, request: RequestOut) -> Outcome {
-        MPI_Comm_idup_with_info(comm, Handle::NULL, out, request)
+        MPI_Comm_idup_with_info(comm, Handle::null(), out, request)
     }
 
     fn MPI_Comm_idup_with_info(
@@ -50,7 +51,7 @@ export!(
         let out = out.checked()?;
         comm.give(Some(comm.twin(info)?), out)?;
         let twin = out.get()?.get()?.into_owned();
-        let neighbours = twin.grid.as_ref().map(|grid| grid.neighbours.clone());
+        let neighbours = twin.topology.as_ref().map(|it| it.neighbours.clone());
         let start = |unlinked| Comm::start_connecting(Arc::clone(&comm), unlinked);
         let parts = [twin].into_iter().chain(neighbours).map(start).collect::<Outcome<_>>()?;
         Request::give(Some(comm), Work::All(parts), request)
@@ -121,10 +122,11 @@ export!(
         errhandler: Handle<Errhandler>,
         out: CommOut,
     ) -> Outcome {
-        let world = Handle::<Comm>::at(COMM_WORLD).get()?;
-        let errhandler = errhandler.get()?;
-        info.optional()?;
-        let made = world.of_group(&*group.get()?, tag.bytes()?)?;
-        out.set(made.map_or(Handle::NULL, |it| it.register(errhandler.into_owned())))
+        with_given::<Comm>(errhandler, |errhandler| {
+            let world = Handle::<Comm>::at(COMM_WORLD).get()?;
+            info.optional()?;
+            let made = world.of_group(&*group.get()?, tag.bytes()?)?;
+            out.set(made.map_or(Handle::null(), |it| it.register(errhandler)))
+        })
     }
 );

@@ -4,7 +4,7 @@ use std::ffi::c_int;
 
 use super::CommOut;
 use crate::abi::*;
-use crate::comm::{Axis, Comm};
+use crate::comm::{Axis, Comm, Grid, Layout};
 use crate::count::Count;
 use crate::error::{Error, Outcome};
 use crate::handle::Handle;
@@ -54,7 +54,9 @@ export!(
         let lengths = lengths.first(count)?;
         let periods = periods.first(count)?;
         let axes = lengths.iter().zip(periods).map(|(&len, it)| Axis { len, is_periodic: it != 0 });
-        comm.split_into_grids(comm.is_within(&lengths)?.then_some(0), axes.collect(), out)
+        let cells = Grid::cells(&lengths, comm.intra()?.group.size())?;
+        let layout = Layout::Grid(Grid { axes: axes.collect() });
+        comm.split_with_topology((comm.rank < cells).then_some(0), layout, out)
     }
 
     fn MPI_Cart_sub(comm: Handle<Comm>, remains: Array<c_int>, out: CommOut) -> Outcome {
@@ -64,7 +66,8 @@ export!(
         let place = grid.coordinates(comm.rank).into_iter().zip(&remains);
         let corner = grid.rank_at(place.map(|(place, &it)| if it == 0 { place.into() } else { 0 }));
         let axes = grid.axes.iter().zip(&remains).filter(|it| *it.1 != 0).map(|it| *it.0);
-        comm.split_into_grids(corner.map(|rank| rank as usize), axes.collect(), out)
+        let layout = Layout::Grid(Grid { axes: axes.collect() });
+        comm.split_with_topology(corner.map(|rank| rank as usize), layout, out)
     }
 
     fn MPI_Cart_map(
@@ -75,13 +78,16 @@ export!(
         rank: Out<c_int>,
     ) -> Outcome {
         let comm = comm.get()?;
-        rank.set(c_int::or_undefined(
-            comm.is_within(&lengths.first(dimensions(count)?)?)?.then_some(comm.rank),
-        ))
+        let cells = Grid::cells(&lengths.first(dimensions(count)?)?, comm.intra()?.group.size())?;
+        rank.set(c_int::or_undefined((comm.rank < cells).then_some(comm.rank)))
     }
 
     fn MPI_Topo_test(comm: Handle<Comm>, kind: Out<c_int>) -> Outcome {
-        kind.set(if comm.get()?.grid.is_some() { CART } else { UNDEFINED })
+        kind.set(comm.get()?.topology.as_ref().map_or(UNDEFINED, |it| match it.layout {
+            Layout::Grid(_) => CART,
+            Layout::Graph(_) => GRAPH,
+            Layout::Distributed(_) => DIST_GRAPH,
+        }))
     }
 
     fn MPI_Cartdim_get(comm: Handle<Comm>, count: Out<c_int>) -> Outcome {
@@ -133,7 +139,7 @@ export!(
             ERR_DIMS,
             "there is no dimension {axis}"
         );
-        let [before, after] = comm.grid()?.shift(axis as usize, steps);
+        let [before, after] = comm.grid()?.shift(comm.rank, axis as usize, steps);
         source.set(before).and(destination.set(after))
     }
 );

@@ -6,6 +6,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use super::CommOut;
 use crate::abi::*;
+use crate::api::errhandler::with_given;
 use crate::api::message;
 use crate::comm::Comm;
 use crate::errhandler::Errhandler;
@@ -78,14 +79,15 @@ export!(
         errhandler: Handle<Errhandler>,
         out: CommOut,
     ) -> Outcome {
-        let ours = ours.get()?;
-        let theirs = theirs.get()?;
-        let errhandler = errhandler.get()?;
-        info.optional()?;
-        if ours.size() == 0 || theirs.size() == 0 {
-            return out.set(Handle::NULL);
-        }
-        out.set(Comm::joining(&ours, &theirs, tag.bytes()?)?.register(errhandler.into_owned()))
+        with_given::<Comm>(errhandler, |errhandler| {
+            let ours = ours.get()?;
+            let theirs = theirs.get()?;
+            info.optional()?;
+            if ours.size() == 0 || theirs.size() == 0 {
+                return out.set(Handle::null());
+            }
+            out.set(Comm::joining(&ours, &theirs, tag.bytes()?)?.register(errhandler))
+        })
     }
 
     fn MPI_Intercomm_merge(comm: Handle<Comm>, is_high: c_int, out: CommOut) -> Outcome {

@@ -1,6 +1,7 @@
 //! The calls on communicators.
 
 mod create;
+mod graph;
 mod grid;
 mod inter;
 
@@ -34,7 +35,7 @@ export!(
         let b = second.get()?;
         // The constants rise with the difference.
         let worst = a.group.compare(&b.group).max(a.peers.compare(&b.peers));
-        out.set(if first.0 == second.0 { IDENT } else { worst.max(CONGRUENT) })
+        out.set(if first.number() == second.number() { IDENT } else { worst.max(CONGRUENT) })
     }
 
     /// No hint is used.
@@ -48,12 +49,12 @@ export!(
 
     /// No process here was spawned.
     fn MPI_Comm_get_parent(parent: CommOut) -> Outcome {
-        parent.set(Handle::NULL)
+        parent.set(Handle::null())
     }
 
     fn MPI_Comm_free(out: CommOut) -> Outcome {
         let comm = out.freeable()?;
-        comm.attributes.clear(comm.handle.0).map_err(|error| error.on(Some(&comm)))?;
+        comm.attributes.clear(comm.handle.number()).map_err(|error| error.on(Some(&comm)))?;
         out.free()
     }
 

@@ -10,17 +10,14 @@ use crate::abi::*;
 use crate::datatype::Basic::{self, *};
 use crate::datatype::Element::{self, Pair, Single};
 use crate::datatype::Format::{self, *};
-use crate::datatype::basic::{LONG_DOUBLE, TABLE};
+use crate::datatype::basic::{LONG_DOUBLE, predefined};
 use crate::datatype::{Datatype, Recipe, Shape};
 use crate::error::{Error, Outcome};
 use crate::handle::Handle;
 
-/// The header has it as an extension, which mpi4py uses.
-const TYPECLASS_LOGICAL: c_int = TYPECLASS_INTEGER - 1;
-
 /// The last in the table is Fortran's, whose name gives its size.
 fn sized(wanted: impl Fn(Basic) -> bool) -> Outcome<Handle<Datatype>> {
-    let row = TABLE.iter().rfind(|it| matches!(it.2, Single(basic) if wanted(basic)));
+    let row = predefined().rfind(|it| matches!(it.1, Single(basic) if wanted(basic)));
     row.map(|it| Handle::at(it.0)).ok_or_else(no_such_type)
 }
 
@@ -68,10 +65,10 @@ export!(
         out: TypeOut,
     ) -> Outcome {
         let elements = [value.shape()?.element, index.shape()?.element];
-        let is_it = |row: &&(usize, &str, Element)| matches!(row.2, Pair(a, b @ Signed(_)) if elements == [Some(Single(a)), Some(Single(b))]);
+        let is_it = |row: &(usize, Element)| matches!(row.1, Pair(a, b @ Signed(_)) if elements == [Some(Single(a)), Some(Single(b))]);
         let row =
-            TABLE.iter().find(is_it).filter(|_| value.is_predefined() && index.is_predefined());
-        out.set(row.map_or(Handle::NULL, |it| Handle::at(it.0)))
+            predefined().find(is_it).filter(|_| value.is_predefined() && index.is_predefined());
+        out.set(row.map_or(Handle::null(), |it| Handle::at(it.0)))
     }
 
     fn MPI_Type_create_f90_integer(range: c_int, out: TypeOut) -> Outcome {

@@ -2,7 +2,7 @@
 
 mod arrays;
 mod basic;
-mod create;
+pub(super) mod create;
 mod pack;
 mod recipe;
 
@@ -30,13 +30,13 @@ export!(
         let original = old.get()?;
         let shape = original.shape.repeated(1)?.made_by(Recipe::new(COMBINER_DUP, [old])?);
         let duplicate = Datatype::new(shape, original.is_committed.load(Relaxed));
-        original.attributes.copy_to(old.0, &duplicate.attributes)?;
+        original.attributes.copy_to(old.number(), &duplicate.attributes)?;
         out.create(duplicate)
     }
 
     fn MPI_Type_free(datatype: TypeOut) -> Outcome {
         let object = datatype.freeable()?;
-        let number = datatype.get()?.0;
+        let number = datatype.get()?.number();
         object.attributes.clear(number)?;
         // A pending call passes the handle to the program's operator.
         Datatype::table().let_linger(number, &object);

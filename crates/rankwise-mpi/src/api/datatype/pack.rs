@@ -6,8 +6,7 @@ use crate::abi::*;
 use crate::comm::Comm;
 use crate::count::Count;
 use crate::data::{Buffer, Data, Values};
-use crate::datatype::pack::copy;
-use crate::datatype::{Datatype, Shape, external};
+use crate::datatype::Datatype;
 use crate::error::{Error, Outcome};
 use crate::handle::Handle;
 use crate::pointer::{Out, Text, memory};
@@ -41,29 +40,6 @@ fn external_size(name: Text, datatype: Handle<Datatype>) -> Outcome<usize> {
         name.escape_ascii()
     );
     Ok(datatype.shape()?.external_size)
-}
-
-/// # Safety
-/// The data and `packed` are apart, and may be read or written as the direction requires.
-unsafe fn translate(data: &Data, mut packed: Span, is_leaving: bool) {
-    /// A complex number of two 128-bit floats.
-    const LARGEST: usize = 32;
-    let is_value = |it: &Shape, count| it.basic.is_some() && count == 1;
-    data.shape().walk(data.address, data.count, &is_value, &mut |value, address, _| {
-        let Some(basic) = value.basic else { return };
-        let native = memory(address, value.size);
-        let portable = Span { len: value.external_size, ..packed };
-        let (from, to) = if is_leaving { (native, portable) } else { (portable, native) };
-        let before = &mut [0; LARGEST][..from.len];
-        let after = &mut [0; LARGEST][..to.len];
-        // SAFETY: the caller vouches for both.
-        unsafe {
-            copy(from.ptr, before.as_mut_ptr(), from.len);
-            external::convert(basic, before, after, is_leaving);
-            copy(after.as_ptr(), to.ptr, to.len);
-        }
-        packed = packed.skip(portable.len);
-    });
 }
 
 export!(
@@ -120,7 +96,7 @@ export!(
         let data = Data::new(from, count, datatype)?;
         let packed = take(to, size, position, data.count * external_size(name, datatype)?)?;
         // SAFETY: MPI requires it.
-        unsafe { translate(&data, packed, true) };
+        unsafe { data.shape().translate(data.address, data.count, packed, true) };
         Ok(())
     }
 
@@ -136,7 +112,7 @@ export!(
         let data = Data::new(to, count, datatype)?;
         let packed = take(from, size, position, data.count * external_size(name, datatype)?)?;
         // SAFETY: MPI requires it.
-        unsafe { translate(&data, packed, false) };
+        unsafe { data.shape().translate(data.address, data.count, packed, false) };
         Ok(())
     }
 

@@ -2,45 +2,52 @@
 
 use crate::comm::Comm;
 use crate::error::Outcome;
-use crate::handle::Handle;
+use crate::handle::{Handle, Object};
 use crate::pointer::Out;
 use crate::request::{Request, RequestOut};
-use crate::send_buffer::{OF_PROCESS, finish};
+use crate::send_buffer::OF_PROCESS;
+use crate::session::Session;
+use crate::work::Work;
 
-export!(
-    fn MPI_Buffer_attach<C>(address: usize, size: C) -> Outcome {
-        OF_PROCESS.attach(address, size)
+/// Has `launch` start a send of `len` bytes, with the first buffer that is attached: the
+/// communicator's, the process's, or any session's.
+pub(super) fn send(comm: &Comm, len: usize, launch: impl FnOnce() -> Outcome<Work>) -> Outcome {
+    if let Some(buffer) = [&comm.buffer, &OF_PROCESS].into_iter().find(|it| it.is_attached()) {
+        return buffer.send(len, launch);
     }
+    let session = Session::table().find_any(|it| it.buffer.is_attached());
+    session.as_ref().map_or(&OF_PROCESS, |it| &it.buffer).send(len, launch)
+}
 
-    fn MPI_Buffer_detach<C>(address: Out<usize>, size: Out<C>) -> Outcome {
-        OF_PROCESS.detach(address, size)
-    }
+macro_rules! buffers {
+    ($(
+        ($($owner:ident: $type:ty)?) => $buffer:expr, $comm:expr,
+        $attach:ident $detach:ident $flush:ident $start_flush:ident;
+    )*) => {$(export!(
+        fn $attach<C>($($owner: $type,)? address: usize, size: C) -> Outcome {
+            $buffer.attach(address, size)
+        }
 
-    fn MPI_Buffer_flush() -> Outcome {
-        finish(OF_PROCESS.take_sends())
-    }
+        fn $detach<C>($($owner: $type,)? address: Out<usize>, size: Out<C>) -> Outcome {
+            $buffer.detach(address, size)
+        }
 
-    fn MPI_Buffer_iflush(out: RequestOut) -> Outcome {
-        let out = out.checked()?;
-        Request::give(None, OF_PROCESS.take_sends(), out)
-    }
+        fn $flush($($owner: $type)?) -> Outcome {
+            $buffer.flush()
+        }
 
-    fn MPI_Comm_attach_buffer<C>(comm: Handle<Comm>, address: usize, size: C) -> Outcome {
-        comm.get()?.buffer.attach(address, size)
-    }
+        fn $start_flush($($owner: $type,)? out: RequestOut) -> Outcome {
+            let out = out.checked()?;
+            Request::give($comm, $buffer.take_sends(), out)
+        }
+    );)*};
+}
 
-    fn MPI_Comm_detach_buffer<C>(comm: Handle<Comm>, address: Out<usize>, size: Out<C>) -> Outcome {
-        comm.get()?.buffer.detach(address, size)
-    }
-
-    fn MPI_Comm_flush_buffer(comm: Handle<Comm>) -> Outcome {
-        finish(comm.get()?.buffer.take_sends())
-    }
-
-    fn MPI_Comm_iflush_buffer(comm: Handle<Comm>, out: RequestOut) -> Outcome {
-        let comm = comm.get()?;
-        let out = out.checked()?;
-        let sends = comm.buffer.take_sends();
-        Request::give(Some(comm), sends, out)
-    }
-);
+buffers! {
+    () => OF_PROCESS, None, MPI_Buffer_attach MPI_Buffer_detach MPI_Buffer_flush MPI_Buffer_iflush;
+    (comm: Handle<Comm>) => comm.get()?.buffer, Some(comm.get()?),
+        MPI_Comm_attach_buffer MPI_Comm_detach_buffer MPI_Comm_flush_buffer MPI_Comm_iflush_buffer;
+    (session: Handle<Session>) => session.get()?.buffer, None,
+        MPI_Session_attach_buffer MPI_Session_detach_buffer MPI_Session_flush_buffer
+        MPI_Session_iflush_buffer;
+}

@@ -77,9 +77,8 @@ impl Task for Exchange {
     }
 
     fn isolate(&mut self) -> Outcome {
-        // The tags below it are the directions.
-        let first =
-            self.carrier.next_number().wrapping_add(1).wrapping_mul(self.sends.len() as u32);
+        let tags = self.comm.topology()?.tags();
+        let first = self.carrier.next_number().wrapping_add(1).wrapping_mul(tags);
         for send in &mut self.sends {
             send.shift_tag(first);
         }

@@ -21,8 +21,8 @@ type MatchedOut = Out<Handle<Matched>>;
 
 /// Starts the receive, and ends the handle.
 fn start(handle: MatchedOut, data: &Data) -> Outcome<(Option<Held<Comm>>, Work)> {
-    if handle.get()?.0 == MESSAGE_NO_PROC {
-        handle.set(Handle::NULL)?;
+    if handle.get()?.number() == MESSAGE_NO_PROC {
+        handle.set(Handle::null())?;
         return Ok((None, Work::Over(Completion::of(Status::OF_NO_PROCESS))));
     }
     let matched = handle.freeable()?;
@@ -63,7 +63,7 @@ fn probe(
     let Some((found, message)) = found? else {
         return flag
             .map_or(Ok(()), |it| it.set(0))
-            .and(handle.map_or(Ok(()), |it| it.set(Handle::NULL)));
+            .and(handle.map_or(Ok(()), |it| it.set(Handle::null())));
     };
     status.report(Status::of(found, comm.first_peer));
     handle.map_or(Ok(()), |it| it.create(Matched { message: message.into(), comm }))

@@ -91,7 +91,9 @@ impl Task for Outgoing {
     #[inline(always)]
     fn run(&self) -> Outcome {
         if self.mode == Mode::Buffered && self.to.is_some() {
-            return self.comm.buffer.send(self.data.len(), || self.launch(self.bytes()?));
+            return super::buffered::send(&self.comm, self.data.len(), || {
+                self.launch(self.bytes()?)
+            });
         }
         let mut bytes = self.bytes()?;
         // SAFETY: they outlive the call.

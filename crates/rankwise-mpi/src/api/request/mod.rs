@@ -35,7 +35,7 @@ export!(
         out: RequestOut,
     ) -> Outcome {
         Request::generalized(
-            General { signal: Default::default(), query, free, cancel, state },
+            General { signal: Default::default(), query, free, cancel, state, is_fortran: false },
             out,
         )
     }
