@@ -6,8 +6,8 @@
 //! interleaved and each contender's best one is compared with the others' best.
 //!
 //! Two more reports race rankwise against itself: [`sweep`] size against size, and [`selector`]
-//! template against template. [`runtime`] times what lies around the transfers, and [`network`]
-//! races between hosts.
+//! template against template. [`runtime`] times what lies around the transfers, [`windows`] MPI's
+//! windows and datatypes, and [`network`] races between hosts.
 
 mod cases;
 mod network;
@@ -20,6 +20,7 @@ mod selector;
 mod size;
 mod standings;
 mod sweep;
+mod windows;
 
 use std::num::NonZeroUsize;
 use std::path::Path;
@@ -80,6 +81,8 @@ enum Report {
     Selector,
     /// Communicators, requests and matching, beside MPICH.
     Runtime,
+    /// MPI's windows and derived datatypes, beside Open MPI's and MPICH's.
+    Windows,
     /// The race between hosts, on links with rates and delays. It takes root, and runs only if named.
     Network,
 }
@@ -147,6 +150,9 @@ pub(crate) fn run(workspace: &Workspace, options: &Options) -> Result<()> {
     }
     if options.wants(Report::Runtime) {
         runtime::run(workspace, options.rounds.get(), &folder)?;
+    }
+    if options.wants(Report::Windows) {
+        windows::run(workspace, options.rounds.get(), &folder)?;
     }
     if options.only == Some(Report::Network) {
         let sizes = if options.sizes.is_empty() { &network::SIZES[..] } else { &options.sizes };

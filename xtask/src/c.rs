@@ -15,21 +15,15 @@ const JOB_LIMIT: Duration = Duration::from_secs(300);
 /// Lays out the library, its header and its file for pkg-config beside the command.
 pub(crate) fn install(workspace: &Workspace) -> Result<()> {
     let (shell, folder) = (&workspace.shell, dist::folder(workspace));
-    // As the wheel builds it, so that the two share that.
-    let packages = "--package rankwise-cli --package rankwise-c";
-    workspace.cargo(&format!("build --release {packages} --features cuda")).run()?;
-    dist::install(workspace, "librankwise_c.so", SONAME)?;
+    dist::install_library(workspace, "librankwise_c.so", SONAME)?;
     let headers = shell.create_dir(folder.join("include"))?;
     shell.copy_file(format!("{PACKAGE}/include/rankwise.h"), headers)?;
-    let package = workspace.packages.iter().find(|it| it.name == "rankwise-c").expect("it is one");
-    let template = shell.read_file(format!("{PACKAGE}/rankwise.pc.in"))?;
-    let text = template.replace("@VERSION@", &package.version.to_string());
-    Ok(shell.write_file(folder.join("lib/pkgconfig/rankwise.pc"), text)?)
+    dist::install_pkg_config(workspace, PACKAGE, "rankwise")
 }
 
 pub(crate) fn suite(workspace: &Workspace) -> Result<()> {
     setup::install(workspace, &["pkg-config", "g++"])?;
-    install(workspace)?;
+    dist::native(workspace)?;
     let (shell, dist) = (&workspace.shell, dist::folder(workspace));
     let folder = shell.create_temp_dir()?;
     let program = folder.path().join("program");

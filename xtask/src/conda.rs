@@ -18,14 +18,36 @@ pub(crate) struct Package {
     pub package: &'static str,
     /// How its version starts.
     series: &'static str,
+    /// What else its environment has.
+    others: &'static [&'static str],
 }
 
 pub(crate) const OPEN_MPI: Package =
-    Package { name: "Open MPI", folder: "openmpi", package: "openmpi", series: "5" };
+    Package { name: "Open MPI", folder: "openmpi", package: "openmpi", series: "5", others: &[] };
 pub(crate) const MPICH: Package =
-    Package { name: "MPICH", folder: "mpich", package: "mpich", series: "5" };
-pub(crate) const PYTORCH: Package =
-    Package { name: "PyTorch", folder: "pytorch-cpu", package: "pytorch-cpu", series: "2.14" };
+    Package { name: "MPICH", folder: "mpich", package: "mpich", series: "5", others: &[] };
+/// Libraries that were built for MPICH, and the compiler that reads its Fortran modules.
+pub(crate) const MPICH_PROGRAMS: Package = Package {
+    name: "PETSc",
+    folder: "mpich-programs",
+    package: "petsc",
+    series: "3",
+    others: &[
+        "mpich=5",
+        "petsc=*=real*",
+        "h5py=*=mpi_mpich*",
+        "fftw=*=mpi_mpich*",
+        "scalapack",
+        "gfortran",
+    ],
+};
+pub(crate) const PYTORCH: Package = Package {
+    name: "PyTorch",
+    folder: "pytorch-cpu",
+    package: "pytorch-cpu",
+    series: "2.14",
+    others: &[],
+};
 pub(crate) const OLDER_PYTORCH: Package =
     Package { folder: "pytorch-2.13", series: "2.13", ..PYTORCH };
 
@@ -53,11 +75,12 @@ impl<'a> Conda<'a> {
             return Ok(());
         }
         let (shell, prefix) = (&self.workspace.shell, self.prefix(wanted));
-        let &Package { name, package, series, .. } = wanted;
+        let &Package { name, package, series, others, .. } = wanted;
         cmd!(shell, "micromamba --version")
             .read()
             .with_context(|| format!("installing {name} needs micromamba on the PATH"))?;
         cmd!(shell, "micromamba create --yes --quiet --prefix {prefix} {package}={series}")
+            .args(others)
             .args(["--override-channels", "--channel", "conda-forge"])
             .run()
             .with_context(|| format!("cannot install {name}"))

@@ -14,6 +14,7 @@ mod python;
 mod rxe;
 mod setup;
 mod test;
+mod timings;
 mod torch_tests;
 mod workspace;
 
@@ -48,6 +49,8 @@ enum Task {
     Dist,
     /// Runs PyTorch's own `distributed_test` with rankwise in Gloo's place.
     TorchTests(torch_tests::Options),
+    /// Runs conda-forge's builds for MPICH on rankwise: PETSc, HDF5, FFTW, ScaLAPACK and Fortran.
+    MpiPrograms(mpi::programs::Options),
     /// Installs the Debian packages that the feature `rdma` and its tests need.
     Setup,
 }
@@ -63,6 +66,7 @@ fn main() -> ExitCode {
         Task::Gpu => gpu::bundle(&workspace).map(succeeded),
         Task::Dist => dist::run(&workspace).map(succeeded),
         Task::TorchTests(options) => torch_tests::run(&workspace, &options).map(succeeded),
+        Task::MpiPrograms(options) => mpi::programs::run(&workspace, &options).map(succeeded),
         Task::Setup => setup::run(&workspace).map(succeeded),
     });
     match outcome {

@@ -15,7 +15,8 @@ const PYTEST: &str = "pytest>=8,<10";
 const TOOLS: [&str; 5] =
     [PYTEST, "ruff==0.17.*", "mypy==2.5.*", "maturin>=1.9.4,<2", "clang-format==21.*"];
 /// Whose unchanged programs and arrays the tests use.
-const FRAMEWORKS: [&str; 4] = ["transformers", "accelerate", "lightning", "jax"];
+const FRAMEWORKS: [&str; 4] =
+    ["transformers==5.27.*", "accelerate==1.16.*", "lightning==2.6.*", "jax==0.12.*"];
 
 /// Lints all Python and the backend's C++, and tests the wheel outside the checkout.
 pub(crate) fn suite(workspace: &Workspace) -> Result<()> {
@@ -36,7 +37,11 @@ pub(crate) fn suite(workspace: &Workspace) -> Result<()> {
     let inside = shell.push_dir(&package);
     cmd!(shell, "{python} -m mypy --cache-dir={cache}").run()?;
     drop(inside);
-    let runners = ["xtask/peers/mpi4py_tests.py", "xtask/peers/torch_tests.py"];
+    let runners = [
+        "xtask/peers/mpi4py_tests.py",
+        "xtask/peers/torch_tests.py",
+        "xtask/peers/programs/hdf5.py",
+    ];
     let strictly = ["--strict", "--ignore-missing-imports"];
     cmd!(shell, "{python} -m mypy --cache-dir={cache} {strictly...} {runners...}").run()?;
 

@@ -28,7 +28,7 @@ const FURTHER: &[Suite] = &[
     ("chaos", chaos::suite),
     ("c", c::suite),
     ("python", python::suite),
-    ("mpi", mpi::suite),
+    ("mpi", mpi::suite::run),
     ("manual", launchers::manual_suite),
 ];
 
@@ -98,7 +98,8 @@ fn loom(workspace: &Workspace) -> Result<()> {
 }
 
 fn huge(workspace: &Workspace) -> Result<()> {
-    run_tests(workspace.cargo("test --release --package rankwise-tests --test huge -- --ignored"))
+    // The whole workspace's features, so that the first suite's build is reused.
+    run_tests(workspace.cargo("test --workspace --test huge -- --ignored"))
 }
 
 /// The tests in which safe code misbehaves, where a stray access to the library's own memory shows.

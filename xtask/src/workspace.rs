@@ -31,10 +31,9 @@ impl Workspace {
         })
     }
 
-    /// Builds the command, the MPI library and `contender`. Apart, their features would differ, and
-    /// each would rebuild the crates that they share.
+    /// Builds the command and `contender`. Apart, each might rebuild the crates that they share.
     pub(crate) fn build_release(&self) -> Result<()> {
-        let packages = ["rankwise-cli", "rankwise-mpi", "contender"].map(|it| ["--package", it]);
+        let packages = ["rankwise-cli", "contender"].map(|it| ["--package", it]);
         Ok(self.cargo("build --release").args(packages.concat()).run()?)
     }
 

@@ -7,6 +7,8 @@ mod drain;
 mod explain;
 mod hosts;
 mod launch;
+mod mpi;
+mod mpiexec;
 mod output;
 mod run;
 mod scenario;
@@ -46,9 +48,17 @@ enum Command {
 }
 
 fn main() -> ExitCode {
+    let outcome = if mpiexec::is_invoked() { mpiexec::execute() } else { execute() };
+    outcome.unwrap_or_else(|error| {
+        complain(format_args!("{error:#}"));
+        ExitCode::FAILURE
+    })
+}
+
+fn execute() -> anyhow::Result<ExitCode> {
     let command = Command::parse();
     start_logging();
-    let outcome = match command {
+    match command {
         Command::Run(args) => args.execute(),
         Command::Bench(args) => args.execute(),
         Command::Templates(args) => args.execute(),
@@ -61,11 +71,7 @@ fn main() -> ExitCode {
         Command::Status(args) => args.execute(),
         Command::Drain(args) => args.execute(),
         Command::Supervise(args) => args.execute(),
-    };
-    outcome.unwrap_or_else(|error| {
-        complain(format_args!("{error:#}"));
-        ExitCode::FAILURE
-    })
+    }
 }
 
 /// The other settings, and the launcher, are left to the subcommands that use them.

@@ -6,7 +6,8 @@ use std::process::ExitCode;
 use anyhow::Result;
 
 use crate::hosts::{self, Hosts};
-use crate::launch::Job;
+use crate::launch::{Job, Program};
+use crate::mpi;
 
 /// Starts the ranks of a program on this host, and waits for them
 #[derive(clap::Args)]
@@ -28,6 +29,10 @@ pub(crate) struct Args {
     #[arg(long)]
     bind: bool,
 
+    /// Put rankwise's MPI library under the program, in place of MPICH's
+    #[arg(long)]
+    mpi: bool,
+
     /// The program and its arguments
     #[arg(value_name = "PROGRAM", required = true, trailing_var_arg = true)]
     command: Vec<OsString>,
@@ -35,8 +40,12 @@ pub(crate) struct Args {
 
 impl Args {
     pub(crate) fn execute(self) -> Result<ExitCode> {
-        let Self { ranks, hosts, keep_going, bind, command } = self;
+        let Self { ranks, hosts, keep_going, bind, mpi, command } = self;
         let ranks = hosts::agreed_ranks(ranks, hosts.as_ref())?.expect("clap requires one of them");
-        Job { ranks, hosts, keep_going, bind, command }.run()
+        let mut program = Program::new(ranks, command);
+        if mpi {
+            mpi::put_under(&mut program)?;
+        }
+        Job { programs: vec![program], hosts, keep_going, bind }.run()
     }
 }

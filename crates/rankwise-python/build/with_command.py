@@ -1,4 +1,4 @@
-"""Builds the wheel with maturin, and adds the `rankwise` command and what the backend links to.
+"""Builds the wheel with maturin, and adds the command, the MPI libraries and the C library.
 
 maturin packs a module or a program, not both. The command restarts its own executable, so it
 can't be a Python entry point. `MATURIN_PEP517_ARGS="--features cuda,rdma"` adds RDMA to all.
@@ -18,17 +18,20 @@ import maturin
 
 PACKAGE = Path(__file__).parent.parent
 SCRIPTS = PACKAGE / "build" / "data" / "scripts"
+# Where `rankwise run --mpi` looks. In `lib` itself they would shadow another MPI's.
+MPI = PACKAGE / "build" / "data" / "data" / "lib" / "rankwise"
+SONAMES = {"libmpi.so": "libmpi.so.12", "libmpi_abi.so": "libmpi_abi.so.1"}
 BACKEND = PACKAGE / "python" / "rankwise" / "torch"
 NATIVE = BACKEND / "native"
 
 Settings = dict[str, Any] | None
 
 
-def build_command_and_library(settings: Settings) -> None:
+def build_command_and_libraries(settings: Settings) -> None:
     parser = argparse.ArgumentParser()
     parser.add_argument("--features", "-F", default="cuda")
     features = parser.parse_known_args(maturin.get_maturin_pep517_args(settings))[0].features
-    packages = ["--package=rankwise-cli", "--package=rankwise-c"]
+    packages = [f"--package=rankwise-{it}" for it in ("cli", "c", "mpi", "mpich")]
     build = ["cargo", "build", "--release", *packages, f"--features={features}"]
     output = subprocess.check_output([*build, "--message-format=json-render-diagnostics"])
     made = [
@@ -37,6 +40,9 @@ def build_command_and_library(settings: Settings) -> None:
     by_name = {it.name: it for it in made}
     SCRIPTS.mkdir(parents=True, exist_ok=True)
     shutil.copy(by_name["rankwise"], SCRIPTS)
+    MPI.mkdir(parents=True, exist_ok=True)
+    for built, soname in SONAMES.items():
+        subprocess.check_call(["strip", "-o", MPI / soname, by_name[built]])
     subprocess.check_call(["strip", "-o", NATIVE / "librankwise.so.0", by_name["librankwise_c.so"]])
     shutil.copy(PACKAGE.parent / "rankwise-c" / "include" / "rankwise.h", NATIVE)
 
@@ -48,7 +54,7 @@ def compile_backend(python: str) -> None:
 
 
 def prepare(settings: Settings) -> None:
-    build_command_and_library(settings)
+    build_command_and_libraries(settings)
     for stale in NATIVE.glob("backend-*.so"):
         stale.unlink()
     pythons = filter(None, os.environ.get("RANKWISE_XTASK_PYTHONS", "").split(os.pathsep))

@@ -10,7 +10,7 @@ use xshell::{Cmd, cmd};
 use super::cases::{Cores, Program, Vendor};
 use super::race::{Buffers, Job};
 use crate::conda::{Conda, MPICH, OPEN_MPI, PYTORCH, Package};
-use crate::mpi::{Abi, LOCAL_LAUNCH};
+use crate::mpi::{self, Abi, LOCAL_LAUNCH};
 use crate::python;
 use crate::workspace::Workspace;
 
@@ -75,15 +75,8 @@ impl<'a> Programs<'a> {
 
     fn build_mpi_bench(&self, mpi: &Package) -> Result<()> {
         self.conda.install(mpi).context("no peer to race (`--without peers` needs none)")?;
-        let prefix = self.conda.prefix(mpi);
-        // The packages' `mpicc` would ask for conda's own compiler.
-        let prefix = prefix.display();
-        let paths = [
-            format!("-I{prefix}/include"),
-            format!("-L{prefix}/lib"),
-            format!("-Wl,-rpath,{prefix}/lib"),
-        ];
-        Ok(self.gcc("mpi_bench.c", mpi.package).args(paths).args(["-O2", "-lmpi"]).run()?)
+        let flags = mpi::flags(&self.conda.prefix(mpi));
+        Ok(self.gcc("mpi_bench.c", mpi.package).arg("-O2").args(flags).run()?)
     }
 
     /// The installed peers, such as "MPICH 5.0.2".

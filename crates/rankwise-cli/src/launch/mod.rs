@@ -15,11 +15,11 @@
 pub(crate) mod cores;
 mod exits;
 mod family;
+mod program;
 mod signals;
 mod spawn;
 mod supervisor;
 
-use std::ffi::OsString;
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::process::{self, Command, ExitCode, ExitStatus};
 use std::{env, iter, thread};
@@ -30,6 +30,7 @@ use nix::sys::signal::kill;
 use nix::unistd::{Pid, getpgid, getpgrp};
 use rankwise::Config;
 
+pub(crate) use self::program::Program;
 use self::signals::Signals;
 pub(crate) use self::supervisor::Supervise;
 use crate::complain;
@@ -38,24 +39,16 @@ use crate::hosts::Hosts;
 /// The hidden subcommand that runs the supervisor.
 pub(crate) const SUPERVISE: &str = "supervise";
 
-/// A command to run as ranks. It reaches the supervisor as command-line arguments.
-#[derive(clap::Args)]
+/// Commands to run as ranks. It reaches the supervisor as command-line arguments.
 pub(crate) struct Job {
-    /// The number of ranks.
-    #[arg(long)]
-    pub(crate) ranks: usize,
+    /// The first has the lowest ranks.
+    pub(crate) programs: Vec<Program>,
     /// Pretend hosts that hold exactly those ranks.
-    #[arg(long)]
     pub(crate) hosts: Option<Hosts>,
     /// Whether the other ranks go on when one fails.
-    #[arg(long)]
     pub(crate) keep_going: bool,
     /// Whether each rank gets cores of its own.
-    #[arg(long)]
     pub(crate) bind: bool,
-    /// The program and its arguments.
-    #[arg(last = true, required = true)]
-    pub(crate) command: Vec<OsString>,
 }
 
 /// Whether this process was started as a rank of some job, which it is then to join.
@@ -74,7 +67,16 @@ impl Job {
     pub(crate) fn of_this_command(ranks: usize, hosts: Option<Hosts>) -> Result<Self> {
         let program = env::current_exe().context("can't find this program to start it as ranks")?;
         let command = iter::once(program.into()).chain(env::args_os().skip(1)).collect();
-        Ok(Self { ranks, hosts, keep_going: false, bind: true, command })
+        Ok(Self {
+            programs: vec![Program::new(ranks, command)],
+            hosts,
+            keep_going: false,
+            bind: true,
+        })
+    }
+
+    fn size(&self) -> usize {
+        self.programs.iter().map(|program| program.ranks).sum()
     }
 
     /// Runs the job, and gives the exit code of the first rank that failed.
@@ -106,12 +108,11 @@ impl Job {
             .arg0(supervisor::NAME.to_string_lossy().as_ref())
             .arg(SUPERVISE)
             .arg(format!("--launcher={}", process::id()))
-            .arg(format!("--ranks={}", self.ranks))
             .args(self.hosts.as_ref().map(|hosts| format!("--hosts={hosts}")))
             .args(self.keep_going.then_some("--keep-going"))
             .args(self.bind.then_some("--bind"))
             .arg("--")
-            .args(&self.command);
+            .args(self.programs.iter().flat_map(Program::to_arguments));
         command
     }
 }

@@ -1,11 +1,11 @@
 //! Starts the ranks, each with its variables, its input and its cores.
 
 use std::collections::{BTreeMap, HashMap};
-use std::env;
 use std::ffi::{CString, OsString};
-use std::io;
 use std::os::unix::ffi::OsStrExt;
+use std::{env, io, iter};
 
+use anyhow::{Context, Result};
 use nix::fcntl::OFlag;
 use nix::libc::STDIN_FILENO;
 use nix::sched::{sched_getaffinity, sched_setaffinity};
@@ -19,27 +19,38 @@ use super::{Job, cores};
 
 type Environment = BTreeMap<OsString, OsString>;
 
+/// Neither MPICH nor Open MPI knows this launcher, so each rank would quietly be a job of its own. A
+/// setting that it can't parse has its `MPI_Init` fail instead, with one of these exit codes.
+const FOREIGN_MPI_SETTINGS: [&str; 2] = ["MPIR_CVAR_BARRIER_INTRA_ALGORITHM", "OMPI_MCA_pml"];
+pub(super) const FOREIGN_MPI_CODES: [i32; 2] = [15, 14];
+
 /// A new name for the abstract socket at which a job's ranks meet.
 pub(super) fn root() -> io::Result<String> {
     Ok(format!("rankwise-{}", random_hex::<8>()?))
 }
 
 /// Starts every rank, and gives the rank of each process. After an error some may be running.
-pub(super) fn ranks(job: &Job, root: &str) -> io::Result<HashMap<Pid, usize>> {
+pub(super) fn ranks(job: &Job, root: &str) -> Result<HashMap<Pid, usize>> {
     let mut environment: Environment = env::vars_os().collect();
     // Inside another job, its layout must not leak into this one.
     environment.retain(|name, _| name != "RANKWISE_HOST" && name != "RANKWISE_POD");
-    set(&mut environment, "RANKWISE_SIZE", job.ranks);
+    set(&mut environment, "RANKWISE_SIZE", job.size());
     set(&mut environment, "RANKWISE_ROOT", format!("@{root}"));
     let (variable, launchers) = Config::outer_launchers();
     set(&mut environment, &variable, launchers);
     set(&mut environment, "RANKWISE_SECRET", random_hex::<32>()?);
+    for name in FOREIGN_MPI_SETTINGS.into_iter().filter(|_| job.size() > 1) {
+        environment.entry(name.into()).or_insert("not-under-rankwise-run".into());
+    }
 
     let allowed = job.bind.then(|| sched_getaffinity(Pid::this())).transpose()?;
-    let shares = allowed.and_then(|allowed| cores::shares(&allowed, job.ranks));
+    let shares = allowed.and_then(|allowed| cores::shares(&allowed, job.size()));
 
     let mut ranks = HashMap::new();
-    for rank in 0..job.ranks {
+    let programs = job.programs.iter().flat_map(|it| iter::repeat_n(it, it.ranks));
+    for (rank, program) in programs.enumerate() {
+        let mut environment = environment.clone();
+        environment.extend(program.variables.iter().cloned().map(<(_, _)>::from));
         set(&mut environment, "RANKWISE_RANK", rank);
         if let Some(hosts) = &job.hosts {
             set(&mut environment, "RANKWISE_HOST", hosts.topology.host_of(rank));
@@ -49,7 +60,11 @@ pub(super) fn ranks(job: &Job, root: &str) -> io::Result<HashMap<Pid, usize>> {
             // The rank inherits this, so it is bound before it touches any memory.
             sched_setaffinity(Pid::this(), &shares[rank])?;
         }
-        ranks.insert(spawn(&job.command, &environment, rank == 0)?, rank);
+        let started = spawn(&program.command, &environment, rank == 0);
+        ranks.insert(
+            started.with_context(|| format!("can't start {}", program.command[0].display()))?,
+            rank,
+        );
     }
     if let Some(allowed) = allowed {
         sched_setaffinity(Pid::this(), &allowed)?;

@@ -1,8 +1,8 @@
 //! The parent of the ranks: it watches them, and ends the job.
 
 use std::collections::HashMap;
-use std::ffi::CStr;
-use std::io::ErrorKind;
+use std::ffi::{CStr, OsString};
+use std::io::{self, ErrorKind};
 use std::process::{ExitCode, ExitStatus};
 
 use anyhow::{Context, Result};
@@ -12,8 +12,9 @@ use nix::unistd::{Pid, alarm, setpgid};
 
 use super::exits::Exits;
 use super::signals::Signals;
-use super::{Job, describe, exit_code, family, spawn};
+use super::{Job, Program, describe, exit_code, family, spawn};
 use crate::complain;
+use crate::hosts::Hosts;
 
 /// The process's name. It is not the launcher's, so that killing that by name spares the cleanup.
 pub(super) const NAME: &CStr = c"rank-supervisor";
@@ -29,19 +30,27 @@ pub(crate) struct Supervise {
     /// The launcher's process ID. It may be dead before we can ask who our parent is.
     #[arg(long)]
     launcher: i32,
-    #[command(flatten)]
-    job: Job,
+    #[arg(long)]
+    hosts: Option<Hosts>,
+    #[arg(long)]
+    keep_going: bool,
+    #[arg(long)]
+    bind: bool,
+    #[arg(last = true, required = true)]
+    programs: Vec<OsString>,
 }
 
 impl Supervise {
     pub(crate) fn execute(self) -> Result<ExitCode> {
-        let outcome = self.supervise();
+        let Self { launcher, hosts, keep_going, bind, programs } = self;
+        let job = Job { programs: Program::from_arguments(&programs)?, hosts, keep_going, bind };
+        let outcome = Self::supervise(&job, launcher);
         family::kill_all_but(&[]);
         outcome
     }
 
     /// Returns when no process is left, or when it is time to kill those that are.
-    fn supervise(&self) -> Result<ExitCode> {
+    fn supervise(job: &Job, launcher: i32) -> Result<ExitCode> {
         let signals = Signals::capture()?;
         prctl::set_name(NAME)?;
         prctl::set_child_subreaper(true)?;
@@ -49,21 +58,22 @@ impl Supervise {
         prctl::set_pdeathsig(Signal::SIGCHLD)?;
 
         let root = spawn::root()?;
-        let exits = Exits::serve(&root, self.job.ranks).context("can't listen for the ranks")?;
-        let running = match spawn::ranks(&self.job, &root) {
+        let exits = Exits::serve(&root, job.size()).context("can't listen for the ranks")?;
+        let running = match spawn::ranks(job, &root) {
             Ok(running) => running,
             Err(error) => {
-                complain(format_args!("can't start {}: {error}", self.job.command[0].display()));
+                complain(format_args!("{error:#}"));
                 // The codes that a shell gives.
-                return Ok(if error.kind() == ErrorKind::NotFound { 127 } else { 126 }.into());
+                let kind = error.downcast_ref().map(io::Error::kind);
+                return Ok(if kind == Some(ErrorKind::NotFound) { 127 } else { 126 }.into());
             }
         };
         // The ranks have inherited the launcher's group. Leave it, to survive its being killed.
         setpgid(Pid::this(), Pid::this())?;
 
-        let mut ranks = Ranks { running, exits, failure: None, keep_going: self.job.keep_going };
+        let mut ranks = Ranks { running, exits, failure: None, keep_going: job.keep_going };
         let mut phase = Phase::Running;
-        while Pid::parent().as_raw() == self.launcher && !family::is_childless() {
+        while Pid::parent().as_raw() == launcher && !family::is_childless() {
             let received = signals.next()?;
             match (received.signal, phase) {
                 (Signal::SIGCHLD, _) => {
@@ -117,6 +127,9 @@ impl Ranks {
             let ending = !self.keep_going && !self.running.is_empty();
             let sequel = if ending { "; ending the other ranks" } else { "" };
             complain(format_args!("rank {rank} {}{sequel}", describe(status)));
+            if status.code().is_some_and(|code| spawn::FOREIGN_MPI_CODES.contains(&code)) {
+                complain("MPICH and Open MPI exit so if `rankwise run` starts them without --mpi");
+            }
         }
     }
 

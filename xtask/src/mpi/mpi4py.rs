@@ -1,0 +1,63 @@
+//! mpi4py's own tests.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Result, ensure};
+use xshell::cmd;
+
+use super::{Abi, JOB_LIMIT};
+use crate::process;
+
+const VERSION: &str = "4.1.2";
+/// With 1, 2 and 3 ranks. Fewer would mean that mpi4py has begun to skip tests.
+const PASSES: [usize; 3] = [1441, 1535, 1535];
+
+/// With PyPI's wheel, which is built for MPICH's interface.
+pub(super) fn run_on_wheel(abi: &Abi<'_>) -> Result<()> {
+    let python = prepare(abi)?;
+    let install = "-m pip install --quiet --only-binary mpi4py numpy".split(' ');
+    abi.workspace.shell.cmd(&python).args(install).arg(format!("mpi4py=={VERSION}")).run()?;
+    run(abi, &python, &[])
+}
+
+/// With a build for the standard interface.
+pub(super) fn run_on_build(abi: &Abi<'_>) -> Result<()> {
+    let python = prepare(abi)?;
+    let install =
+        cmd!(abi.workspace.shell, "{python} -m pip install --quiet numpy ./mpi4py-{VERSION}");
+    abi.with_compiler(install)?.envs([("MPICC", "mpicc_abi"), ("CFLAGS", "-O0")]).run()?;
+    run(
+        abi,
+        &python,
+        &["env".into(), format!("LD_PRELOAD={}", abi.ours.join(super::STANDARD_SONAME).display())],
+    )
+}
+
+/// Puts the source and a virtual environment in the working folder, and gives that one's Python.
+fn prepare(abi: &Abi<'_>) -> Result<PathBuf> {
+    let shell = &abi.workspace.shell;
+    let python = shell.current_dir().join("venv/bin/python");
+    cmd!(shell, "python3 -m venv --clear venv").run()?;
+    cmd!(shell, "{python} -m pip download --quiet --no-binary mpi4py --no-deps mpi4py=={VERSION}")
+        .run()?;
+    cmd!(shell, "tar --extract --file mpi4py-{VERSION}.tar.gz").run()?;
+    Ok(python)
+}
+
+fn run(abi: &Abi<'_>, python: &Path, wrapper: &[String]) -> Result<()> {
+    let runner = abi.workspace.root.join("xtask/peers/mpi4py_tests.py");
+    let in_python = |ranks: usize| {
+        abi.our("mpiexec").args(["-n", &ranks.to_string()]).args(wrapper).arg(python)
+    };
+    let version = "from mpi4py import MPI; print(MPI.Get_library_version())";
+    let version = process::read_within(JOB_LIMIT, in_python(1).args(["-c", version]))?;
+    ensure!(version.starts_with("rankwise"), "mpi4py has loaded {version}");
+    for (ranks, expected) in (1..).zip(PASSES) {
+        let tests = in_python(ranks).arg(&runner).arg(format!("mpi4py-{VERSION}/test"));
+        let summary = process::read_within(JOB_LIMIT, tests)?;
+        eprintln!("mpi4py's tests with {ranks} ranks:\n{summary}");
+        let passed = summary.lines().find_map(|it| it.strip_suffix(" passed")?.parse().ok());
+        ensure!(passed >= Some(expected), "fewer than {expected} passed");
+    }
+    Ok(())
+}
