@@ -14,6 +14,8 @@ from mpi4py import MPI
 
 # docs/mpi.md has the reasons. These modules aren't imported, since some make calls as they load.
 MODULES_LEFT_OUT = {"spawn", "dynproc", "util_pool", "p2p_buf_part", "ulfm"}
+# PyPI's wheel was built before MPICH had `MPI_LOGICAL1`, and fails this on MPICH 5 too.
+NEEDS_SIZED_LOGICALS = "test_mpiabi.TestMPIABI.testGetFortranInfo"
 
 
 def flatten(suite: unittest.TestSuite) -> Iterator[unittest.TestCase]:
@@ -30,6 +32,8 @@ def main(folder: Path) -> int:
     tests = list(
         flatten(unittest.TestSuite(map(unittest.TestLoader().loadTestsFromModule, modules)))
     )
+    if not MPI.LOGICAL1:
+        tests = [test for test in tests if test.id() != NEEDS_SIZED_LOGICALS]
     # After a failure the ranks would make different calls.
     result = unittest.TextTestRunner(verbosity=0, failfast=True).run(unittest.TestSuite(tests))
     if not result.wasSuccessful():

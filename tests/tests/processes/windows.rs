@@ -2,7 +2,7 @@
 
 use rankwise::Transfer::{Get, Put};
 use rankwise::raw::Span;
-use rankwise::raw::window::{self, Access, Direction, Memory, Update};
+use rankwise::raw::window::{self, Access, Combine, Direction, Memory, Update};
 use rankwise::{
     Communicator, Config, DataType, Fault, Op, Reduction, Result, Rights, Transport, UserOp,
 };
@@ -135,7 +135,7 @@ fn use_atomics(comm: &Communicator) -> Result<()> {
 fn use_own_memory(comm: &Communicator) -> Result<()> {
     let (rank, size) = (comm.rank(), comm.size());
     let (next, previous) = ((rank + 1) % size, (rank + size - 1) % size);
-    let sum = Reduction::BuiltIn(DataType::U32, Op::Sum);
+    let sum = Combine::new(Reduction::BuiltIn(DataType::U32, Op::Sum)).unwrap();
     for is_by_address in [false, true] {
         let mut own = vec![0u32; BLOCK];
         let span = Span::of_mut(&mut own);

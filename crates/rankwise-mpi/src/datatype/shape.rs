@@ -2,6 +2,8 @@
 
 use std::sync::{Arc, OnceLock};
 
+use rankwise::raw::window::Combine;
+
 use super::basic::{Basic, Element};
 use super::recipe::Recipe;
 use super::runs::List;
@@ -37,7 +39,11 @@ pub(crate) struct Shape {
     pub(crate) basic: Option<Basic>,
     pub(super) pieces: Vec<Piece>,
     pub(crate) recipe: Recipe,
+    /// The operators that windows have used on it, each with its handle and by that one's low bits.
+    pub(crate) operators: OnceLock<Box<Operators>>,
 }
+
+type Operators = [OnceLock<(usize, Combine)>; 32];
 
 /// `blocks` blocks, `stride` bytes apart, each of `len` copies of a shape.
 pub(crate) struct Piece {

@@ -9,6 +9,7 @@ use std::sync::{Arc, LazyLock};
 
 use rankwise::Reduction;
 use rankwise::raw::Span;
+use rankwise::raw::window::Combine;
 
 use crate::abi::*;
 use crate::datatype::{Datatype, Shape};
@@ -50,10 +51,23 @@ impl Handle<Op> {
         predefined::native(self.number(), shape.element?)
     }
 
-    /// The same for a window, which takes no operator of the program's.
+    /// The same for a window, if it has been used there before.
     #[inline(always)]
-    pub(crate) fn predefined_on(self, shape: &Shape) -> Outcome<Reduction> {
-        self.native(shape).map_or_else(|| self.emulated(shape), Ok)
+    pub(crate) fn prepared_on(self, shape: &Shape) -> Option<&Combine> {
+        let all = shape.operators.get()?;
+        let (number, combine) = all[self.number() % all.len()].get()?;
+        (*number == self.number()).then_some(combine)
+    }
+
+    /// A window takes no operator of the program's.
+    pub(crate) fn prepare_on(self, shape: &Shape) -> Outcome<&Combine> {
+        if let Some(combine) = self.prepared_on(shape) {
+            return Ok(combine);
+        }
+        let reduction = self.native(shape).map_or_else(|| self.emulated(shape), Ok)?;
+        let combine = Combine::new(reduction).map_err(|why| Error::new(ERR_OP, why))?;
+        let all = shape.operators.get_or_init(Box::default);
+        Ok(&all[self.number() % all.len()].get_or_init(|| (self.number(), combine)).1)
     }
 
     fn emulated(self, shape: &Shape) -> Outcome<Reduction> {

@@ -176,7 +176,6 @@ impl Win {
             let (origin, result) = (origin.as_ref(), result.as_ref());
             let len = origin.map_or(target.len(), Data::len);
             check_fit(len, result.map_or(target.len(), |it| it.len().min(target.len())))?;
-            let reduction;
             let update = match accumulation {
                 Accumulation::ReplaceIf(expected) => Update::ReplaceIf(expected),
                 Accumulation::By(op) if op.number() == REPLACE => Update::Replace,
@@ -184,10 +183,10 @@ impl Win {
                 Accumulation::By(op) => {
                     let is_alike =
                         origin.is_none_or(|it| it.shape().element == target.shape.element);
-                    reduction = op.predefined_on(target.shape)?;
-                    let is_whole = is_alike || len.is_multiple_of(reduction.element_size());
+                    let combine = op.prepare_on(target.shape)?;
+                    let is_whole = is_alike || len.is_multiple_of(combine.element_size());
                     ensure!(is_whole, ERR_TYPE, "the origin has other elements than the target");
-                    Update::Combine(&reduction)
+                    Update::Combine(combine)
                 }
             };
             let mut fetched = result.map(Data::room).transpose()?;

@@ -8,7 +8,7 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::fence;
 
 use rankwise::raw::Span;
-use rankwise::raw::window::{self, Memory, Update};
+use rankwise::raw::window::{self, Combine, Memory, Update};
 use rankwise::{Communicator, DataType, Op, Reduction, Window};
 
 use crate::error::Outcome;
@@ -29,6 +29,7 @@ const WORDS: usize = 8;
 pub(super) struct Control {
     words: Window<u64>,
     rank: usize,
+    sum: Combine,
 }
 
 fn ticket(is_exclusive: bool) -> u64 {
@@ -39,7 +40,8 @@ impl Control {
     pub(super) fn open(link: &Communicator) -> Outcome<Self> {
         // SAFETY: none of the memory is ours.
         let words = unsafe { window::open(link, Memory::Allocated(WORDS * size_of::<u64>()))? };
-        Ok(Self { words, rank: link.rank() })
+        let sum = Combine::new(Reduction::BuiltIn(DataType::U64, Op::Sum)).expect("integers add");
+        Ok(Self { words, rank: link.rank(), sum })
     }
 
     pub(super) fn close(self, link: &Communicator) -> Outcome {
@@ -85,11 +87,19 @@ impl Control {
         terms: [u64; 2],
         before: Option<&mut [u64; 2]>,
     ) -> Outcome {
-        const SUM: Update = Update::Combine(&Reduction::BuiltIn(DataType::U64, Op::Sum));
         let both = first * size_of::<u64>()..(first + 2) * size_of::<u64>();
         let before = before.map(|it| Span::of_mut(it));
         // SAFETY: both are borrowed, and as long as the range. No one puts there.
-        Ok(unsafe { window::update(&self.words, rank, &[both], SUM, Span::of(&terms), before)? })
+        Ok(unsafe {
+            window::update(
+                &self.words,
+                rank,
+                &[both],
+                Update::Combine(&self.sum),
+                Span::of(&terms),
+                before,
+            )?
+        })
     }
 
     pub(super) fn publish_list(&self, address: usize, len: usize) -> Outcome {

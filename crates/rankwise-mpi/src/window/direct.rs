@@ -69,10 +69,9 @@ impl Win {
             Some(result) => Some(alike(result, place, len).filter(|&it| !overlap(it, operands))?),
             None => None,
         };
-        // It owns nothing, and without a destructor it stays in registers.
-        let reduction = std::mem::ManuallyDrop::new(op.native(shape)?);
+        let update = Update::Combine(op.prepared_on(shape)?);
         let range = part.start + offset..part.start + offset + len;
-        let (ranges, update) = (slice::from_ref(&range), Update::Combine(&reduction));
+        let ranges = slice::from_ref(&range);
         // SAFETY: see `Buffer`. The two are apart.
         let outcome =
             unsafe { window::update(&self.data, part.holder, ranges, update, operands, previous) };

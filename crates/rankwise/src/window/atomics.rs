@@ -11,16 +11,43 @@ use rankwise_transport::{Access, Direction, Remote, Span, copy_racy};
 use smallvec::{SmallVec, smallvec};
 
 use super::{Outcome, Window};
-use crate::{Error, Operator, Pod, Reduction, Result, TransportError};
+use crate::{Error, Operator, Pod, Reduction, Result, TransportError, Unsupported};
 
 /// The most bytes that are changed under one hold of the lock. A copy of so many stays in the cache.
 const STEP: usize = 256 << 10;
+
+/// An operator that is ready to run. Finding its kernel takes as long as a small operation.
+#[derive(Debug)]
+pub struct Combine {
+    kernel: Kernel,
+    /// A user's kernel runs only while this lives.
+    _reduction: Reduction,
+}
+
+impl Combine {
+    /// # Errors
+    /// If the type lacks the operator.
+    pub fn new(reduction: Reduction) -> std::result::Result<Self, Unsupported> {
+        let kernel = match &reduction {
+            Reduction::BuiltIn(data_type, op) => Kernel::new(*data_type, *op, 2)?,
+            Reduction::User(combiner) => Kernel::of_user(combiner),
+            other => unreachable!("there is no kernel for {other:?}"),
+        };
+        Ok(Self { kernel, _reduction: reduction })
+    }
+
+    /// The bytes of an element.
+    #[inline]
+    pub fn element_size(&self) -> usize {
+        self.kernel.size(Form::Input)
+    }
+}
 
 /// What an atomic operation does to the bytes that it finds.
 #[derive(Clone, Copy, Debug)]
 pub enum Update<'a> {
     /// Reduces them with the operands, which are on the right.
-    Combine(&'a Reduction),
+    Combine(&'a Combine),
     /// Stores the operands.
     Replace,
     /// Stores the operands if the bytes are these. It takes one range of their length, at most 256 KiB.
@@ -42,7 +69,7 @@ impl<T: Pod> Window<T> {
         operands: &[T],
         op: impl Operator<T>,
     ) -> Result<()> {
-        self.update_elements(rank, offset, Update::Combine(&op.reduction()), operands, None)
+        self.update_elements(rank, offset, Update::Combine(&self.prepare(op)?), operands, None)
     }
 
     /// Reduces `operand` into one element, and gives what that was before.
@@ -53,7 +80,7 @@ impl<T: Pod> Window<T> {
         operand: T,
         op: impl Operator<T>,
     ) -> Result<T> {
-        self.update_element(rank, offset, Update::Combine(&op.reduction()), operand)
+        self.update_element(rank, offset, Update::Combine(&self.prepare(op)?), operand)
     }
 
     /// Stores one element, and gives what it was before.
@@ -65,6 +92,12 @@ impl<T: Pod> Window<T> {
     pub fn compare_and_swap(&self, rank: usize, offset: usize, expected: T, new: T) -> Result<T> {
         const { assert!(size_of::<T>() <= STEP) };
         self.update_element(rank, offset, Update::ReplaceIf(bytemuck::bytes_of(&expected)), new)
+    }
+
+    fn prepare(&self, op: impl Operator<T>) -> Result<Combine> {
+        let refusal = |why: Unsupported| TransportError::Aborted(why.to_string().into());
+        let rank = self.health.rank();
+        Combine::new(op.reduction()).map_err(|why| Error::Window { rank, cause: refusal(why) })
     }
 
     fn update_element(&self, rank: usize, offset: usize, update: Update, operand: T) -> Result<T> {
@@ -107,22 +140,13 @@ impl<T: Pod> Window<T> {
         operands: Span,
         previous: Option<Span>,
     ) -> Result<()> {
-        let kernel = match update {
-            Update::Combine(Reduction::BuiltIn(data_type, op)) => Kernel::new(*data_type, *op, 2),
-            Update::Combine(Reduction::User(combiner)) => Ok(Kernel::of_user(combiner)),
-            _ => Ok(Kernel::bytes()),
-        };
-        let kernel = kernel.map_err(|why| Error::Window {
-            rank: self.health.rank(),
-            cause: TransportError::Aborted(why.to_string().into()),
-        })?;
         if let Update::ReplaceIf(expected) = update {
             assert!(
                 matches!(ranges, [range] if range.len() == expected.len())
                     && expected.len() <= STEP
             );
         }
-        let operation = Operation::<IN_PLACE> { update, kernel, operands, previous };
+        let operation = Operation::<IN_PLACE> { update, operands, previous };
         self.at(
             rank,
             #[inline(always)]
@@ -143,17 +167,21 @@ impl<T: Pod> Window<T> {
 /// The operands and the previous values lie end to end. A *position* is a place in them.
 struct Operation<'a, const IN_PLACE: bool> {
     update: Update<'a>,
-    kernel: Kernel,
     operands: Span,
     previous: Option<Span>,
 }
 
-/// Each function requires that the ranges lie within the part, and that the operands and the previous
+/// Each unsafe function requires that the ranges lie within the part, and that the operands and the previous
 /// values are valid for as many bytes from the position on.
 impl<const IN_PLACE: bool> Operation<'_, IN_PLACE> {
+    #[inline(always)]
+    fn element_size(&self) -> usize {
+        if let Update::Combine(combine) = self.update { combine.element_size() } else { 1 }
+    }
+
     #[inline(never)]
     unsafe fn in_steps<T: Pod>(&self, part: &Remote<T>, ranges: &[Range<usize>]) -> Outcome<()> {
-        let most = STEP - STEP % self.kernel.size(Form::Input);
+        let most = STEP - STEP % self.element_size();
         let mut step = Vec::new();
         let mut position = 0;
         let mut room = most;
@@ -183,7 +211,7 @@ impl<const IN_PLACE: bool> Operation<'_, IN_PLACE> {
         ranges: &[Range<usize>],
         mut position: usize,
     ) -> Outcome<()> {
-        let size = self.kernel.size(Form::Input);
+        let size = self.element_size();
         let is_whole =
             || ranges.len() == 1 || ranges.iter().all(|it| it.len().is_multiple_of(size));
         let Some(memory) = part.mapped().filter(|_| IN_PLACE && is_whole()) else {
@@ -249,12 +277,12 @@ impl<const IN_PLACE: bool> Operation<'_, IN_PLACE> {
                 Update::Keep => return false,
                 Update::ReplaceIf(expected) if !holds(target, expected) => return false,
                 Update::Replace | Update::ReplaceIf(_) => copy_racy(operands, target, len),
-                Update::Combine(_) => {
+                Update::Combine(combine) => {
                     let sources = [target.cast_const(), operands]
                         .map(|ptr| Source { ptr, form: Form::Input });
                     let result = Destination::new(target, Form::Result);
-                    let count = len / self.kernel.size(Form::Input);
-                    self.kernel.run(&sources, slice::from_ref(&result), count);
+                    let count = len / combine.element_size();
+                    combine.kernel.run(&sources, slice::from_ref(&result), count);
                 }
             }
         }

@@ -8,7 +8,7 @@ use rankwise_transport::Span;
 pub use rankwise_transport::{Access, Direction, copy_racy};
 
 use super::Window;
-pub use super::atomics::Update;
+pub use super::atomics::{Combine, Update};
 use crate::{Communicator, Pod, Result, Rights};
 
 /// What a rank opens to gets and puts.
