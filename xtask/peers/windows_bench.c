@@ -97,6 +97,8 @@ int main(int argc, char **argv) {
     MPI_Win_allocate(sizeof data, 8, MPI_INFO_NULL, MPI_COMM_WORLD, &own, &win);
     memset(own, 0, sizeof data), MPI_Barrier(MPI_COMM_WORLD), time_window(" (allocated)");
     MPI_Win_create(data, sizeof data, 8, MPI_INFO_NULL, MPI_COMM_WORLD, &win), time_window(" (created)");
+    MPI_Alloc_mem(sizeof data, MPI_INFO_NULL, &own), memset(own, 0, sizeof data);
+    MPI_Win_create(own, sizeof data, 8, MPI_INFO_NULL, MPI_COMM_WORLD, &win), time_window(" (created on MPI_Alloc_mem)");
     if (rank == 0) time_types();
     return MPI_Finalize();
 }

@@ -11,8 +11,8 @@ use crate::abi::*;
 pub(crate) struct Callback {
     /// The kind of object that it is for.
     pub(crate) noun: &'static str,
-    /// It takes that object's handle and an error code.
-    pub(crate) function: Box<dyn Fn(usize, c_int) + Send + Sync>,
+    /// It takes that object's handle and an error code, and gives the code for the call to return.
+    pub(crate) function: Box<dyn Fn(usize, c_int) -> c_int + Send + Sync>,
 }
 
 pub(crate) struct Errhandler {

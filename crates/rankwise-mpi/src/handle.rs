@@ -227,6 +227,11 @@ impl<T: Object> Out<Handle<T>> {
         self.checked()?.set(Handle::of(object))
     }
 
+    /// Sets it to null, which programs expect there if the call fails.
+    pub(crate) fn cleared(self) -> Outcome<Self> {
+        self.set(Handle::null()).map(|()| self)
+    }
+
     /// The object, if the program may free it.
     pub(crate) fn freeable(self) -> Outcome<Held<T>> {
         let handle = self.get()?;

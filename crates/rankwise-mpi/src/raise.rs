@@ -15,8 +15,7 @@ pub(crate) fn raise(name: &str, error: Error, of_arguments: Option<Recipient>) -
     let code = error_code::register(name, &error);
     let Details { text, recipient, .. } = *error.0;
     let text = || format!("{name}: {}", text.unwrap_or_else(|| describe(code)));
-    call(&recipient.or(of_arguments).unwrap_or_else(default_recipient), code, text);
-    code
+    call(&recipient.or(of_arguments).unwrap_or_else(default_recipient), code, text)
 }
 
 /// MPI 4 gives the errors of no object to `MPI_COMM_SELF`, and older programs expect them at
@@ -28,10 +27,10 @@ fn default_recipient() -> Recipient {
     chosen.unwrap_or_else(|| Recipient { owner: COMM_NULL, handler: Errhandler::initial() })
 }
 
-pub(crate) fn call(recipient: &Recipient, code: c_int, text: impl FnOnce() -> String) {
+pub(crate) fn call(recipient: &Recipient, code: c_int, text: impl FnOnce() -> String) -> c_int {
     match &recipient.handler.callback {
         Some(callback) => (callback.function)(recipient.owner, code),
-        None if recipient.handler.handle == ERRORS_RETURN => {}
+        None if recipient.handler.handle == ERRORS_RETURN => code,
         None => abort::fail(&text(), error_code::class_of(code).ok()),
     }
 }

@@ -48,6 +48,9 @@ static void bad_arguments(void) {
   FAILS(REQUEST, MPI_Wait(&copy, MPI_STATUS_IGNORE));
   CHECK(MPI_Request_fromint(MPI_Request_toint(second)) == second && !MPI_Wait(&second, MPI_STATUS_IGNORE));
   FAILS(ARG, MPI_Comm_rank(WORLD, NULL));
+  twin = WORLD;
+  FAILS(DIMS, MPI_Cart_create(WORLD, 1, &(int){3}, &word, 0, &twin));
+  CHECK(twin == MPI_COMM_NULL);
   FAILS(TOPOLOGY, MPI_Cartdim_get(WORLD, &word));
   FAILS(VALUE_TOO_LARGE, MPI_Type_vector_c(INT64_MAX, 2, 2, MPI_INT, &loose));
   FAILS(UNSUPPORTED_OPERATION, MPI_Comm_accept("port", MPI_INFO_NULL, 0, WORLD, &twin));

@@ -22,7 +22,11 @@ static Window make(int flavor, MPI_Comm comm) {
   Window it = {.flavor = flavor, .starts = calloc(size, sizeof(MPI_Aint)), .step = 1};
   if (flavor == MPI_WIN_FLAVOR_ALLOCATE) MPI_Win_allocate(bytes, 4, MPI_INFO_NULL, comm, &it.own, &it.win);
   if (flavor == MPI_WIN_FLAVOR_SHARED) MPI_Win_allocate_shared(bytes, 4, MPI_INFO_NULL, comm, &it.own, &it.win);
-  if (flavor == MPI_WIN_FLAVOR_CREATE) MPI_Win_create(it.own = malloc(bytes), bytes, 4, MPI_INFO_NULL, comm, &it.win);
+  if (flavor == MPI_WIN_FLAVOR_CREATE) {
+    // Peers map what the odd ranks have.
+    if (rank % 2) MPI_Alloc_mem(bytes + 4, MPI_INFO_NULL, &it.own), it.own++;
+    MPI_Win_create(rank % 2 ? it.own : (it.own = malloc(bytes)), bytes, 4, MPI_INFO_NULL, comm, &it.win);
+  }
   if (flavor == MPI_WIN_FLAVOR_DYNAMIC) {
     MPI_Win_create_dynamic(MPI_INFO_NULL, comm, &it.win);
     MPI_Win_attach(it.win, it.own = malloc(bytes), bytes);
@@ -187,7 +191,8 @@ int main(void) {
     MPI_Barrier(WORLD);
     if (it.flavor == MPI_WIN_FLAVOR_DYNAMIC) MPI_Win_detach(it.win, it.own);
     MPI_Win_free(&it.win), free(it.starts);
-    if (it.flavor == MPI_WIN_FLAVOR_CREATE || it.flavor == MPI_WIN_FLAVOR_DYNAMIC) free(it.own);
+    if (it.flavor == MPI_WIN_FLAVOR_CREATE && rank % 2) MPI_Free_mem(it.own - 1);
+    else if (it.flavor == MPI_WIN_FLAVOR_CREATE || it.flavor == MPI_WIN_FLAVOR_DYNAMIC) free(it.own);
   }
   shared_memory(host), MPI_Comm_free(&host);
   if (!is_mpich()) wrong_on_one_rank();

@@ -11,7 +11,7 @@ use crate::process;
 const VERSION: &str = "4.1.2";
 /// Ranks, and the tests that pass with them. Fewer would mean that mpi4py has begun to skip some.
 const OF_WHEEL: &[(usize, usize)] = &[(2, 1950)];
-const OF_BUILD: &[(usize, usize)] = &[(1, 1), (3, 1950)];
+const OF_BUILD: &[(usize, usize)] = &[(1, 1857), (3, 1951)];
 
 /// With PyPI's wheel, which is built for MPICH's interface.
 pub(super) fn run_on_wheel(abi: &Abi<'_>) -> Result<()> {

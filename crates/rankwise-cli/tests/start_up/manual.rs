@@ -142,12 +142,14 @@ fn furnish(host: &Host) {
     host.run(&format!(
         "echo 'exec {train}' | sed '1i#!/bin/sh' > train; chmod +x train
          echo 127.0.0.1 train-0.ranks >> hosts
+         MPICH_CC=gcc {mpicc} -o program program.c
          mkdir open-mpi; ln -s {mpirun} open-mpi
          {python} -m venv --system-site-packages venv
          git init --quiet --bare --initial-branch main rankwise.git
          export GIT_DIR=rankwise.git GIT_WORK_TREE={checkout:?}
          git add --all; git -c user.name=test -c user.email= commit --quiet --message all",
         train = program().join(" "),
+        mpicc = installed("mpich", "mpicc"),
         mpirun = installed("openmpi", "mpirun"),
         python = installed("pytorch-cpu", "python"),
         checkout = checkout(),

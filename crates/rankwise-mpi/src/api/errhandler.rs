@@ -39,7 +39,7 @@ pub(super) fn with_given<T: Handled>(
 }
 
 pub(super) fn create<T: Handled>(
-    function: Option<impl Fn(Handle<T>, c_int) + Send + Sync + 'static>,
+    function: Option<impl Fn(Handle<T>, c_int) -> c_int + Send + Sync + 'static>,
     out: HandlerOut,
 ) -> Outcome {
     let function = function.ok_or_else(|| Error::new(ERR_ARG, "the function is null"))?;
@@ -49,8 +49,14 @@ pub(super) fn create<T: Handled>(
 }
 
 pub(super) fn create_plain<T: Handled>(function: Option<Function<T>>, out: HandlerOut) -> Outcome {
-    // SAFETY: the program has given it as an error handler.
-    create(function.map(|it| move |mut owner, mut code| unsafe { it(&mut owner, &mut code) }), out)
+    let handler = |function: Function<T>| {
+        move |mut owner, mut code| {
+            // SAFETY: the program has given it as an error handler.
+            unsafe { function(&mut owner, &mut code) };
+            code
+        }
+    };
+    create(function.map(handler), out)
 }
 
 fn suitable<T: Handled>(handler: Handle<Errhandler>) -> Outcome<Arc<Errhandler>> {
@@ -107,7 +113,7 @@ macro_rules! errhandlers {
 
             fn $call(owner: Handle<$type>, code: c_int) -> Outcome {
                 let text = || format!("{}: {}", stringify!($call), raise::describe(code));
-                recipient(owner).map(|recipient| raise::call(&recipient, code, text))
+                recipient(owner).map(|recipient| _ = raise::call(&recipient, code, text))
             }
         );
     )*};

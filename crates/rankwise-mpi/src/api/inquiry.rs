@@ -1,8 +1,7 @@
-//! Versions, the time, memory and addresses: what needs no communicator.
+//! Versions, the time and addresses: what needs no communicator.
 
-use std::ffi::{c_int, c_void};
+use std::ffi::c_int;
 use std::os::unix::ffi::OsStrExt;
-use std::ptr;
 use std::sync::LazyLock;
 use std::time::Instant;
 
@@ -91,24 +90,5 @@ export!(
 
     fn MPI_Get_address(location: usize, address: Out<usize>) -> Outcome {
         address.set(location)
-    }
-
-    fn MPI_Alloc_mem(size: isize, info: Handle<Info>, base: Out<*mut c_void>) -> Outcome {
-        ensure!(size >= 0, ERR_ARG, "the size is {size}");
-        let wanted = info.optional()?.and_then(|it| it.get(b"mpi_minimum_memory_alignment"));
-        let wanted = wanted.and_then(|text| String::from_utf8(text).ok()?.parse::<usize>().ok());
-        let alignment = wanted.unwrap_or(0).max(64);
-        let mut memory = ptr::null_mut();
-        base.checked()?;
-        // SAFETY: it writes only `memory`.
-        let code = unsafe { libc::posix_memalign(&mut memory, alignment, size as usize) };
-        ensure!(code == 0, ERR_NO_MEM, "there are no {size} bytes aligned to {alignment}");
-        base.set(memory)
-    }
-
-    fn MPI_Free_mem(base: usize) -> Outcome {
-        // SAFETY: MPI requires that it came from `MPI_Alloc_mem`.
-        unsafe { libc::free(ptr::with_exposed_provenance_mut(base)) };
-        Ok(())
     }
 );

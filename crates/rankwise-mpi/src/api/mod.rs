@@ -14,6 +14,7 @@ mod group;
 mod handle;
 mod info;
 mod inquiry;
+mod memory;
 mod message;
 #[cfg(mpich)]
 mod mpich;

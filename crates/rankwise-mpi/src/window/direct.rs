@@ -63,7 +63,7 @@ impl Win {
         place: Place,
         op: Handle<Op>,
     ) -> Option<Outcome> {
-        let (part, shape, offset, len) = self.find_directly(place).filter(|it| it.3 > 0)?;
+        let (part, shape, offset, len @ 1..) = self.find_directly(place)? else { return None };
         let operands = alike(origin, place, len)?;
         let previous = match result {
             Some(result) => Some(alike(result, place, len).filter(|&it| !overlap(it, operands))?),

@@ -169,7 +169,8 @@ impl Win {
     pub(crate) fn address_of(&self, rank: usize) -> Outcome<Option<usize>> {
         let part = &self.parts[rank];
         let memory = window::mapped(&self.data, part.holder)?;
-        let address = memory.map(|it| it.ptr.expose_provenance() + part.start);
+        let address =
+            memory.map(|it| if it.len == 0 { 0 } else { it.ptr.expose_provenance() + part.start });
         part.address.store(address.unwrap_or(0), Relaxed);
         Ok(address)
     }

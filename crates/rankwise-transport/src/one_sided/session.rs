@@ -14,7 +14,7 @@ use super::wire::{self, Grant, Request, Run, Verdict, abandon};
 use crate::direct::{Direction, Reach};
 use crate::error::{Error, Result};
 use crate::lane::{Lane, Port};
-use crate::memory::Import;
+use crate::memory::{Heap, Import};
 use crate::progress::Completions;
 use crate::rights::Rights;
 
@@ -104,9 +104,11 @@ impl Session {
         match request {
             Request::Import(descriptor) => {
                 let import = lane.endpoint().exports().import(descriptor, self.peer);
+                let heap = lane.endpoint().heap().clone();
                 let reach = lane.channel(port).reach();
                 self.maps = matches!(reach, Reach::Host(..));
-                let grant = import.as_ref().map_or(Grant::zeroed(), |it| self.grant(it, &reach));
+                let grant =
+                    import.as_ref().map_or(Grant::zeroed(), |it| self.grant(it, &reach, &heap));
                 // SAFETY: the reply has room for a grant.
                 unsafe { reply.ptr.cast::<Grant>().write_unaligned(grant) };
                 let imports = &mut self.imports;
@@ -188,13 +190,15 @@ impl Session {
         }
     }
 
-    fn grant(&self, import: &Import, reach: &Reach) -> Grant {
+    fn grant(&self, import: &Import, reach: &Reach, heap: &Heap) -> Grant {
         let span = import.span();
         let rights = import.rights;
-        let offset = import.heap_offset().filter(|_| self.maps);
+        // Foreign memory may be a buffer of the heap's.
+        let offset = if import.is_foreign() { heap.offset_of(span) } else { import.heap_offset() };
+        let offset = offset.filter(|_| self.maps);
         let place = match reach {
             _ if rights == Rights::Local || span.len == 0 => None,
-            Reach::Host(..) if import.is_foreign() => Some(span.ptr.addr()),
+            Reach::Host(..) if import.is_foreign() => offset.or(Some(span.ptr.addr())),
             Reach::Host(..) => offset,
             Reach::Direct(_) if import.is_pinned() => Some(span.ptr.addr()),
             Reach::Direct(_) | Reach::Messages => None,

@@ -212,9 +212,8 @@ impl<const IN_PLACE: bool> Operation<'_, IN_PLACE> {
         mut position: usize,
     ) -> Outcome<()> {
         let size = self.element_size();
-        let is_whole =
-            || ranges.len() == 1 || ranges.iter().all(|it| it.len().is_multiple_of(size));
-        let Some(memory) = part.mapped().filter(|_| IN_PLACE && is_whole()) else {
+        let is_whole = ranges.len() == 1 || ranges.iter().all(|it| it.len().is_multiple_of(size));
+        let (true, Some(memory)) = (IN_PLACE && is_whole, part.mapped()) else {
             // SAFETY: the contracts are the same.
             return unsafe { self.step_on_copy(part, ranges, position) };
         };

@@ -27,7 +27,7 @@ export!(
 
     fn MPI_Comm_dup_with_info(comm: Handle<Comm>, info: Handle<Info>, out: CommOut) -> Outcome {
         let comm = comm.get()?;
-        let out = out.checked()?;
+        let out = out.cleared()?;
         let twin = comm.twin(info)?;
         comm.connect(&twin)?;
         if let Some(topology) = &twin.topology {
@@ -48,7 +48,7 @@ export!(
     ) -> Outcome {
         let comm = comm.get()?;
         let request = request.checked()?;
-        let out = out.checked()?;
+        let out = out.cleared()?;
         comm.give(Some(comm.twin(info)?), out)?;
         let twin = out.get()?.get()?.into_owned();
         let neighbours = twin.topology.as_ref().map(|it| it.neighbours.clone());

@@ -50,6 +50,7 @@ export!(
         out: CommOut,
     ) -> Outcome {
         let comm = comm.get()?;
+        let out = out.cleared()?;
         let count = dimensions(count)?;
         let lengths = lengths.first(count)?;
         let periods = periods.first(count)?;

@@ -51,6 +51,7 @@ export!(
         out: CommOut,
     ) -> Outcome {
         let local = local.get()?;
+        let out = out.cleared()?;
         let link = local.intra()?.link()?;
         let leader = local.group.check(leader, ERR_RANK)?;
         let met = if local.rank == leader {

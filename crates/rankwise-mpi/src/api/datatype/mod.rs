@@ -28,6 +28,7 @@ export!(
 
     fn MPI_Type_dup(old: Handle<Datatype>, out: TypeOut) -> Outcome {
         let original = old.get()?;
+        let out = out.cleared()?;
         let shape = original.shape.repeated(1)?.made_by(Recipe::new(COMBINER_DUP, [old])?);
         let duplicate = Datatype::new(shape, original.is_committed.load(Relaxed));
         original.attributes.copy_to(old.number(), &duplicate.attributes)?;

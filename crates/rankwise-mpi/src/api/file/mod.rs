@@ -37,10 +37,8 @@ export!(
         out: Out<Handle<File>>,
     ) -> Outcome {
         on_behalf_of(Handle::null(), || {
-            let path = out
-                .set(Handle::null())
-                .and(info.optional())
-                .and_then(|_| file::path_of(&name.bytes()?));
+            let path =
+                out.cleared().and(info.optional()).and_then(|_| file::path_of(&name.bytes()?));
             out.create(File::open(&*comm.get()?, path, mode)?)
         })
     }

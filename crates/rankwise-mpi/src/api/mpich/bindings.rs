@@ -110,8 +110,11 @@ macro_rules! errhandlers {
             free: Option<Destructor>, address: usize, out: HandlerOut,
         ) -> Outcome {
             let state = State { address, free };
-            // SAFETY: the binding has given it as an error handler.
-            let handler = function.map(|it| move |owner, code| unsafe { it(owner, code, state.address()) });
+            let handler = function.map(|function| move |owner, code| {
+                // SAFETY: the binding has given it as an error handler.
+                unsafe { function(owner, code, state.address()) };
+                code
+            });
             errhandler::create(handler, out)
         }
     )*);};

@@ -35,7 +35,7 @@ fn open(
 ) -> Outcome {
     let own = || {
         info.optional()?;
-        out.checked()?;
+        out.cleared()?;
         base.map(Out::checked).transpose()?;
         let unit = unit.offset();
         ensure!(unit > 0, ERR_DISP, "the unit of displacements is {unit}");
