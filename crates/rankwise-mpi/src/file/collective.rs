@@ -127,7 +127,7 @@ impl File {
         let arguments = Arguments::moving(Collective::AllToAll, 1)
             .with_pair_counts(sent.bytes.clone(), received.bytes.clone());
         // SAFETY: the contracts are the same, and the two are apart.
-        Ok(unsafe { raw::run(self.comm.link()?, &arguments, Some(input), output)? })
+        unsafe { raw::run(self.comm.link()?, &arguments, Some(input), output) }.map_err(Into::into)
     }
 
     unsafe fn write_block(&self, round: Round, block: &mut [u8], staged: Span) -> Outcome {

@@ -158,7 +158,7 @@ impl Win {
             Access { direction, local, offset: range.start }
         }));
         // SAFETY: the contracts are the same.
-        Ok(unsafe { window::batch(&self.data, target.holder, &accesses)? })
+        unsafe { window::batch(&self.data, target.holder, &accesses) }.map_err(Into::into)
     }
 
     #[inline(never)]

@@ -90,7 +90,7 @@ impl Control {
         let both = first * size_of::<u64>()..(first + 2) * size_of::<u64>();
         let before = before.map(|it| Span::of_mut(it));
         // SAFETY: both are borrowed, and as long as the range. No one puts there.
-        Ok(unsafe {
+        unsafe {
             window::update(
                 &self.words,
                 rank,
@@ -98,8 +98,9 @@ impl Control {
                 Update::Combine(&self.sum),
                 Span::of(&terms),
                 before,
-            )?
-        })
+            )
+        }
+        .map_err(Into::into)
     }
 
     pub(super) fn publish_list(&self, address: usize, len: usize) -> Outcome {

@@ -50,11 +50,10 @@ impl Bundles {
                 room -= cost(&next);
                 group.push(next);
             }
-            // SAFETY: the contracts are the same.
-            bundles.push(if group.len() == 1 {
-                Bundle::of_one(region, first)
-            } else {
-                unsafe { Bundle::of_many(region, &group) }
+            bundles.push(match group.len() {
+                1 => Bundle::of_one(region, first),
+                // SAFETY: the contracts are the same.
+                _ => unsafe { Bundle::of_many(region, &group) },
             });
         }
         Self(bundles)
