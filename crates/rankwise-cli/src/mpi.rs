@@ -61,7 +61,9 @@ fn linked_mpi(file: &Path, program: &Program) -> Option<(&'static str, Option<Pa
     ldd.arg("--").arg(file).envs(program.variables.iter().map(|[name, value]| (name, value)));
     let listing = ldd.stdin(Stdio::null()).output().ok()?.stdout;
     String::from_utf8_lossy(&listing).lines().find_map(|line| {
-        let (needed, place) = line.trim().split_once(" => ")?;
+        // One that is preloaded has only its path.
+        let (needed, place) = line.trim().split_once(" => ").unwrap_or((line, line.trim()));
+        let needed = needed.rsplit('/').next()?.split(' ').next()?;
         let soname = [MPICH, STANDARD, OPEN_MPI].into_iter().find(|&it| it == needed)?;
         Some((soname, place.rsplit_once(" (").map(|it| it.0.into())))
     })
@@ -76,9 +78,9 @@ fn library(soname: &str) -> Result<PathBuf> {
     })
 }
 
-/// The loader splits its list at each space and colon, and has no way to quote them.
+/// The loader splits its list at each space and colon, expands `$LIB`, and has no way to quote.
 fn without_separators(file: PathBuf) -> Result<OsString> {
-    if !file.as_os_str().as_bytes().iter().any(|byte| b" :".contains(byte)) {
+    if !file.as_os_str().as_bytes().iter().any(|byte| b" :$".contains(byte)) {
         return Ok(file.into());
     }
     // It stays open as long as this process, which outlives the job.

@@ -7,7 +7,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use rankwise::{CallError, Communicator, Config, TransportError, raw};
+use rankwise::{CallError, Communicator, Config, Op, TransportError, raw};
 
 use crate::abi::*;
 use crate::comm::{self, Comm};
@@ -34,17 +34,20 @@ pub(crate) fn enter() -> Outcome {
     Ok(())
 }
 
-/// The end of `MPI_Init`'s use. Unless a session is open, the process leaves the job.
+/// The end of `MPI_Init`'s use. All ranks leave the job, unless one has a session open.
 pub(crate) fn finalize() -> Outcome {
-    if *USERS.lock() == 1 {
+    let Some(world) = comm::world() else { return Ok(()) };
+    let mut has_session = [u8::from(*USERS.lock() > 1)];
+    world.link()?.all_reduce(&mut has_session, Op::Max)?;
+    if has_session == [0] {
         leave()?;
     }
-    *USERS.lock() -= 1;
+    end_use();
     Ok(())
 }
 
-/// The end of a session. Any rank may begin another by itself, so it stays in the job until its exit.
-pub(crate) fn end_session() {
+/// Any rank may begin another session by itself, so one that is in the job stays until its exit.
+pub(crate) fn end_use() {
     extern "C" fn at_exit() {
         // In a forked child another thread may have held the lock, and leaving fails at once.
         if USERS.try_lock().is_some_and(|users| *users == 0) {

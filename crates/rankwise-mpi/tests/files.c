@@ -120,7 +120,19 @@ static void portable_representation(void) {
   MPI_File_set_view(file, 0, MPI_BYTE, MPI_BYTE, "native", MPI_INFO_NULL);
   MPI_File_read_at(file, 8 * rank, bytes, 8, MPI_BYTE, MPI_STATUS_IGNORE);
   CHECK(values[0] == -2 && values[1] == 258 && !memcmp(bytes, "\xff\xff\xff\xfe\0\0\1\2", 8));
-  MPI_File_close(&file);
+
+  // A read that meets the end within an element gives the values before it.
+  MPI_Datatype three;
+  MPI_Status status;
+  MPI_Aint extent;
+  long more[3] = {0};
+  int count;
+  MPI_Type_contiguous(3, MPI_LONG, &three), MPI_Type_commit(&three);
+  MPI_File_set_view(file, 0, MPI_LONG, MPI_LONG, "external32", MPI_INFO_NULL);
+  MPI_File_read_at(file, 2 * size - 2, more, 1, three, &status), MPI_Get_elements(&status, three, &count);
+  MPI_File_get_type_extent(file, MPI_DOUBLE_INT, &extent);
+  CHECK(count == 2 && more[1] == 258 && more[2] == 0 && extent == 12);
+  MPI_Type_free(&three), MPI_File_close(&file);
 }
 
 // They return, since that is the default for files.

@@ -67,6 +67,14 @@ static void distributed_graph(void) {
   MPI_Request_free(requests), MPI_Request_free(requests + 1), MPI_Comm_free(&copy);
 }
 
+static void graph_that_is_wrong_on_one_rank(void) {
+  MPI_Comm comm, made;
+  int target = rank ? 0 : size, weight = 1;
+  MPI_Comm_dup(WORLD, &comm), MPI_Comm_set_errhandler(comm, MPI_ERRORS_RETURN);
+  int code = MPI_Dist_graph_create(comm, 1, &rank, &(int){1}, &target, &weight, MPI_INFO_NULL, 0, &made);
+  CHECK(class_of(code) == MPI_ERR_RANK && !MPI_Comm_free(&comm));
+}
+
 static int forget_key(MPI_Comm comm, int key, void *value, void *calls) {
   (void)comm, (void)value, ++*(int *)calls;
   return MPI_Comm_free_keyval(&key);
@@ -125,7 +133,12 @@ int main(int argc, char **argv) {
   if (argc > 1 && !strcmp(argv[1], "alone")) return session(), session(), 0;
   session(), start();
   graph(), distributed_graph(), key_freed_by_its_callback(), removed_functions();
-  if (!is_mpich()) empty_transfers_need_no_type();
+  if (!is_mpich()) empty_transfers_need_no_type(), graph_that_is_wrong_on_one_rank();
   if (!is_mpich() && size == 2) buffered_sends_keep_to_their_buffer();
-  return MPI_Finalize();
+  if (is_mpich()) return MPI_Finalize();
+  // One rank's session keeps all in the job.
+  MPI_Session kept;
+  if (rank == 0) MPI_Session_init(MPI_INFO_NULL, MPI_ERRORS_ARE_FATAL, &kept);
+  MPI_Finalize(), session();
+  return rank ? 0 : MPI_Session_finalize(&kept);
 }

@@ -147,7 +147,11 @@ static void mistakes(const Window *it) {
   FAILS(TRUNCATE, MPI_Get(pair, 1, MPI_INT, next, at(it, next, 0), 2, MPI_INT, win));
   FAILS(RANK, MPI_Get(pair, 1, MPI_INT, size, 0, 1, MPI_INT, win));
   FAILS(OP, MPI_Accumulate(pair, 1, MPI_FLOAT, next, at(it, next, 0), 1, MPI_FLOAT, MPI_BOR, win));
+  // A result gets all of the target, whatever the origin's length.
+  int found[2] = {-1, -1};
+  MPI_Get_accumulate(pair, 1, MPI_INT, found, 2, MPI_INT, next, at(it, next, 0), 2, MPI_INT, MPI_SUM, win);
   MPI_Win_unlock(next, win);
+  CHECK(found[0] == 0 && found[1] == 0);
   int class = it->flavor == MPI_WIN_FLAVOR_DYNAMIC ? MPI_ERR_RMA_ATTACH : MPI_ERR_RMA_FLAVOR;
   CHECK(class_of(MPI_Win_attach(win, it->own + 1, 4)) == class);
 }

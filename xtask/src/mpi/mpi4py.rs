@@ -18,7 +18,7 @@ pub(super) fn run_on_wheel(abi: &Abi<'_>) -> Result<()> {
     let python = prepare(abi)?;
     let install = "-m pip install --quiet --only-binary mpi4py numpy".split(' ');
     abi.workspace.shell.cmd(&python).args(install).arg(format!("mpi4py=={VERSION}")).run()?;
-    run(abi, &python, &[], OF_WHEEL)
+    run(abi, &python, OF_WHEEL)
 }
 
 /// With a build for the standard interface.
@@ -27,8 +27,9 @@ pub(super) fn run_on_build(abi: &Abi<'_>) -> Result<()> {
     let install =
         cmd!(abi.workspace.shell, "{python} -m pip install --quiet numpy ./mpi4py-{VERSION}");
     abi.with_compiler(install)?.envs([("MPICC", "mpicc_abi"), ("CFLAGS", "-O0")]).run()?;
-    let preload = format!("LD_PRELOAD={}", abi.ours.join(super::STANDARD_SONAME).display());
-    run(abi, &python, &["env".into(), preload], OF_BUILD)
+    let _preload =
+        abi.workspace.shell.push_env("LD_PRELOAD", abi.ours.join(super::STANDARD_SONAME));
+    run(abi, &python, OF_BUILD)
 }
 
 /// Puts the source and a virtual environment in the working folder, and gives that one's Python.
@@ -42,11 +43,9 @@ fn prepare(abi: &Abi<'_>) -> Result<PathBuf> {
     Ok(python)
 }
 
-fn run(abi: &Abi<'_>, python: &Path, wrapper: &[String], jobs: &[(usize, usize)]) -> Result<()> {
+fn run(abi: &Abi<'_>, python: &Path, jobs: &[(usize, usize)]) -> Result<()> {
     let runner = abi.workspace.root.join("xtask/peers/mpi4py_tests.py");
-    let in_python = |ranks: usize| {
-        abi.our("mpiexec").args(["-n", &ranks.to_string()]).args(wrapper).arg(python)
-    };
+    let in_python = |ranks: usize| abi.our("mpiexec").args(["-n", &ranks.to_string()]).arg(python);
     let version = "from mpi4py import MPI; print(MPI.Get_library_version())";
     let version = process::read_within(JOB_LIMIT, in_python(1).args(["-c", version]))?;
     ensure!(version.starts_with("rankwise"), "mpi4py has loaded {version}");

@@ -5,7 +5,7 @@ use std::path::Path;
 use anyhow::{Context, Result, ensure};
 use xshell::{Cmd, cmd};
 
-use super::{Abi, JOB_LIMIT, PACKAGE, flags, header};
+use super::{Abi, JOB_LIMIT, PACKAGE, STANDARD_SONAME, flags, header};
 use crate::conda::{Conda, MPICH, OPEN_MPI};
 use crate::{dist, process, setup};
 
@@ -101,6 +101,9 @@ fn check_launchers(abi: &Abi<'_>, prefix: &Path) -> Result<()> {
         mpiexec("-np 2 env ./standard : ./mpich : -n 2 sh -c ./mpich"),
         "5 ranks of 3 programs",
     )?;
+    let preloaded =
+        mpiexec("-n 2 sh -c ./standard").env("LD_PRELOAD", abi.ours.join(STANDARD_SONAME));
+    expect(preloaded, "2 ranks of 1 programs")?;
     expect_refusal(
         mpiexec("-n 2 ./openmpi"),
         "./openmpi is built for Open MPI's binary interface",

@@ -45,7 +45,7 @@ export!(
         let recipient = recipient(out.get()?)?;
         out.freeable()?.buffer.flush().map_err(|error| error.to(recipient))?;
         out.free()?;
-        job::end_session();
+        job::end_use();
         Ok(())
     }
 

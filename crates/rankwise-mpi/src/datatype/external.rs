@@ -6,10 +6,12 @@ use rustc_apfloat::{Float, FloatConvert};
 
 use super::Shape;
 use super::basic::{Basic, Format};
+use crate::abi::{COMBINER_CONTIGUOUS, COMBINER_DUP};
 use crate::pointer::memory;
 
 impl Shape {
-    /// Moves `count` copies at `address` to or from `packed`, which has them in this representation.
+    /// Moves `count` copies at `address` to or from `packed`, which has them in this representation,
+    /// as far as that goes. Gives the bytes that those values have in memory.
     ///
     /// # Safety
     /// The two are apart, and may be read or written as the direction requires.
@@ -19,11 +21,16 @@ impl Shape {
         count: usize,
         mut packed: Span,
         is_leaving: bool,
-    ) {
+    ) -> usize {
         /// A complex number of two 128-bit floats.
         const LARGEST: usize = 32;
+        let mut moved = 0;
         self.each_value(address, count, &mut |value, address| {
-            let Some(basic) = value.basic else { return };
+            let Some(basic) = value.basic.filter(|_| value.external_size <= packed.len) else {
+                packed = Span::EMPTY;
+                return;
+            };
+            moved += value.size;
             let native = memory(address, value.size);
             let portable = Span { len: value.external_size, ..packed };
             let (from, to) = if is_leaving { (native, portable) } else { (portable, native) };
@@ -37,6 +44,24 @@ impl Shape {
             }
             packed = packed.skip(portable.len);
         });
+        moved
+    }
+
+    /// Whether it has no gaps in this representation, where pairs lose their padding.
+    pub(crate) fn is_portably_dense(&self) -> bool {
+        match (self.recipe.combiner, &self.recipe.types[..]) {
+            (_, []) => true,
+            (COMBINER_CONTIGUOUS | COMBINER_DUP, [part]) => part.is_portably_dense(),
+            _ => false,
+        }
+    }
+
+    /// Whether all the predefined types in it have the same extent in this representation.
+    pub(crate) fn keeps_its_layout(&self) -> bool {
+        match &self.recipe.types[..] {
+            [] => self.external_size as isize == self.extent,
+            parts => parts.iter().all(|part| part.keeps_its_layout()),
+        }
     }
 }
 

@@ -5,7 +5,6 @@
 //! block in as few system calls as its gaps allow.
 
 use std::ops::Range;
-use std::sync::atomic::Ordering::Relaxed;
 
 use rankwise::raw::{self, Span};
 use rankwise::{Arguments, Collective, Op};
@@ -91,7 +90,7 @@ impl File {
     /// The offsets that all ranks' transfers span, if they are worth gathering.
     fn interleaved_span(&self, transfer: &Transfer) -> Outcome<Option<Range<usize>>> {
         let link = self.comm.link()?;
-        let offsets = transfer.offsets().filter(|_| !self.is_atomic.load(Relaxed));
+        let offsets = transfer.offsets().filter(|_| !self.needs_locks());
         let len = transfer.positions.len();
         let runs = len.div_ceil(transfer.view.run_length().max(1));
         let Range { start, end } = offsets.clone().unwrap_or(0..0);

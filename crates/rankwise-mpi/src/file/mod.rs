@@ -12,9 +12,11 @@ mod view;
 use std::ffi::c_int;
 use std::path::PathBuf;
 use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, LazyLock};
 
 use parking_lot::Mutex;
+use rankwise::Op;
 
 pub(crate) use self::pointer::Pointer;
 use self::pointer::SharedPointer;
@@ -43,6 +45,8 @@ pub(crate) struct File {
     /// The individual pointer, in the view's elements.
     individual: Mutex<u64>,
     pub(crate) is_atomic: AtomicBool,
+    /// Whether several hosts have it by NFS, whose caches only locks keep in step.
+    is_cached_apart: bool,
     /// What the split collective that has begun is to give at its end.
     pub(crate) split: Mutex<Option<Status>>,
     pub(crate) errhandler: Mutex<Arc<Errhandler>>,
@@ -86,7 +90,10 @@ impl File {
             let start = if mode & MODE_APPEND == 0 { 0 } else { descriptor.size()? };
             Ok((descriptor, start as u64))
         }))?;
+        let mut is_on_nfs = [u8::from(descriptor.is_on_nfs())];
+        link.all_reduce(&mut is_on_nfs, Op::Max)?;
         Ok(Self {
+            is_cached_apart: is_on_nfs == [1] && link.topology().hosts().len() > 1,
             descriptor,
             shared: SharedPointer::open(link, start)?,
             comm,
@@ -143,6 +150,10 @@ impl File {
     /// All ranks call it.
     pub(crate) fn sync(&self) -> Outcome {
         self.comm.agree(if self.mode & MODE_RDONLY == 0 { self.descriptor.sync() } else { Ok(()) })
+    }
+
+    fn needs_locks(&self) -> bool {
+        self.is_cached_apart || self.is_atomic.load(Relaxed)
     }
 
     fn check_direction(&self, direction: Direction) -> Outcome {

@@ -11,6 +11,7 @@ use std::path::{self, Path, PathBuf};
 
 use nix::errno::Errno;
 use nix::fcntl::{FcntlArg, fcntl, posix_fallocate};
+use nix::sys::statfs::{NFS_SUPER_MAGIC, fstatfs};
 use parking_lot::Mutex;
 use rankwise::platform::above_stdio;
 use rankwise::raw::Span;
@@ -75,6 +76,10 @@ impl Descriptor {
 
     pub(super) fn close(self) -> Outcome {
         nix::unistd::close(self.file).map_err(|cause| failure("close", &self.path, cause.into()))
+    }
+
+    pub(super) fn is_on_nfs(&self) -> bool {
+        fstatfs(&self.file).is_ok_and(|it| it.filesystem_type() == NFS_SUPER_MAGIC)
     }
 
     pub(super) fn size(&self) -> Outcome<usize> {

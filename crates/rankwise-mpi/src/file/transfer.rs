@@ -1,7 +1,6 @@
 //! Reads and writes of a program's data, by way of packed bytes.
 
 use std::ops::Range;
-use std::sync::atomic::Ordering::Relaxed;
 
 use rankwise::raw::Span;
 
@@ -73,21 +72,18 @@ impl File {
         let moved = unsafe {
             if is_collective { self.with_others(transfer)? } else { self.alone(&transfer)? }
         };
-        let shape = data.shape();
-        let copies = moved / shape.external_size.max(1);
-        match (direction, bytes.into_copy()) {
-            (Direction::Read, Some(copy)) if view.is_external() => {
-                // SAFETY: see `Buffer`. The copy has so many.
-                unsafe { shape.translate(data.address, copies, Span::of(&copy), false) }
+        let len = match (direction, bytes.into_copy()) {
+            (Direction::Write, _) => data.len(),
+            // SAFETY: see `Buffer`.
+            (Direction::Read, Some(copy)) if view.is_external() => unsafe {
+                data.shape().translate(data.address, data.count, Span::of(&copy[..moved]), false)
+            },
+            (Direction::Read, copy) => {
+                copy.inspect(|copy| data.unpack(&copy[..moved]));
+                moved
             }
-            (Direction::Read, Some(copy)) => data.unpack(&copy[..moved]),
-            _ => {}
-        }
-        Ok(Status::new(
-            ANY_SOURCE,
-            ANY_TAG,
-            if view.is_external() { copies * shape.size } else { moved },
-        ))
+        };
+        Ok(Status::new(ANY_SOURCE, ANY_TAG, len))
     }
 
     /// The data as the file has it, or room for that.
@@ -120,7 +116,7 @@ impl File {
     pub(super) unsafe fn alone(&self, transfer: &Transfer) -> Outcome<usize> {
         // SAFETY: the contracts are the same.
         let run = || unsafe { transfer.run(&self.descriptor) };
-        if transfer.positions.is_empty() || !self.is_atomic.load(Relaxed) {
+        if transfer.positions.is_empty() || !self.needs_locks() {
             return run();
         }
         // An empty range stands for the whole file.

@@ -52,6 +52,16 @@ pub(crate) fn register_representation(name: Vec<u8>) -> Outcome {
     Ok(())
 }
 
+/// It differs from the extent in memory only if the type has no gaps.
+fn external_extent(shape: &Shape) -> Outcome<isize> {
+    if shape.is_portably_dense() {
+        return Ok(shape.external_size as isize);
+    }
+    let why = "in external32, only a contiguous type can hold `long`, `wchar_t` or a padded pair";
+    ensure!(shape.keeps_its_layout(), ERR_UNSUPPORTED_DATAREP, "{why}");
+    Ok(shape.extent)
+}
+
 impl View {
     pub(super) fn of_bytes() -> Self {
         let byte = Type::at(BYTE);
@@ -78,13 +88,7 @@ impl View {
             "the file's type runs backwards"
         );
         let is_external = representation == EXTERNAL;
-        if is_external && tile.external_size != tile.size {
-            let is_plain = tile.is_dense(2) && tile.true_lower == 0;
-            ensure!(
-                is_plain,
-                ERR_UNSUPPORTED_DATAREP,
-                "in external32, types that shrink can't have gaps"
-            );
+        if is_external && external_extent(&tile)? != tile.extent {
             tile = Datatype::byte().shape.clone();
         }
         let mut strips = Vec::new();
@@ -99,6 +103,11 @@ impl View {
         let does_tile_rise = strips.iter().all(|it| are_apart(it.1))
             && strips.is_sorted_by(|a, b| a.1.end() <= b.1.start);
         Ok(Self { displacement, types, representation, unit, tile, strips, does_tile_rise })
+    }
+
+    /// That of a datatype in the file.
+    pub(crate) fn extent_of(&self, shape: &Shape) -> Outcome<isize> {
+        if self.is_external() { external_extent(shape) } else { Ok(shape.extent) }
     }
 
     pub(crate) fn is_external(&self) -> bool {

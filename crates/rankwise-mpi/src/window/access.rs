@@ -175,7 +175,10 @@ impl Win {
             let result = result.map(Local::data).transpose()?;
             let (origin, result) = (origin.as_ref(), result.as_ref());
             let len = origin.map_or(target.len(), Data::len);
-            check_fit(len, result.map_or(target.len(), |it| it.len().min(target.len())))?;
+            check_fit(len, target.len())?;
+            if let Some(result) = result {
+                check_fit(target.len(), result.len())?;
+            }
             let update = match accumulation {
                 Accumulation::ReplaceIf(expected) => Update::ReplaceIf(expected),
                 Accumulation::By(op) if op.number() == REPLACE => Update::Replace,
@@ -190,23 +193,30 @@ impl Win {
                 }
             };
             let mut fetched = result.map(Data::room).transpose()?;
-            let previous = fetched.as_mut().map(|it| Span { len, ..it.span() });
-            let apart = |it: &Data| it.contents_apart_from(previous.unwrap_or(Span::EMPTY));
+            let whole = fetched.as_mut().map(|it| Span { len: target.len(), ..it.span() });
+            let apart = |it: &Data| it.contents_apart_from(whole.unwrap_or(Span::EMPTY));
             let mut operands = origin.map_or(Ok(Bytes::NONE), apart)?;
-            let ranges = target.ranges(len);
-            // SAFETY: see `Buffer`. The two are apart, and any copies outlive the call.
-            unsafe {
-                window::update(
-                    &self.data,
-                    target.holder,
-                    &ranges,
-                    update,
-                    operands.span(),
-                    previous,
-                )?
+            let mut apply = |update, len| {
+                let previous = whole.map(|it| Span { len, ..it });
+                // SAFETY: see `Buffer`. The two are apart, and any copies outlive the call.
+                unsafe {
+                    window::update(
+                        &self.data,
+                        target.holder,
+                        &target.ranges(len),
+                        update,
+                        operands.span(),
+                        previous,
+                    )
+                }
             };
+            // The result gets all of the target, even where the origin is shorter.
+            if result.is_some() && len < target.len() {
+                apply(Update::Keep, target.len())?;
+            }
+            apply(update, len)?;
             if let (Some(result), Some(copy)) = (result, fetched.and_then(Bytes::into_copy)) {
-                result.unpack(&copy[..len]);
+                result.unpack(&copy[..target.len()]);
             }
             Ok(())
         })

@@ -40,7 +40,8 @@ impl Control {
     pub(super) fn open(link: &Communicator) -> Outcome<Self> {
         // SAFETY: none of the memory is ours.
         let words = unsafe { window::open(link, Memory::Allocated(WORDS * size_of::<u64>()))? };
-        let sum = Combine::new(Reduction::BuiltIn(DataType::U64, Op::Sum)).expect("integers add");
+        // By halves, so that the readers' count wraps and doesn't carry.
+        let sum = Combine::new(Reduction::BuiltIn(DataType::U32, Op::Sum)).expect("integers add");
         Ok(Self { words, rank: link.rank(), sum })
     }
 

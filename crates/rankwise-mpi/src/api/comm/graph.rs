@@ -77,7 +77,7 @@ export!(
         out: CommOut,
     ) -> Outcome {
         let comm = comm.get()?;
-        let graph = graph(&comm, nodes, ends, edges)?;
+        let graph = comm.intra()?.agree(graph(&comm, nodes, ends, edges))?;
         comm.split_with_topology((comm.rank < graph.len()).then_some(0), Layout::Graph(graph), out)
     }
 
@@ -144,12 +144,13 @@ export!(
         out: CommOut,
     ) -> Outcome {
         let comm = comm.get()?;
-        info.optional()?;
-        let own = Adjacency {
-            sources: weighted(comm.intra()?, incoming.count()?, sources, source_weights)?,
-            destinations: weighted(&comm, outgoing.count()?, destinations, weights)?,
-            is_weighted: !source_weights.is_at(UNWEIGHTED) || !weights.is_at(UNWEIGHTED),
-        };
+        let own = comm.intra()?.agree(info.optional().and_then(|_| {
+            Ok(Adjacency {
+                sources: weighted(&comm, incoming.count()?, sources, source_weights)?,
+                destinations: weighted(&comm, outgoing.count()?, destinations, weights)?,
+                is_weighted: !source_weights.is_at(UNWEIGHTED) || !weights.is_at(UNWEIGHTED),
+            })
+        }))?;
         comm.split_with_topology(Some(0), Layout::Distributed(own), out)
     }
 
@@ -165,15 +166,17 @@ export!(
         out: CommOut,
     ) -> Outcome {
         let comm = comm.get()?;
-        info.optional()?;
-        let count = count.count()?;
-        let mut starts = Vec::new();
-        for (source, degree) in sources.values(count)?.zip(degrees.values(count)?) {
-            comm.group.check(source, ERR_RANK)?;
-            starts.extend(std::iter::repeat_n(source, degree.count()?));
-        }
-        let ends = weighted(comm.intra()?, starts.len(), destinations, weights)?;
-        let [sources, destinations] = distribute(&comm, starts.into_iter().zip(ends).collect())?;
+        let edges = comm.intra()?.agree(info.optional().and_then(|_| {
+            let count = count.count()?;
+            let mut starts = Vec::new();
+            for (source, degree) in sources.values(count)?.zip(degrees.values(count)?) {
+                comm.group.check(source, ERR_RANK)?;
+                starts.extend(std::iter::repeat_n(source, degree.count()?));
+            }
+            let ends = weighted(&comm, starts.len(), destinations, weights)?;
+            Ok(starts.into_iter().zip(ends).collect())
+        }))?;
+        let [sources, destinations] = distribute(&comm, edges)?;
         let own = Adjacency { sources, destinations, is_weighted: !weights.is_at(UNWEIGHTED) };
         comm.split_with_topology(Some(0), Layout::Distributed(own), out)
     }

@@ -55,8 +55,10 @@ macro_rules! accesses {
                 file: Handle<File>, $($offset: i64,)? buffer: Buffer, count: C, datatype: Type,
             ) -> Outcome {
                 let file = file.get()?;
-                ensure!(file.split.lock().is_none(), ERR_IO, "the last split call has had no end");
-                let data = Data::new(buffer, count, datatype);
+                let data = Data::new(buffer, count, datatype).and_then(|data| {
+                    ensure!(file.split.lock().is_none(), ERR_IO, "the last split call has had no end");
+                    Ok(data)
+                });
                 let status = file.transfer($direction, $pointer $(($offset))?, Collective, data)?;
                 *file.split.lock() = Some(status);
                 Ok(())

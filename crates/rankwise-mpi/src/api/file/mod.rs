@@ -146,9 +146,7 @@ export!(
     }
 
     fn MPI_File_get_type_extent<C>(file: Handle<File>, datatype: Type, out: Out<isize>) -> Outcome {
-        let shape = datatype.shape()?;
-        let is_repacked = file.get()?.view().is_external() && shape.is_dense(2);
-        out.set(if is_repacked { shape.external_size as isize } else { shape.extent })
+        out.set(file.get()?.view().extent_of(&*datatype.shape()?)?)
     }
 
     fn MPI_File_seek(file: Handle<File>, offset: i64, whence: c_int) -> Outcome {
