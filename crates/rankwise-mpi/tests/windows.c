@@ -120,6 +120,24 @@ static void atomics(const Window *it) {
   CHECK(pair[0] == (size - 1) / 2 + 1 && pair[1] == (size - 1) / 2 * 2);
 }
 
+// More pairs than are swapped at a time, of a size that doesn't divide that. None is ever torn.
+static void swapped_pairs(const Window *it) {
+  enum { PAIRS = COUNT / 4, ROUNDS = 6 };
+  struct {
+    double value;
+    int index;
+  } *given = calloc(2 * PAIRS, sizeof *given), *found = given + PAIRS;
+  MPI_Win_lock_all(0, it->win);
+  for (int round = 1; round <= ROUNDS; round++) {
+    for (int i = 0; i < PAIRS; i++) given[i].index = round * size + rank, given[i].value = given[i].index / 7.0;
+    MPI_Get_accumulate(given, PAIRS, MPI_DOUBLE_INT, found, PAIRS, MPI_DOUBLE_INT, 0, at(it, 0, 0), PAIRS,
+                       MPI_DOUBLE_INT, MPI_REPLACE, it->win);
+    MPI_Win_flush(0, it->win);
+    for (int i = 0; i < PAIRS; i++) CHECK(found[i].value == found[i].index / 7.0);
+  }
+  MPI_Win_unlock_all(it->win), free(given);
+}
+
 // Rank 0 makes no call until all the others have locked, added and unlocked.
 static void while_the_owner_computes(const Window *it) {
   int one = 1;
@@ -187,11 +205,11 @@ int main(void) {
   next = (rank + 1) % size, previous = (rank + size - 1) % size;
   MPI_Comm_split_type(WORLD, MPI_COMM_TYPE_SHARED, 0, MPI_INFO_NULL, &host), MPI_Comm_size(host, &neighbours);
   int flavors[] = {MPI_WIN_FLAVOR_CREATE, MPI_WIN_FLAVOR_ALLOCATE, MPI_WIN_FLAVOR_DYNAMIC, MPI_WIN_FLAVOR_SHARED};
-  // The last two are more than MPI promises.
-  void (*parts[])(const Window *) = {fences, posts, locks, atomics, while_the_owner_computes, mistakes};
+  // The last three are more than MPI promises.
+  void (*parts[])(const Window *) = {fences, posts, locks, atomics, swapped_pairs, while_the_owner_computes, mistakes};
   for (int i = 0; i < 3 + (neighbours == size); i++) {
     Window it = make(flavors[i], WORLD);
-    for (int part = 0; part < (is_mpich() ? 4 : 6); part++) clear(&it), parts[part](&it);
+    for (int part = 0; part < (is_mpich() ? 4 : 7); part++) clear(&it), parts[part](&it);
     MPI_Barrier(WORLD);
     if (it.flavor == MPI_WIN_FLAVOR_DYNAMIC) MPI_Win_detach(it.win, it.own);
     MPI_Win_free(&it.win), free(it.starts);

@@ -194,6 +194,16 @@ impl Format {
     }
 }
 
+impl Element {
+    /// Its bytes when it is packed.
+    pub(crate) fn size(self) -> usize {
+        match self {
+            Single(value) => value.size(),
+            Pair(value, index) => value.size() + index.size(),
+        }
+    }
+}
+
 impl Basic {
     pub(crate) fn size(self) -> usize {
         if matches!(self, Complex(_)) { 2 * self.part_size() } else { self.part_size() }

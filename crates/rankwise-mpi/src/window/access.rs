@@ -10,7 +10,7 @@ use smallvec::SmallVec;
 use super::{Part, Win};
 use crate::abi::*;
 use crate::data::{Buffer, Bytes, Data, Values};
-use crate::datatype::{Shape, Type};
+use crate::datatype::{Element, Shape, Type};
 use crate::error::{Error, Outcome};
 use crate::handle::Handle;
 use crate::op::Op;
@@ -43,7 +43,7 @@ pub(crate) enum Accumulation<'a> {
     ReplaceIf(&'a [u8]),
 }
 
-/// Such values, once they are known to be within reach.
+/// The values of a [`Place`], once they are known to be within reach.
 struct Target<'a> {
     holder: usize,
     /// Of the first copy, in the holder's part. Its values may begin before or after.
@@ -179,10 +179,11 @@ impl Win {
             if let Some(result) = result {
                 check_fit(target.len(), result.len())?;
             }
+            let size = target.shape.element.map_or(target.shape.size, Element::size);
             let update = match accumulation {
                 Accumulation::ReplaceIf(expected) => Update::ReplaceIf(expected),
-                Accumulation::By(op) if op.number() == REPLACE => Update::Replace,
-                Accumulation::By(op) if op.number() == NO_OP => Update::Keep,
+                Accumulation::By(op) if op.number() == REPLACE => Update::Replace(size),
+                Accumulation::By(op) if op.number() == NO_OP => Update::Keep(size),
                 Accumulation::By(op) => {
                     let is_alike =
                         origin.is_none_or(|it| it.shape().element == target.shape.element);
@@ -212,7 +213,7 @@ impl Win {
             };
             // The result gets all of the target, even where the origin is shorter.
             if result.is_some() && len < target.len() {
-                apply(Update::Keep, target.len())?;
+                apply(Update::Keep(size), target.len())?;
             }
             apply(update, len)?;
             if let (Some(result), Some(copy)) = (result, fetched.and_then(Bytes::into_copy)) {

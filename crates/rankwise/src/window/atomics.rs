@@ -13,7 +13,8 @@ use smallvec::{SmallVec, smallvec};
 use super::{Outcome, Window};
 use crate::{Error, Operator, Pod, Reduction, Result, TransportError, Unsupported};
 
-/// The most bytes that are changed under one hold of the lock. A copy of so many stays in the cache.
+/// The most bytes that are changed under one hold of the lock, unless one element has more. A copy of
+/// so many stays in the cache.
 const STEP: usize = 256 << 10;
 
 /// An operator that is ready to run. Finding its kernel takes as long as a small operation.
@@ -48,20 +49,32 @@ impl Combine {
 pub enum Update<'a> {
     /// Reduces them with the operands, which are on the right.
     Combine(&'a Combine),
-    /// Stores the operands.
-    Replace,
-    /// Stores the operands if the bytes are these. It takes one range of their length, at most 256 KiB.
+    /// Stores the operands, whose elements have so many bytes.
+    Replace(usize),
+    /// Stores the operands if the bytes are these. They are one element, in one range.
     ReplaceIf(&'a [u8]),
-    /// Nothing. It has no operands.
-    Keep,
+    /// Nothing, to elements of so many bytes. It has no operands.
+    Keep(usize),
+}
+
+impl Update<'_> {
+    /// The bytes of an element, which is never seen half updated.
+    #[inline(always)]
+    pub fn element_size(&self) -> usize {
+        match *self {
+            Self::Combine(combine) => combine.element_size(),
+            Self::Replace(size) | Self::Keep(size) => size,
+            Self::ReplaceIf(expected) => expected.len(),
+        }
+    }
 }
 
 impl<T: Pod> Window<T> {
     /// Reduces `operands` into `rank`'s part. Like a put, it may return before that has happened.
     ///
-    /// This and the three calls below are atomic among themselves, each as a whole up to 256 KiB.
-    /// They need [`Rights::ReadWrite`](crate::Rights::ReadWrite). An operator runs under the owner's lock, and
-    /// must make no call.
+    /// This and the three calls below are atomic among themselves, each as a whole up to 256 KiB
+    /// and beyond that element by element. They need [`Rights::ReadWrite`](crate::Rights::ReadWrite).
+    /// An operator runs under the owner's lock, and must make no call.
     pub fn accumulate(
         &self,
         rank: usize,
@@ -85,12 +98,11 @@ impl<T: Pod> Window<T> {
 
     /// Stores one element, and gives what it was before.
     pub fn swap(&self, rank: usize, offset: usize, new: T) -> Result<T> {
-        self.update_element(rank, offset, Update::Replace, new)
+        self.update_element(rank, offset, Update::Replace(size_of::<T>()), new)
     }
 
     /// Stores one element if it has the bytes of `expected`, and gives what it was before.
     pub fn compare_and_swap(&self, rank: usize, offset: usize, expected: T, new: T) -> Result<T> {
-        const { assert!(size_of::<T>() <= STEP) };
         self.update_element(rank, offset, Update::ReplaceIf(bytemuck::bytes_of(&expected)), new)
     }
 
@@ -141,10 +153,7 @@ impl<T: Pod> Window<T> {
         previous: Option<Span>,
     ) -> Result<()> {
         if let Update::ReplaceIf(expected) = update {
-            assert!(
-                matches!(ranges, [range] if range.len() == expected.len())
-                    && expected.len() <= STEP
-            );
+            assert!(matches!(ranges, [range] if range.len() == expected.len()));
         }
         let operation = Operation::<IN_PLACE> { update, operands, previous };
         self.at(
@@ -174,14 +183,10 @@ struct Operation<'a, const IN_PLACE: bool> {
 /// Each unsafe function requires that the ranges lie within the part, and that the operands and the previous
 /// values are valid for as many bytes from the position on.
 impl<const IN_PLACE: bool> Operation<'_, IN_PLACE> {
-    #[inline(always)]
-    fn element_size(&self) -> usize {
-        if let Update::Combine(combine) = self.update { combine.element_size() } else { 1 }
-    }
-
     #[inline(never)]
     unsafe fn in_steps<T: Pod>(&self, part: &Remote<T>, ranges: &[Range<usize>]) -> Outcome<()> {
-        let most = STEP - STEP % self.element_size();
+        let size = self.update.element_size();
+        let most = (STEP / size).max(1) * size;
         let mut step = Vec::new();
         let mut position = 0;
         let mut room = most;
@@ -211,7 +216,7 @@ impl<const IN_PLACE: bool> Operation<'_, IN_PLACE> {
         ranges: &[Range<usize>],
         mut position: usize,
     ) -> Outcome<()> {
-        let size = self.element_size();
+        let size = self.update.element_size();
         let is_whole = ranges.len() == 1 || ranges.iter().all(|it| it.len().is_multiple_of(size));
         let (true, Some(memory)) = (IN_PLACE && is_whole, part.mapped()) else {
             // SAFETY: the contracts are the same.
@@ -254,7 +259,7 @@ impl<const IN_PLACE: bool> Operation<'_, IN_PLACE> {
             unsafe { part.batch_raw(&accesses.collect::<SmallVec<[_; 1]>>()) }
         };
         part.exclusively(|| {
-            if self.previous.is_some() || !matches!(self.update, Update::Replace) {
+            if self.previous.is_some() || !matches!(self.update, Update::Replace(_)) {
                 transfer(Direction::Get)?;
             }
             // SAFETY: the contracts are the same.
@@ -273,9 +278,9 @@ impl<const IN_PLACE: bool> Operation<'_, IN_PLACE> {
                 copy_racy(target, previous.ptr.add(position), len);
             }
             match self.update {
-                Update::Keep => return false,
+                Update::Keep(_) => return false,
                 Update::ReplaceIf(expected) if !holds(target, expected) => return false,
-                Update::Replace | Update::ReplaceIf(_) => copy_racy(operands, target, len),
+                Update::Replace(_) | Update::ReplaceIf(_) => copy_racy(operands, target, len),
                 Update::Combine(combine) => {
                     let sources = [target.cast_const(), operands]
                         .map(|ptr| Source { ptr, form: Form::Input });
