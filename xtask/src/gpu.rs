@@ -41,13 +41,17 @@ const NVRTC_LIBRARY: &str = "nvidia/cu13/lib/libnvrtc.so.13";
 pub(crate) fn bundle(workspace: &Workspace) -> Result<()> {
     let (shell, bundle) = (&workspace.shell, workspace.target.join("gpu-bundle"));
     shell.remove_path(&bundle)?;
+    let place = |name: &str| -> Result<PathBuf> {
+        let path = bundle.join(name);
+        shell.create_dir(path.parent().expect("it is in the bundle"))?;
+        Ok(path)
+    };
     for (name, arguments) in PROGRAMS {
-        let (built, stripped) = (build(workspace, arguments)?, bundle.join(name));
-        shell.create_dir(stripped.parent().expect("it is in the bundle"))?;
+        let (built, stripped) = (build(workspace, arguments)?, place(name)?);
         cmd!(shell, "strip -o {stripped} {built}").quiet().run()?;
     }
     for (name, source) in FILES {
-        shell.copy_file(source, bundle.join(name))?;
+        shell.copy_file(source, place(name)?)?;
     }
     let wheel = python::build(workspace, &[])?;
     shell.copy_file(wheel, shell.create_dir(bundle.join("python"))?)?;
