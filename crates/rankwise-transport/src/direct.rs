@@ -3,6 +3,7 @@
 use rankwise_platform::{Process, SharedFile, Span};
 
 use crate::error::Result;
+use crate::rights::Rights;
 
 /// How a channel can get at the peer's memory.
 pub(crate) enum Reach<'a> {
@@ -57,6 +58,17 @@ pub enum Direction {
     Put,
     /// Out of it.
     Get,
+}
+
+impl Direction {
+    /// What the owner must have granted.
+    #[inline]
+    pub(crate) fn rights(self) -> Rights {
+        match self {
+            Self::Put => Rights::Write,
+            Self::Get => Rights::Read,
+        }
+    }
 }
 
 /// A place in a peer's registered memory.

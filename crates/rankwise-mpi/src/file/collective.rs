@@ -10,7 +10,7 @@ use rankwise::raw::{self, Span};
 use rankwise::{Arguments, Collective, Op};
 
 use super::File;
-use super::independent::{hull, pick};
+use super::independent::pick;
 use super::transfer::{Direction, Transfer};
 use crate::data::zeroed;
 use crate::datatype::runs::Strip;
@@ -148,7 +148,7 @@ impl File {
 
     unsafe fn read_block(&self, round: Round, block: &mut [u8], staged: Span) -> Outcome {
         let Round { wanted, origin } = round;
-        let hulls = wanted.strips.chunks(1).map(hull);
+        let hulls = wanted.strips.iter().map(|strip| strip.start..strip.end());
         let Some(all) = hulls.reduce(|a, b| a.start.min(b.start)..a.end.max(b.end)) else {
             return Ok(());
         };

@@ -21,7 +21,7 @@ const SIEVE: usize = 4 << 20;
 const SIEVE_FOR_RUN: usize = 8 << 10;
 
 /// From the start of the first of some rising strips to the end of the last.
-pub(super) fn hull(strips: &[Strip]) -> Range<usize> {
+fn hull(strips: &[Strip]) -> Range<usize> {
     strips.first().zip(strips.last()).map_or(0..0, |(first, last)| first.start..last.end())
 }
 

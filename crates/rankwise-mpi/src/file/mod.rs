@@ -18,8 +18,8 @@ use std::sync::{Arc, LazyLock};
 use parking_lot::Mutex;
 use rankwise::Op;
 
-pub(crate) use self::pointer::Pointer;
 use self::pointer::SharedPointer;
+pub(crate) use self::pointer::{Pointer, check_element};
 use self::posix::Descriptor;
 pub(crate) use self::posix::{delete, path_of};
 pub(crate) use self::transfer::{Direction, Manner};

@@ -42,7 +42,7 @@ impl SharedPointer {
     }
 }
 
-fn check_element(element: i64) -> Outcome<u64> {
+pub(crate) fn check_element(element: i64) -> Outcome<u64> {
     element.try_into().map_err(|_| Error::new(ERR_ARG, format!("the offset is {element}")))
 }
 

@@ -136,7 +136,7 @@ impl Lock {
         Ok(Held(word))
     }
 
-    /// `since` is when this session first found it reserved.
+    /// `since` is when the caller first found it reserved.
     pub(super) fn try_for_session(&self, since: &mut Option<Instant>) -> Attempt {
         let is_reserved = self.word().load(Relaxed) == RESERVED;
         *since = is_reserved.then(|| since.unwrap_or_else(Instant::now));

@@ -146,7 +146,7 @@ impl<T: Pod> Remote<T> {
     #[inline]
     pub unsafe fn batch_raw(&self, accesses: &[Access]) -> Result<()> {
         for access in accesses {
-            self.check_direction(access.direction)?;
+            self.check_rights(access.direction.rights())?;
             self.check_bytes(access.offset, access.local.len)?;
         }
         // SAFETY: each is within the region, and the caller vouches for its local bytes.
@@ -169,13 +169,8 @@ impl<T: Pod> Remote<T> {
             Transfer::Put(at, from) => (Direction::Put, at, from.len(), Span::of(from)),
             Transfer::Get(at, to) => (Direction::Get, at, to.len(), Span::of_mut(to)),
         };
-        self.check_direction(direction)?;
+        self.check_rights(direction.rights())?;
         Ok(Access { direction, local, offset: locate::<T>(*offset, len, self.len)? })
-    }
-
-    #[inline]
-    fn check_direction(&self, direction: Direction) -> Result<()> {
-        self.check_rights(if direction == Direction::Put { Rights::Write } else { Rights::Read })
     }
 
     #[inline]

@@ -161,8 +161,7 @@ impl Session {
         list: Span,
         mut data: Span,
     ) -> Result<()> {
-        let wanted = if direction == Direction::Put { Rights::Write } else { Rights::Read };
-        let import = self.admit(region, wanted, 0, 0)?;
+        let import = self.admit(region, direction.rights(), 0, 0)?;
         let limit = import.span().len;
         for index in 0..list.len / size_of::<Run>() {
             // SAFETY: it lies in the list.

@@ -166,7 +166,7 @@ export!(
     }
 
     fn MPI_File_get_byte_offset(file: Handle<File>, element: i64, out: Out<usize>) -> Outcome {
-        ensure!(element >= 0, ERR_ARG, "the offset is {element}");
-        out.set(byte_offset(&*file.get()?, element as u64)?)
+        let element = file::check_element(element)?;
+        out.set(byte_offset(&*file.get()?, element)?)
     }
 );
