@@ -1,5 +1,6 @@
 //! Whole jobs over verbs. The counters show that the bytes went that way.
 
+mod congestion;
 mod guest;
 mod probe;
 

@@ -6,6 +6,8 @@ export PATH=/usr/sbin:/usr/bin:/sbin:/bin TMPDIR=/run/tmp RANKWISE_TESTS_IN_VM=1
 mkdir "$TMPDIR"
 ulimit -l unlimited
 
+# Soft-RoCE ends a queue pair when it can't send a read's packet, and ranks can fill the default 1,000.
+echo 100000 >/proc/sys/net/core/netdev_max_backlog
 ip link set lo up
 # Both addresses are this machine's, so Linux would take a short cut over lo, where no device
 # listens. A rule that comes before the local table sends packets for the other end down the wire.

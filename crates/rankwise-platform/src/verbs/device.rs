@@ -14,6 +14,8 @@ use crate::Span;
 
 /// The PCI vendor of Azure's MANA.
 const MICROSOFT: u32 = 0x1414;
+/// What Soft-RoCE gives as its vendor.
+const SOFT_ROCE: u32 = 0xff_ffff;
 
 /// An open device with one protection domain, so each of its keys works on each of its queue pairs.
 ///
@@ -51,6 +53,15 @@ impl Device {
             || sysfs::attribute(listed.folder(), "device/vendor")
                 == Some(format!("{MICROSOFT:#x}"));
         Ok(Arc::new(Self { name: name.to_owned(), can_inline: !is_mana, limits, domain, context }))
+    }
+
+    /// Whether a read that has brought nothing can complete as a success. Then only the success of a
+    /// later request shows that a read's bytes are there.
+    ///
+    /// Soft-RoCE does this when its responder could not send a packet, as when a queue of the network
+    /// is full. The next has the wrong opcode, and the requester fails the queue pair but not the read.
+    pub fn misreports_reads(&self) -> bool {
+        self.limits.vendor_id == SOFT_ROCE || self.name.starts_with("rxe")
     }
 
     /// The name by which it was opened.

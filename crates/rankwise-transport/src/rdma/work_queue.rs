@@ -43,6 +43,8 @@ pub(super) struct WorkQueue {
     port: Arc<HcaPort>,
     /// The lesser of the two ports' limits on a request.
     message_limit: usize,
+    /// If so, no read asks for a completion: an empty write after it does.
+    misreports_reads: bool,
     /// The peer's area, which writes of no bytes name.
     pub(super) inbox: Target,
     /// The local key of ours.
@@ -66,6 +68,7 @@ impl WorkQueue {
     ) -> Self {
         Self {
             pair,
+            misreports_reads: port.device.misreports_reads(),
             port,
             message_limit: limit,
             inbox,
@@ -141,7 +144,7 @@ impl WorkQueue {
             signalled: false,
             inline: !reads && self.inlines(local.len),
             // A plain write is a put, which mustn't change what an earlier get will see.
-            fenced: verb == Verb::Write && self.last_read > self.completed,
+            fenced: verb == Verb::Write && local.len > 0 && self.last_read > self.completed,
         });
         if reads {
             self.last_read = self.added;
@@ -153,7 +156,8 @@ impl WorkQueue {
 
     /// Has the latest request, or an empty one after it, ask for a completion. Gives its number.
     pub(super) fn signal(&mut self) -> u64 {
-        if self.backlog.is_empty() {
+        let is_trusted = |it: &WorkRequest| it.verb != Verb::Read || !self.misreports_reads;
+        if !self.backlog.last().is_some_and(is_trusted) {
             self.add_one(Verb::Write, Span::EMPTY, 0, self.inbox);
         }
         if let Some(last) = self.backlog.last_mut() {
