@@ -3,6 +3,7 @@
 use std::process::Command;
 use std::time::Duration;
 
+use rankwise_platform::verbs::Device;
 use rankwise_transport::{
     Endpoint, Error, InProcess, Nic, Options, RdmaCounters, RdmaOptions, Rights, Span, Transfer,
 };
@@ -26,6 +27,12 @@ fn work(endpoint: &Endpoint) -> [u64; 5] {
 fn work_since(before: [u64; 5], endpoint: &Endpoint) -> [u64; 5] {
     let now = work(endpoint);
     std::array::from_fn(|index| now[index] - before[index])
+}
+
+/// How many empty, inline writes follow each read.
+fn trailers(endpoint: &Endpoint) -> u64 {
+    let port = endpoint.options().nic.as_ref().unwrap().to_string();
+    Device::open(port.split_once(':').unwrap().0).unwrap().misreports_reads().into()
 }
 
 /// Ranks that have one port each, and so neither stripes nor another rail.
@@ -110,7 +117,8 @@ fn a_long_message_takes_three_requests_and_one_copy_and_nothing_of_its_lane() {
         promptly(|| drop(a));
         assert_pattern(b.receive(), 0, len);
         let [requests, inline, .., copied] = work_since(before[1], b.lane.endpoint());
-        assert_eq!([requests, inline, copied], [2, 1, 0]);
+        let trailers = trailers(b.lane.endpoint());
+        assert_eq!([requests, inline, copied], [2 + trailers, 1 + trailers, 0]);
     }
 }
 
@@ -208,7 +216,8 @@ pub(crate) fn lend_between_registered_buffers([mut a, mut b]: [End; 2], len: usi
     let [requests, inline, .., copied] = work_since(before[0], &lender);
     assert_eq!([requests, inline, copied], [1, 1, 0]);
     let [requests, inline, .., copied] = work_since(before[1], &reader);
-    assert_eq!([requests, inline, copied], [2, 1, 0]);
+    let trailers = trailers(&reader);
+    assert_eq!([requests, inline, copied], [2 + trailers, 1 + trailers, 0]);
     assert_eq!(
         (counters(&reader).bytes_read - read_before, lender.registrations()),
         (len as u64, 0)
@@ -241,7 +250,8 @@ fn in_the_vm_a_get_may_be_longer_than_the_ports_limit() {
     let before = counters(&peer.endpoint);
     assert_pattern(remote.get(0, &mut target).map(|()| target.to_vec()), 1, HUGE + 1);
     // Two chunks and a byte. Its two lanes may have hailed the owner's, too.
-    assert!((3..=5).contains(&(counters(&peer.endpoint).requests - before.requests)));
+    let requests = counters(&peer.endpoint).requests - before.requests;
+    assert!((3..=5).contains(&(requests - 3 * trailers(&peer.endpoint))));
 }
 
 #[test]
@@ -271,8 +281,10 @@ fn puts_and_gets_are_plain_requests_that_the_owner_never_sees() {
     };
     // Each of the four lanes tells its peer once that it waits, whenever it first goes to sleep.
     let rounds = Vec::from_iter((0..8).map(round));
-    let [copied, direct] = [[1, 0, 1, 1, 5000], [1, 0, 1, 1, 0]];
-    let plain = [[3, 3, 0, 1, 0], copied, copied, direct, direct, [0; 5]];
+    let trailers = trailers(&peer.endpoint);
+    let put = |copied| [1, 0, 1, 1, copied];
+    let get = |copied| [1 + trailers, trailers, 1, 1, copied];
+    let plain = [[3, 3, 0, 1, 0], put(5000), get(5000), put(0), get(0), [0; 5]];
     assert!(rounds.iter().filter(|it| **it == plain).count() >= 4, "{rounds:?}");
 }
 
