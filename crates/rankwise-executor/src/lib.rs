@@ -48,4 +48,4 @@ pub use scratch::ScratchPool;
 pub use selector::{Candidate, Query, Selector};
 pub use signature::Signature;
 #[cfg(feature = "cuda")]
-pub use stream::{Pending, StreamFailure, Transfer};
+pub use stream::{Pending, StreamFailure, StreamHold, Transfer};

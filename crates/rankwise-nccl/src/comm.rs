@@ -17,6 +17,7 @@ use rankwise::{Communicator, DataType};
 use crate::abi::{ncclComm_t, new_handle};
 use crate::device::SavedContext;
 use crate::error::{Error, Result, without_panic};
+use crate::hold::Hold;
 use crate::invitation::Growth;
 use crate::log::{Level, log};
 use crate::settings;
@@ -37,6 +38,7 @@ pub(crate) struct Comm {
     /// In the same order on all ranks.
     pub(crate) windows: Mutex<Vec<Window>>,
     pub(crate) growth: Mutex<Growth>,
+    pub(crate) hold: Hold,
     /// It is there before start-up is over, so that an abort can end that.
     inner: OnceLock<Communicator>,
     start_up: OnceLock<Result>,
@@ -97,6 +99,7 @@ impl Comm {
             callers: AtomicUsize::new(0),
             is_aborted: Arc::default(),
             has_told_of_fault: AtomicBool::new(false),
+            hold: Hold::default(),
         });
         let handle = new_handle();
         HANDLES.write().insert(handle.addr(), comm.clone());
@@ -121,7 +124,8 @@ impl Comm {
             let inner = self.inner.get_or_init(|| joined);
             let _entered = self.enter_unready(inner)?;
             raw::device::set_up(inner, &self.gpu)?;
-            // Many programs never ask, and would only see NaN.
+            self.hold.install(inner);
+            // Many programs never ask, and would only see a stream that stands still.
             raw::on_fault(inner, |fault| log(Level::Always, fault));
             let (rank, size, gpu) = (inner.rank(), inner.size(), self.gpu.context().ordinal());
             log(Level::Info, format_args!("rank {rank} of {size} has started on GPU {gpu}"));
@@ -180,7 +184,7 @@ impl Comm {
     /// What `ncclCommGetAsyncError` gives.
     pub(crate) fn state(&self) -> Result {
         self.start_up.get().ok_or_else(Error::in_progress)?.clone()?;
-        // A call's stream may go on before the ranks have found the fault behind it.
+        // A call may fail before the ranks have found the fault behind it.
         let failure = match &*self.latest.lock() {
             Some(latest) if latest.test() => latest.outcome().err(),
             _ => None,
@@ -198,6 +202,7 @@ impl Comm {
         }
         let entered = self.enter()?;
         let _saved = SavedContext::new()?;
+        self.hold.end();
         match raw::close(entered.inner) {
             Err(error) if error.fault().is_some() && self.has_told_of_fault.load(Relaxed) => Ok(()),
             closed => Ok(closed?),
@@ -209,6 +214,7 @@ impl Comm {
     pub(crate) fn abort(&self) {
         const REASON: &str = "it called ncclCommAbort";
         self.is_aborted.store(true, SeqCst);
+        self.hold.end();
         let Some(inner) = self.inner.get() else { return };
         raw::on_fault(inner, |_| ());
         if !self.calls_end(inner, || self.callers.load(SeqCst) > 0) {
@@ -233,13 +239,14 @@ impl Comm {
     pub(crate) fn end_calls(&self, reason: &str) -> Result {
         let inner = self.ready()?;
         if self.may_have_graphs.load(Relaxed) || !self.calls_end(inner, || false) {
+            self.hold.end();
             raw::on_fault(inner, |_| ());
             inner.abort(reason);
         }
         Ok(())
     }
 
-    /// Whether the calls that were not captured end within the grace period.
+    /// Whether the calls that were not captured succeed within the grace period.
     fn calls_end(&self, inner: &Communicator, has_callers: impl Fn() -> bool) -> bool {
         let start = Instant::now();
         while has_callers() || self.latest.lock().as_ref().is_some_and(|it| !it.test()) {
@@ -248,13 +255,14 @@ impl Comm {
             }
             thread::sleep(Duration::from_millis(1));
         }
-        true
+        !self.latest.lock().as_ref().is_some_and(Request::has_failed)
     }
 }
 
 impl Drop for Comm {
     fn drop(&mut self) {
         let _saved = SavedContext::new();
+        self.hold.end();
         drop(self.latest.get_mut().take());
         // The other ranks close their mappings before the memory is freed.
         drop(self.inner.take());

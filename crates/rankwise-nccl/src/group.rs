@@ -1,6 +1,7 @@
 //! Groups. Between a thread's outermost `ncclGroupStart` and its `ncclGroupEnd`, calls are only noted.
 
 use std::cell::RefCell;
+use std::iter;
 use std::sync::Arc;
 
 use rankwise::Arguments;
@@ -12,6 +13,7 @@ use crate::comm::Comm;
 use crate::device::SavedContext;
 use crate::error::{Error, Result, required, without_panic};
 use crate::export::export;
+use crate::hold;
 
 /// Work for a stream.
 pub(crate) struct Call {
@@ -189,10 +191,12 @@ fn enqueue_together(calls: &[Call]) -> Result {
             Operation::Receive(bytes, peer) => group.receive(inner, bytes, peer, gpu, *stream),
         }
     }
-    // SAFETY: the program vouches for the buffers and the streams.
-    let requests = unsafe { group.enqueue() }?;
-    members.iter().zip(requests).for_each(|(member, request)| member.0.note_enqueued(request));
-    Ok(())
+    hold::on_streams(members.iter().map(|it| &**it.0), || {
+        // SAFETY: the program vouches for the buffers and the streams.
+        let requests = unsafe { group.enqueue() }?;
+        members.iter().zip(requests).for_each(|(member, request)| member.0.note_enqueued(request));
+        Ok(())
+    })
 }
 
 impl Call {
@@ -203,12 +207,14 @@ impl Call {
         };
         let (entered, _saved) = (comm.enter()?, SavedContext::new()?);
         let &Placement { input, output, .. } = placement;
-        // SAFETY: the program vouches for the buffers and the stream.
-        let request = unsafe {
-            device::enqueue(entered.inner, arguments, input, output, &comm.gpu, *stream)
-        }?;
-        comm.note_enqueued(request);
-        Ok(())
+        hold::on_streams(iter::once(&**comm), || {
+            // SAFETY: the program vouches for the buffers and the stream.
+            let request = unsafe {
+                device::enqueue(entered.inner, arguments, input, output, &comm.gpu, *stream)
+            }?;
+            comm.note_enqueued(request);
+            Ok(())
+        })
     }
 
     /// An order of magnitude, by which a scheduler can tell small calls from large ones.

@@ -16,6 +16,7 @@ mod group;
 mod grow;
 #[cfg(test)]
 mod header;
+mod hold;
 mod invitation;
 mod log;
 mod memory;

@@ -1,6 +1,7 @@
 //! Element types and reduction operators.
 
 use std::ffi::c_void;
+use std::iter;
 
 use bytemuck::pod_read_unaligned as read;
 use rankwise::gpu::cudarc::driver::sys::{self, CUstreamCaptureStatus};
@@ -12,6 +13,7 @@ use crate::comm::{Comm, PreMulSum, Scalar};
 use crate::device::SavedContext;
 use crate::error::{Error, Result, required};
 use crate::export::export;
+use crate::hold;
 
 export!(
     fn ncclRedOpCreatePreMulSum(
@@ -112,8 +114,10 @@ fn fetch(comm: &Comm, scalar: Span, stream: cudaStream_t) -> Result<[u8; 8]> {
         return Err(Error::usage("a PreMulSum whose scalar is on the device can't be captured"));
     }
     let mut bytes = [0; 8];
-    // SAFETY: the span has been checked, and no type is wider.
-    unsafe { device::copy(scalar, bytes.as_mut_ptr(), &comm.gpu, stream) }?;
+    hold::on_streams(iter::once(comm), || {
+        // SAFETY: the span has been checked, and no type is wider.
+        Ok(unsafe { device::copy(scalar, bytes.as_mut_ptr(), &comm.gpu, stream) }?)
+    })?;
     Ok(bytes)
 }
 

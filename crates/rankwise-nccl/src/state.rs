@@ -6,6 +6,7 @@ use crate::abi::*;
 use crate::comm::Comm;
 use crate::error::{self, Error, Result, required};
 use crate::export::{export, symbols};
+use crate::hold::Recovery;
 
 export!(
     fn ncclGetVersion(version: Out<c_int>) -> Result {
@@ -51,13 +52,18 @@ export!(
     }
 
     fn ncclCommFinalize(comm: ncclComm_t) -> Result {
-        if comm.is_null() { Ok(()) } else { Comm::of(comm)?.close() }
+        if comm.is_null() {
+            return Ok(());
+        }
+        let _recovery = Comm::of(comm)?.has_fault().then(Recovery::begin);
+        Comm::of(comm)?.close()
     }
 
     fn ncclCommDestroy(comm: ncclComm_t) -> Result {
         if comm.is_null() {
             return Ok(());
         }
+        let _recovery = Comm::of(comm)?.has_fault().then(Recovery::begin);
         // Its handle stays meanwhile, so that another thread can abort the wait.
         let own = Comm::of(comm)?;
         let closed = own.close().inspect_err(|_| own.abort());
@@ -67,6 +73,7 @@ export!(
 
     fn ncclCommAbort(comm: ncclComm_t) -> Result {
         if !comm.is_null() {
+            let _recovery = Recovery::begin();
             Comm::remove(comm)?.abort();
         }
         Ok(())

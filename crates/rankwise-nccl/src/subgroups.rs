@@ -121,6 +121,7 @@ fn shrink(parent: &Arc<Comm>, kept: &[usize], ends_calls: bool) -> Result<Commun
             outcome => return outcome,
         }
     }
+    parent.hold.end();
     let excluded: Vec<_> = (0..old.size()).filter(|rank| !kept.contains(rank)).collect();
     let shrunk = old.shrink_without(&excluded)?;
     let survivors: Vec<_> = (0..old.size()).filter(|rank| !shrunk.lost.contains(rank)).collect();

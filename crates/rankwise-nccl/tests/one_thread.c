@@ -92,6 +92,16 @@ static void check_a_start_in_the_background(void) {
     OK(ncclCommDestroy(comms[1]));
 }
 
+/* The first abort frees memory, which waits for the other rank's failed call. */
+static void check_aborts_in_turn(void) {
+    ncclComm_t comms[2];
+    OK(ncclCommInitAll(comms, 2, (int[2]){0}));
+    check_calls(comms, 2);
+    OK(ncclRecv(buffers[1], N, ncclFloat, 0, comms[1], streams[1]));
+    for (int rank = 0; rank < 2; rank++) OK(ncclCommAbort(comms[rank]));
+    CHECK(has(buffers[1], NAN, 0, streams[1]));
+}
+
 int main(void) {
     use_gpu();
     for (int rank = 0; rank < MOST; rank++) streams[rank] = new_stream(), buffers[rank] = new_buffer();
@@ -99,5 +109,6 @@ int main(void) {
     check_a_grouped_start(2);
     check_all_at_once_with_splits_and_windows();
     check_a_start_in_the_background();
+    check_aborts_in_turn();
     puts("passed");
 }

@@ -89,7 +89,7 @@ pub struct Config {
     /// time, which those of processes that share a GPU don't.
     pub gpu_plan_kernel: Option<bool>,
     /// Whether a fault in a call on a GPU's stream ends the process. `None` leaves that to the front
-    /// end: PyTorch's has it on, and in Rust it is off.
+    /// end: PyTorch's has it on, NCCL's holds the stream for a while first, and in Rust it is off.
     pub gpu_watchdog: Option<bool>,
     /// How often a broken network link is tried anew before its calls fail. 0 switches retry off.
     pub retries: u32,

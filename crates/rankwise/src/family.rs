@@ -44,7 +44,7 @@ impl Family {
             config: config.clone(),
             tuned,
             #[cfg(feature = "cuda")]
-            watchdog: Arc::new(Watchdog::new(config.gpu_watchdog.unwrap_or(false))),
+            watchdog: Arc::new(Watchdog::new(config)),
             scratch: ScratchPool::default(),
             known_faults: Arc::default(),
             members: Mutex::default(),

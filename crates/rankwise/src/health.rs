@@ -33,6 +33,9 @@ pub(crate) struct Health {
     /// Taken by whoever has it run.
     on_fault: Mutex<Option<fn(&Fault)>>,
     known: Arc<KnownFaults>,
+    /// If a front end has left one, a failed call holds its stream.
+    #[cfg(feature = "cuda")]
+    pub(crate) consent: Mutex<Option<crate::watchdog::Consent>>,
     pub(crate) trace: OnceLock<Weak<Trace>>,
 }
 
@@ -109,6 +112,8 @@ impl Health {
             worker: endpoint.worker().caller(),
             on_fault: Mutex::default(),
             known,
+            #[cfg(feature = "cuda")]
+            consent: Mutex::default(),
             trace: OnceLock::new(),
         });
         let watch = Arc::new(enter(health.clone()));

@@ -4,27 +4,44 @@ use std::collections::HashSet;
 use std::io::{self, Write};
 use std::sync::Arc;
 use std::time::Duration;
-use std::{process, thread};
+use std::{fmt, process, thread};
 
 use parking_lot::Mutex;
-use rankwise_executor::{Executor, StreamFailure};
+use rankwise_executor::{Executor, StreamFailure, StreamHold};
+use rankwise_platform::host::clock::Instant;
+use rankwise_platform::thread::{Stack, spawn};
 
 use crate::health::Health;
-use crate::{Error, Fault};
+use crate::{Config, Error, Fault};
 
 /// The monitor's time to pass the fault on. Without it the peers would only see this rank die.
 const GRACE_PERIOD: Duration = Duration::from_millis(500);
+/// How long a stream is held for a program that does nothing about it, unless the time limit is less.
+const HOLD_LIMIT: Duration = Duration::from_secs(30);
+const NAP: Duration = Duration::from_millis(1);
+
+/// Says whether a held stream may go on.
+pub(crate) struct Consent(pub(crate) Box<dyn Fn() -> bool + Send>);
+
+impl fmt::Debug for Consent {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("Consent")
+    }
+}
 
 /// One for a rank, which all its communicators share.
 pub(crate) struct Watchdog {
-    is_on: bool,
+    /// `None` leaves it to the front end, which may have streams held.
+    setting: Option<bool>,
+    hold_limit: Duration,
     /// The reasons of this rank's aborts that its program has not asked for.
     unasked: Mutex<HashSet<String>>,
 }
 
 impl Watchdog {
-    pub(crate) fn new(is_on: bool) -> Self {
-        Self { is_on, unasked: Mutex::default() }
+    pub(crate) fn new(config: &Config) -> Self {
+        let hold_limit = config.timeout.min(HOLD_LIMIT);
+        Self { setting: config.gpu_watchdog, hold_limit, unasked: Mutex::default() }
     }
 
     /// `job_rank` is this rank's number in the whole job.
@@ -35,16 +52,50 @@ impl Watchdog {
         job_rank: usize,
     ) -> Executor {
         executor.reporting_stream_failures(move |failure| {
-            let StreamFailure { cause, call, .. } = failure;
+            let StreamFailure { cause, call, hold, .. } = failure;
             // A GPU may fail between calls. The peers are told all the same, and no output is wrong.
-            let Some(call) = call.filter(|_| self.is_on) else { return health.report_call(&cause) };
-            // This may hold the worker up for seconds, but only in a process that is about to end:
-            // a rank's own abort is known at once.
-            let error = health.call_broke(call.collective(), cause);
-            if !self.is_deliberate(error.fault(), job_rank) {
-                end_process(&error);
+            let Some(call) = call else { return health.report_call(&cause) };
+            if self.setting == Some(true) {
+                // This may hold the worker up for seconds, but only in a process that is about to end:
+                // a rank's own abort is known at once.
+                let error = health.call_broke(call.collective(), cause);
+                if !self.is_deliberate(error.fault(), job_rank) {
+                    end_process(&error);
+                }
+                return;
+            }
+            health.report_call(&cause);
+            if let Some(consent) = health.consent.lock().take().filter(|_| self.setting.is_none()) {
+                let health = health.clone();
+                self.keep(hold, consent, move || {
+                    health.call_broke(call.collective(), cause.clone())
+                });
             }
         })
+    }
+
+    fn keep(
+        &self,
+        hold: StreamHold,
+        Consent(consent): Consent,
+        error: impl Fn() -> Error + Clone + Send + 'static,
+    ) {
+        let deadline = Instant::now() + self.hold_limit;
+        // So that a thread which can't start doesn't drop it.
+        let hold = Arc::new(hold);
+        let (kept, at_deadline) = (hold.clone(), error.clone());
+        let watch = move || {
+            while !consent() {
+                if Instant::now() >= deadline {
+                    end_process(&at_deadline());
+                }
+                thread::sleep(NAP);
+            }
+            drop(kept);
+        };
+        if spawn("rankwise hold", Stack::Library, watch).is_err() {
+            end_process(&error());
+        }
     }
 
     pub(crate) fn note_unasked(&self, reason: &str) {

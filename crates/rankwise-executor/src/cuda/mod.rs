@@ -29,7 +29,7 @@ impl Executor {
     }
 
     /// Has `handler` hear when the calls on streams fail or the GPU does, on the thread that finds
-    /// out. A stream whose call has failed goes on only when it has returned.
+    /// out. A stream whose call has failed goes on only when the failure's `hold` is dropped.
     pub fn reporting_stream_failures(
         mut self,
         handler: impl Fn(StreamFailure) + Send + Sync + 'static,

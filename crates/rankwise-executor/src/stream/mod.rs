@@ -30,9 +30,9 @@ pub(crate) use self::layout::{Slots, received_forms};
 pub(crate) use self::layout::{form_of_message, needs_forms, written_output};
 pub use self::pending::Pending;
 pub(crate) use self::proxy::FailureHandler;
-pub use self::proxy::StreamFailure;
 #[cfg(feature = "cuda")]
 pub(crate) use self::proxy::{Gate, NAP, Tracker};
+pub use self::proxy::{StreamFailure, StreamHold};
 #[cfg(feature = "cuda")]
 pub(crate) use self::step::Step;
 pub(crate) use self::step::{Counters, SLOTS};

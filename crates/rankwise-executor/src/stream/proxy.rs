@@ -1,6 +1,7 @@
 //! The machine that follows a communicator's calls on streams, and ends them.
 
 use std::collections::VecDeque;
+use std::fmt;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
@@ -25,9 +26,29 @@ pub struct StreamFailure {
     pub cause: Error,
     /// The oldest call or message that was under way, if any was. Its output will be NaNs.
     pub call: Option<Signature>,
+    /// The streams go on only once it has been dropped.
+    pub hold: StreamHold,
 }
 
-/// The streams are released, and the calls end, only when it has returned.
+/// Keeps streams within their failed calls, and lets them through when it is dropped. Until then
+/// whatever waits for those streams waits for it, as closing the executor does.
+pub struct StreamHold(Handle<Proxy>);
+
+impl Drop for StreamHold {
+    fn drop(&mut self) {
+        if let Some(mut proxy) = self.0.lock() {
+            proxy.open_gate();
+        }
+    }
+}
+
+impl fmt::Debug for StreamHold {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("StreamHold")
+    }
+}
+
+/// The calls end only when it has returned.
 pub(crate) type FailureHandler = Arc<dyn Fn(StreamFailure) + Send + Sync>;
 
 /// What the proxy knows of the streams and the peers. A call is one or more numbered *steps*.
@@ -201,11 +222,14 @@ impl Proxy {
         let handler = self.handler.take();
         let handle = self.handle.take().expect("it fails once");
         self.completions.push(move || {
-            if let Some(handler) = handler {
-                _ = contain(|| handler(StreamFailure { cause: cause.clone(), call }));
+            let failure =
+                StreamFailure { cause: cause.clone(), call, hold: StreamHold(handle.clone()) };
+            match handler {
+                Some(handler) => _ = contain(|| handler(failure)),
+                None => drop(failure),
             }
             if let Some(mut proxy) = handle.lock() {
-                proxy.release(&cause);
+                proxy.fail_calls(&cause);
             }
         });
     }
@@ -216,8 +240,7 @@ impl Proxy {
         }
     }
 
-    fn release(&mut self, cause: &Error) {
-        self.open_gate();
+    fn fail_calls(&mut self, cause: &Error) {
         for call in self.calls.drain(..).map(|it| it.0).chain(self.announced.drain(..)) {
             call.completion.finish(Err(cause.clone()), &mut self.completions);
         }

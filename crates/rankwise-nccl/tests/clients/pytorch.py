@@ -196,22 +196,23 @@ def run_checks() -> bool:
 
 
 def meet_a_fault(kind: str) -> bool:
-    """Each call gives NaN or raises, and soon one raises with the rank's number."""
+    """Each call holds its stream or raises, and soon one raises with the rank's number."""
     dist.all_reduce(ramp(0))
     torch.cuda.synchronize()
     if (kind, RANK) == ("killed", 1):
         os.kill(os.getpid(), signal.SIGKILL)
     words = "rank 1 lost" if kind == "killed" else "but rank 1 made"
+    data = ramp(0, 1001 + (RANK if kind == "mismatched" else 0))
     for _ in range(200):
         try:
-            dist.all_reduce(data := ramp(0, 1001 + (RANK if kind == "mismatched" else 0)))
+            dist.all_reduce(data)
         except dist.DistBackendError as error:
             say(f"it was told: {error}")
             assert ramp(1, 3).sum().item() == 6
             dist.distributed_c10d._abort_process_group()
             return words in str(error)
-        assert data.isnan().all()
-        time.sleep(0.1)
+        time.sleep(0.5)
+        assert not torch.cuda.current_stream().query()
     return False
 
 

@@ -33,6 +33,7 @@ use rankwise_transport::Span;
 pub use self::group::Group;
 use crate::request::raw::Request;
 use crate::turn::{self, Purpose};
+use crate::watchdog::Consent;
 use crate::{Arguments, Communicator, Result};
 
 /// [`OnStream::run`](crate::OnStream::run) on pointers. Without an `input` it works in place.
@@ -67,6 +68,18 @@ pub unsafe fn enqueue(
 /// ties it to the context of `gpu`. Ranks that will begin with messages among some of them call it first.
 pub fn set_up(comm: &Communicator, gpu: &Gpu) -> Result<()> {
     turn::take(comm, Purpose::Gpu, |executor| executor.set_up(gpu))
+}
+
+/// Has a failed call hold its stream until `consent` is true, for a front end whose programs take a
+/// stream's progress for success. [`gpu_watchdog`](crate::Config::gpu_watchdog) comes first, if it is set.
+///
+/// Another thread asks `consent`, from the failure on. It must be true while `comm` is closed or dropped,
+/// and while a call is being enqueued. If it stays false for 30 s, or for the time limit if that is less, the
+/// watchdog ends the process.
+pub fn hold_failed_streams(comm: &Communicator, consent: impl Fn() -> bool + Send + 'static) {
+    if comm.health().check_usable().is_ok() {
+        *comm.health().consent.lock() = Some(Consent(Box::new(consent)));
+    }
 }
 
 /// [`OnStream::device_handle`](crate::OnStream::device_handle).

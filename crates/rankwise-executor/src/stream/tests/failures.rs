@@ -69,10 +69,9 @@ fn a_failed_peer_leaves_its_slots_alone() {
     assert!(sums == [3; 100] || sums == [u32::MAX; 100], "{sums:?}");
 }
 
-/// Ranks of which the first has a handler that returns only when it is let.
+/// Ranks of which the first has a handler that passes its failure on.
 struct Watched {
-    /// First, so that a failed test lets the handler go.
-    release: mpsc::Sender<()>,
+    /// First, so that a failed test lets the stream go.
     failures: mpsc::Receiver<StreamFailure>,
     ranks: Vec<Rank>,
 }
@@ -80,25 +79,20 @@ struct Watched {
 impl Watched {
     fn on(hosts: &str) -> Self {
         let (tell, failures) = mpsc::channel();
-        let (release, released) = mpsc::channel();
-        let released = parking_lot::Mutex::new(released);
-        let handler: FailureHandler = Arc::new(move |failure| {
-            let _ = tell.send(failure);
-            let _ = released.lock().recv();
-        });
+        let handler: FailureHandler = Arc::new(move |failure| _ = tell.send(failure));
         let watchdog = |rank| (rank == 0).then(|| handler.clone());
-        Self { release, failures, ranks: ranks_with(hosts, watchdog) }
+        Self { failures, ranks: ranks_with(hosts, watchdog) }
     }
 
-    /// Gives what the handler hears, and checks that the stream waits for it.
+    /// Gives the failure's cause and collective, and checks that the stream waits for its hold.
     #[track_caller]
-    fn held_failure(&self) -> StreamFailure {
+    fn held_failure(&self) -> (Error, Option<Collective>) {
         let passed = self.ranks[0].stream.mark();
-        let failure = self.failures.recv_timeout(DEADLINE).unwrap();
+        let StreamFailure { cause, call, hold } = self.failures.recv_timeout(DEADLINE).unwrap();
         assert!(passed.recv_timeout(Duration::from_millis(100)).is_err(), "the stream went on");
-        self.release.send(()).unwrap();
+        drop(hold);
         passed.recv_timeout(DEADLINE).unwrap();
-        failure
+        (cause, call.unwrap().collective())
     }
 }
 
@@ -109,9 +103,9 @@ fn the_handler_hears_of_a_failure_before_the_stream_goes_on() {
         warm(&mut bound.ranks);
         bound.ranks[0].add(100);
         bound.ranks.pop();
-        let failure = bound.held_failure();
-        assert!(failure.cause.to_string().starts_with("rank 1 lost"), "{failure:?}");
-        assert_eq!(failure.call.unwrap().collective(), Some(Collective::AllReduce));
+        let (cause, collective) = bound.held_failure();
+        assert!(cause.to_string().starts_with("rank 1 lost"), "{cause}");
+        assert_eq!(collective, Some(Collective::AllReduce));
     }
 }
 
@@ -123,7 +117,7 @@ fn a_fault_between_calls_reaches_the_handler_and_refuses_later_calls() {
     thread::spawn(move || abort(Error::InOperator));
     let failure = bound.failures.recv_timeout(DEADLINE).unwrap();
     assert!(
-        matches!(failure, StreamFailure { cause: Error::InOperator, call: None }),
+        matches!(failure, StreamFailure { cause: Error::InOperator, call: None, .. }),
         "{failure:?}"
     );
     assert!(calls[0].test().unwrap());
@@ -141,7 +135,7 @@ fn a_fault_reaches_the_handler_while_the_worker_is_busy() {
     let pending = bound.ranks[0].add(100);
     let abort = bound.ranks[0].enqueuer.submitter.aborter();
     thread::spawn(move || abort(Error::InOperator));
-    assert_eq!(bound.held_failure().call.unwrap().collective(), Some(Collective::AllReduce));
+    assert_eq!(bound.held_failure().1, Some(Collective::AllReduce));
     assert!(matches!(pending.wait(), Err(Error::InOperator)));
 }
 
@@ -176,7 +170,7 @@ fn a_replay_after_a_peers_loss_gives_nans_once_the_handler_has_heard() {
         let (graph, sums) = bound.ranks[0].capture(add);
         bound.ranks.pop();
         bound.ranks[0].stream.replay(&graph);
-        assert!(bound.held_failure().cause.to_string().starts_with("rank 1 lost"));
+        assert!(bound.held_failure().0.to_string().starts_with("rank 1 lost"));
         // SAFETY: the buffer is leaked, and the stream is done.
         assert_eq!(unsafe { &*sums }, [u32::MAX; 9]);
         bound.ranks[0].stream.replay(&graph);
