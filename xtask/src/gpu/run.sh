@@ -37,9 +37,10 @@ part_tests() {
         # Processes take turns on the GPU, and some tests' kernels spin through theirs.
         passes "$program" --ignored gpu --skip gpu::graphs --skip gpu::messages --test-threads=6 || failed=1
     done
-    # Threads whose calls don't wait for one another need a hardware queue for each stream.
+    # Threads whose calls don't wait for one another need a hardware queue for each stream. An H100
+    # has too few for the contexts of six such tests.
     CUDA_DEVICE_MAX_CONNECTIONS=32 passes tests/collectives --ignored gpu::graphs gpu::messages \
-        --test-threads=6 || failed=1
+        --test-threads=2 || failed=1
     return $failed
 }
 
