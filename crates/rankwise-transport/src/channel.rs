@@ -334,6 +334,9 @@ impl Channel {
     /// An error means that the sender withdrew it meanwhile, so what was read is worthless.
     #[inline(always)]
     pub fn release(&mut self) -> Result<()> {
+        if let Some(sender) = &self.sender {
+            sender.expect_answer();
+        }
         match &mut self.receiver {
             Some(receiver) => receiver.release(),
             None => self.release_framed(),

@@ -315,6 +315,16 @@ impl Writer {
             }
         }
     }
+
+    /// Starts taking the next flag's line back from a reader that polls it. Between far cores that
+    /// takes longer than the way from a receive to the next send, which it hides. While a message
+    /// of several lines was written, the reader would only take it again.
+    #[inline(always)]
+    pub(super) fn reclaim_flag(&self, ring: &Ring) {
+        if self.lines[(self.published % CELLS) as usize] == 0 {
+            prefetch_to_write(std::ptr::from_ref(ring.cell(self.next())).cast());
+        }
+    }
 }
 
 /// The peer's place in a ring.

@@ -116,6 +116,12 @@ impl Sender {
         self.unclaim();
     }
 
+    /// A message of the peer's has been read, and one of this rank's may follow soon.
+    #[inline(always)]
+    pub(crate) fn expect_answer(&self) {
+        self.writer.reclaim_flag(&self.ring);
+    }
+
     #[inline(always)]
     fn wake_peer(&self) {
         let ways = self.ring.take_sleep(Side::Reader, ANY);
