@@ -59,6 +59,24 @@ print("alive")
     assert finished.stdout.splitlines() == ["alive"] * 2
 
 
+def test_the_survivors_shrink_the_world_past_a_call_that_has_failed(tmp_path):
+    program = """
+dist.barrier()
+if rank == 1:
+    time.sleep(2)
+    os.kill(os.getpid(), signal.SIGKILL)
+dist.all_reduce(ones)
+failed = ones.isnan().all().item()
+dist.shrink_group([1])
+dist.all_reduce(ones.fill_(rank + 1))
+print(failed, dist.get_world_size(), ones[-1].item())
+dist.destroy_process_group()
+"""
+    unwatched = "import os; os.environ['RANKWISE_GPU_WATCHDOG'] = 'off'"
+    finished = run_ranks(unwatched + PREAMBLE.format(store=str(tmp_path / "store")) + program, 3)
+    assert finished.stdout.splitlines() == ["True 2 4.0"] * 2, finished.stderr
+
+
 def test_ctrl_c_lets_no_handler_save_a_wrong_result(run):
     finished = run("""
 if rank == 0:
