@@ -18,7 +18,7 @@ pub(crate) struct Package {
     pub package: &'static str,
     /// How its version starts.
     series: &'static str,
-    /// What else its environment has.
+    /// What else its environment has, and options for that.
     others: &'static [&'static str],
 }
 
@@ -65,6 +65,14 @@ pub(crate) const RUST: Package = Package {
     package: "rust",
     series: env!("CARGO_PKG_RUST_VERSION"),
     others: &[concat!("rust-std-aarch64-unknown-linux-gnu=", env!("CARGO_PKG_RUST_VERSION"))],
+};
+/// For the emulator.
+pub(crate) const PYTHON_ON_AARCH64: Package = Package {
+    name: "Python for AArch64",
+    folder: "python-aarch64",
+    package: "python",
+    series: "3",
+    others: &["--platform=linux-aarch64"],
 };
 /// The C++ library of `manylinux_2_28`.
 pub(crate) const OLD_LIBSTDCXX: Package = Package {

@@ -34,7 +34,7 @@ pub(crate) fn run(host: &Workspace, options: &Options) -> Result<()> {
     let source = source(host, staging.path())?;
     match options.target {
         Target::X86_64 => trial::natively(host, &archive, &wheel)?,
-        Target::Aarch64 => trial::emulated(&toolchain, &archive)?,
+        Target::Aarch64 => trial::emulated(host, &toolchain, &archive, &wheel)?,
     }
     for package in [archive, wheel, source] {
         host.shell.copy_file(package, &folder)?;

@@ -26,7 +26,7 @@ const NOBODY: &str = "65534";
 
 /// What each of the programs that average prints, on two ranks.
 pub(super) const AVERAGE: &str = "rank 1 of 2 has 0.5";
-const IN_PYTHON: &str = "
+pub(super) const IN_PYTHON: &str = "
 import array, os, rankwise
 with rankwise.Communicator() as comm:
     values = array.array('f', [comm.rank] * 1000)

@@ -1,17 +1,23 @@
 //! Tries the built packages.
 
 use std::path::Path;
+use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use xshell::cmd;
+use xshell::{Cmd, cmd};
 
-use super::newcomer::{AVERAGE, Newcomer, has_each_feature};
+use super::newcomer::{AVERAGE, IN_PYTHON, Newcomer, has_each_feature};
 use super::toolchain::Toolchain;
-use crate::python;
+use crate::conda::{Conda, PYTHON_ON_AARCH64};
 use crate::workspace::Workspace;
+use crate::{process, python};
 
 const C_PROGRAM: &str = "crates/rankwise-c/examples/average.c";
 const MPI_PROGRAM: &str = "crates/rankwise-mpi/tests/hello.c";
+/// Starts its arguments as two ranks, since under emulation the launcher can't restart itself.
+const PAIR: &str = r#"export RANKWISE_SIZE=2 RANKWISE_ROOT=@rankwise-trial-$$ RANKWISE_TIMEOUT=60
+    RANKWISE_RANK=0 "$@" & RANKWISE_RANK=1 "$@" && wait $!"#;
+const EMULATED_LIMIT: Duration = Duration::from_secs(120);
 
 pub(super) fn natively(host: &Workspace, archive: &Path, wheel: &Path) -> Result<()> {
     let user = Newcomer::new(host)?;
@@ -36,15 +42,18 @@ pub(super) fn natively(host: &Workspace, archive: &Path, wheel: &Path) -> Result
     Ok(())
 }
 
-/// Each program is a job of one rank, since under emulation the launcher can't restart itself.
-pub(super) fn emulated(toolchain: &Toolchain, archive: &Path) -> Result<()> {
+pub(super) fn emulated(
+    host: &Workspace,
+    toolchain: &Toolchain,
+    archive: &Path,
+    wheel: &Path,
+) -> Result<()> {
     let (shell, emulator) = (&toolchain.workspace.shell, &toolchain.emulator()?);
     let folder = shell.create_temp_dir()?;
     let (dist, compiler) = (folder.path(), toolchain.tool("gcc"));
     cmd!(shell, "tar -xf {archive} -C {dist} --strip-components=1").run()?;
     has_each_feature(&cmd!(shell, "env {emulator...} {dist}/bin/rankwise doctor").read()?)?;
-    let programs =
-        [(C_PROGRAM, "-lrankwise", "rank 0 of 1 has 0"), (MPI_PROGRAM, "-lmpi", "1 ranks of 1")];
+    let programs = [(C_PROGRAM, "-lrankwise", AVERAGE), (MPI_PROGRAM, "-lmpi", "2 ranks of 1")];
     for (source, library, expected) in programs {
         cmd!(
             shell,
@@ -52,8 +61,19 @@ pub(super) fn emulated(toolchain: &Toolchain, archive: &Path) -> Result<()> {
         )
         .arg(format!("-Wl,-rpath,{}/lib", dist.display()))
         .run()?;
-        let output = cmd!(shell, "env {emulator...} {dist}/program").read()?;
-        ensure!(output.contains(expected), "{source} printed {output:?}");
+        expect_of_pair(cmd!(shell, "sh -c {PAIR} sh {emulator...} {dist}/program"), expected)?;
     }
+
+    let conda = Conda::new(host)?;
+    conda.install(&PYTHON_ON_AARCH64)?;
+    let (python, site) = (conda.prefix(&PYTHON_ON_AARCH64).join("bin/python3"), dist.join("site"));
+    cmd!(shell, "python3 -m zipfile -e {wheel} {site}").run()?;
+    let job = cmd!(shell, "sh -c {PAIR} sh {emulator...} {python} -c {IN_PYTHON}");
+    expect_of_pair(job.env("PYTHONPATH", site), AVERAGE)
+}
+
+fn expect_of_pair(job: Cmd<'_>, expected: &str) -> Result<()> {
+    let output = process::read_within(EMULATED_LIMIT, job)?;
+    ensure!(output.contains(expected), "the ranks printed {output:?}, and not {expected:?}");
     Ok(())
 }
