@@ -171,7 +171,7 @@ impl Executor {
     fn bind(&mut self, plan: PlanId, call: &Checked) -> Result<BoundCall> {
         let cached = &mut self.cache[plan];
         cached.bind(call, self.rank, self.size);
-        self.engine.start(cached, call.in_place);
+        self.engine.start(cached, call);
         self.pool.give(&mut self.scratch);
         self.scratch = self.pool.take(cached.scratch_size(cached.tiles_under_way()))?;
         Ok(BoundCall::new(call, self.scratch.as_mut_ptr()))

@@ -61,9 +61,10 @@ fn calls_of_more_tiles_than_a_channel_holds() {
 
 #[test]
 fn outputs_too_large_for_any_cache() {
-    let odd = Style { odd: true, ..Style::APART };
-    let cases = [AllReduce, Broadcast, AllGather].map(|it| Case::new(it, 5_000_011).styled([odd]));
-    Job::on(2).check(&cases);
+    for style in [Style::APART, Style::IN_PLACE] {
+        let case = |it| Case::new(it, 5_000_011).styled([Style { odd: true, ..style }]);
+        Job::on(2).check(&[AllReduce, Broadcast, AllGather].map(case));
+    }
 }
 
 #[test]

@@ -17,6 +17,7 @@ mod report;
 #[cfg(test)]
 mod tests;
 
+use rankwise_schedule::Collective::AllToAll;
 use rankwise_transport::{Lane, Progress};
 
 use self::action::Operands;
@@ -26,6 +27,7 @@ pub(crate) use self::hop::{Hop, Small};
 pub(crate) use self::pass::on_the_way;
 pub(crate) use self::pass::{BoundCall, Pass};
 pub(crate) use self::plan::CachedPlan;
+use crate::call::Checked;
 use crate::observer::OptionalObserver;
 use crate::scratch::ScratchPool;
 use crate::{Event, Lack, Result};
@@ -66,13 +68,16 @@ impl Engine {
 
     /// Readies a call to which `cached` is bound. Nothing is sent yet.
     #[inline]
-    pub(crate) fn start(&mut self, cached: &CachedPlan, in_place: bool) {
+    pub(crate) fn start(&mut self, cached: &CachedPlan, call: &Checked) {
         self.cursors.clear();
         self.free_shares.clear();
         self.started_tiles = 0;
         self.channels.start(cached);
-        self.operands.streams_output = !in_place && cached.binding.footprint >= STREAMED_OUTPUT;
-        self.operands.is_hot = in_place || cached.binding.footprint < CORE_CACHE;
+        let (&Checked { collective, in_place, .. }, footprint) = (call, cached.binding.footprint);
+        // Only an output that replaces input has just been read into a cache.
+        let overwrites_input = in_place && (collective.reduces() || collective == AllToAll);
+        self.operands.streams_output = !overwrites_input && footprint >= STREAMED_OUTPUT;
+        self.operands.is_hot = in_place || footprint < CORE_CACHE;
     }
 
     /// Does all that can be done now.

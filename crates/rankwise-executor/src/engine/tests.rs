@@ -34,7 +34,7 @@ impl Puppet {
         let call = call.check(rank, size).unwrap();
         cached.bind(&call, rank, size);
         let mut engine = Engine::default();
-        engine.start(&cached, true);
+        engine.start(&cached, &call);
         let needed = cached.scratch_size(cached.tiles_under_way());
         let mut scratch = ScratchPool::default().take(needed).unwrap();
         let bound = BoundCall::new(&call, scratch.as_mut_ptr());
