@@ -204,7 +204,7 @@ impl Setting {
         },
         Self {
             name: "GPU_WATCHDOG",
-            default: "`on` under PyTorch, [after a wait](nccl.md#failures) under NCCL, and else `off`",
+            default: "`on` under PyTorch, after 30 s under NCCL, and else `off`",
             meaning: "Whether a fault in a call on a GPU's stream ends the process, before the \
                       stream can go on with a wrong result.",
             apply: |config, text| switch(text).map(|it| config.gpu_watchdog = Some(it)),

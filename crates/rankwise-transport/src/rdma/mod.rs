@@ -10,7 +10,8 @@
 //! | as a loan of the caller's memory | from 32 KiB, if that is registered | 2, and 1 for each piece | 0 |
 //!
 //! So the bulk of the bytes are read, from and into [slabs] that all links share. The reader
-//! [divides](division) them among the link's [stripes].
+//! [divides](division) them among the link's [stripes]. On Soft-RoCE an empty write follows the reads,
+//! since their own completions can't be trusted.
 //!
 //! A room stays as it is until the peer frees it, and a loan until the peer returns it. So after a
 //! failure, what the peer lacks is written or lent again, over a new queue pair.
