@@ -112,6 +112,15 @@ static inline ncclResult_t state_after(ncclResult_t passing, ncclComm_t comm) {
     return state_of(comm);
 }
 
+/* A pipe from one rank to another, which `main` opens. */
+static int signs[2];
+
+static inline void give_sign(void) { CHECK(write(signs[1], "", 1) == 1); }
+
+static inline void await_signs(int count) {
+    for (char sign; count > 0; count--) CHECK(read(signs[0], &sign, 1) == 1);
+}
+
 /* Runs each rank in a child. This process has none, and makes the id. Rank `victim` must be killed. */
 static inline void run_job(int size, int victim, void (*work)(ncclUniqueId, int rank, int size)) {
     ncclUniqueId id;

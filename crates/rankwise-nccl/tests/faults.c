@@ -4,7 +4,6 @@
 static ncclComm_t comm;
 static cudaStream_t stream;
 static float *data;
-static int signs[2];
 
 static void start(ncclUniqueId id, int rank, int size) {
     stream = new_stream(), data = new_buffer();
@@ -60,13 +59,13 @@ static void mismatched(ncclUniqueId id, int rank, int size) {
 static void lose_rank_1(ncclUniqueId id, int rank, int size) {
     start(id, rank, size);
     if (rank == 1) {
-        CHECK(read(signs[0], (char[1]){0}, 1) == 1);
+        await_signs(1);
         /* Time for rank 0 to fill its stream. */
         usleep(300000);
         _exit(0);
     }
     OK(ncclAllReduce(data, data, N, ncclInt32, ncclSum, comm, stream));
-    CHECK(write(signs[1], "", 1) == 1);
+    give_sign();
 }
 
 /* With the status of a victim, and no core file. */

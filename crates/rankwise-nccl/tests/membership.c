@@ -4,19 +4,13 @@
 static ncclComm_t comm;
 static cudaStream_t stream;
 static float *data;
-/* They carry ids to new ranks, and signs from one rank to another. */
-static int ids[2], signs[2];
+/* It carries ids to new ranks. */
+static int ids[2];
 
 static void start(ncclUniqueId id, int rank, int size) {
     stream = new_stream(), data = new_buffer();
     OK(ncclCommInitRank(&comm, size, id, rank));
     check_sum(comm, rank, size, data, stream);
-}
-
-static void give_sign(void) { CHECK(write(signs[1], "", 1) == 1); }
-
-static void await_signs(int count) {
-    for (char sign; count > 0; count--) CHECK(read(signs[0], &sign, 1) == 1);
 }
 
 static ncclUniqueId invite(ncclComm_t parent, int count) {
