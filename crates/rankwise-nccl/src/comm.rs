@@ -14,7 +14,7 @@ use rankwise::platform::thread::without_signals;
 use rankwise::raw::{self, Request, Span};
 use rankwise::{Communicator, DataType};
 
-use crate::abi::{ncclComm_t, new_handle};
+use crate::abi::{ncclComm_t, ncclRemoteError, new_handle};
 use crate::device::SavedContext;
 use crate::error::{Error, Result, without_panic};
 use crate::hold::Hold;
@@ -268,6 +268,23 @@ impl Drop for Comm {
         drop(self.inner.take());
         self.windows.get_mut().clear();
     }
+}
+
+/// Runs `work`, which may wait for the streams of `comms`. If one goes on past a failed call, it fails.
+pub(crate) fn on_streams<'a, T>(
+    comms: impl Iterator<Item = &'a Comm> + Clone,
+    work: impl FnOnce() -> Result<T>,
+) -> Result<T> {
+    comms.clone().for_each(|comm| comm.hold.enter());
+    let mut outcome = without_panic(work);
+    for comm in comms {
+        let is_cut_short = comm.hold.leave(outcome.is_err() && comm.has_fault());
+        if is_cut_short && outcome.is_ok() {
+            let unexplained = || Error::new(ncclRemoteError, "an earlier call has failed");
+            outcome = Err(comm.state().err().unwrap_or_else(unexplained));
+        }
+    }
+    outcome
 }
 
 fn unknown(handle: ncclComm_t) -> Error {

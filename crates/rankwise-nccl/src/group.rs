@@ -9,11 +9,10 @@ use rankwise::platform::thread::{self, Stack};
 use rankwise::raw::{Placement, Span, device};
 
 use crate::abi::*;
-use crate::comm::Comm;
+use crate::comm::{Comm, on_streams};
 use crate::device::SavedContext;
 use crate::error::{Error, Result, required, without_panic};
 use crate::export::export;
-use crate::hold;
 
 /// Work for a stream.
 pub(crate) struct Call {
@@ -191,7 +190,7 @@ fn enqueue_together(calls: &[Call]) -> Result {
             Operation::Receive(bytes, peer) => group.receive(inner, bytes, peer, gpu, *stream),
         }
     }
-    hold::on_streams(members.iter().map(|it| &**it.0), || {
+    on_streams(members.iter().map(|it| &**it.0), || {
         // SAFETY: the program vouches for the buffers and the streams.
         let requests = unsafe { group.enqueue() }?;
         members.iter().zip(requests).for_each(|(member, request)| member.0.note_enqueued(request));
@@ -207,7 +206,7 @@ impl Call {
         };
         let (entered, _saved) = (comm.enter()?, SavedContext::new()?);
         let &Placement { input, output, .. } = placement;
-        hold::on_streams(iter::once(&**comm), || {
+        on_streams(iter::once(&**comm), || {
             // SAFETY: the program vouches for the buffers and the stream.
             let request = unsafe {
                 device::enqueue(entered.inner, arguments, input, output, &comm.gpu, *stream)

@@ -10,10 +10,6 @@ use std::sync::atomic::Ordering::Relaxed;
 use parking_lot::Mutex;
 use rankwise::{Communicator, raw};
 
-use crate::abi::ncclRemoteError;
-use crate::comm::Comm;
-use crate::error::{Error, Result, without_panic};
-
 static RECOVERIES: AtomicUsize = AtomicUsize::new(0);
 
 /// That of one communicator.
@@ -39,30 +35,22 @@ impl Hold {
         });
     }
 
+    /// This thread is about to give a stream work.
+    pub(crate) fn enter(&self) {
+        self.0.lock().callers += 1;
+    }
+
+    /// Whether a stream has gone on for its sake. A program that `is_told` of the fault needs no hold.
+    pub(crate) fn leave(&self, is_told: bool) -> bool {
+        let mut state = self.0.lock();
+        state.callers -= 1;
+        state.has_ended |= is_told;
+        state.is_cut_short
+    }
+
     pub(crate) fn end(&self) {
         self.0.lock().has_ended = true;
     }
-}
-
-/// Runs `work`, which may wait for the streams of `comms`. If one goes on past a failed call, it fails.
-pub(crate) fn on_streams<'a, T>(
-    comms: impl Iterator<Item = &'a Comm> + Clone,
-    work: impl FnOnce() -> Result<T>,
-) -> Result<T> {
-    comms.clone().for_each(|comm| comm.hold.0.lock().callers += 1);
-    let mut outcome = without_panic(work);
-    for comm in comms {
-        let is_told = outcome.is_err() && comm.has_fault();
-        let mut state = comm.hold.0.lock();
-        state.callers -= 1;
-        state.has_ended |= is_told;
-        if state.is_cut_short && outcome.is_ok() {
-            drop(state);
-            let unexplained = || Error::new(ncclRemoteError, "an earlier call has failed");
-            outcome = Err(comm.state().err().unwrap_or_else(unexplained));
-        }
-    }
-    outcome
 }
 
 /// The end of a broken communicator, during which no stream of the process is held. It frees memory,

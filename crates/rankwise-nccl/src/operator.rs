@@ -9,11 +9,10 @@ use rankwise::raw::{Span, device};
 use rankwise::{DataType, F8E4M3, F8E5M2, Op, bf16, f16};
 
 use crate::abi::*;
-use crate::comm::{Comm, PreMulSum, Scalar};
+use crate::comm::{Comm, PreMulSum, Scalar, on_streams};
 use crate::device::SavedContext;
 use crate::error::{Error, Result, required};
 use crate::export::export;
-use crate::hold;
 
 export!(
     fn ncclRedOpCreatePreMulSum(
@@ -114,7 +113,7 @@ fn fetch(comm: &Comm, scalar: Span, stream: cudaStream_t) -> Result<[u8; 8]> {
         return Err(Error::usage("a PreMulSum whose scalar is on the device can't be captured"));
     }
     let mut bytes = [0; 8];
-    hold::on_streams(iter::once(comm), || {
+    on_streams(iter::once(comm), || {
         // SAFETY: the span has been checked, and no type is wider.
         Ok(unsafe { device::copy(scalar, bytes.as_mut_ptr(), &comm.gpu, stream) }?)
     })?;

@@ -35,8 +35,19 @@ pub(crate) struct Health {
     known: Arc<KnownFaults>,
     /// If a front end has left one, a failed call holds its stream.
     #[cfg(feature = "cuda")]
-    pub(crate) consent: Mutex<Option<crate::watchdog::Consent>>,
+    pub(crate) consent: Mutex<Option<Consent>>,
     pub(crate) trace: OnceLock<Weak<Trace>>,
+}
+
+/// Says whether a held stream may go on.
+#[cfg(feature = "cuda")]
+pub(crate) struct Consent(pub(crate) Box<dyn Fn() -> bool + Send>);
+
+#[cfg(feature = "cuda")]
+impl std::fmt::Debug for Consent {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str("Consent")
+    }
 }
 
 /// The latest faults that the program has caused or been given, on any communicator of its job.

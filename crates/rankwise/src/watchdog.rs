@@ -4,14 +4,14 @@ use std::collections::HashSet;
 use std::io::{self, Write};
 use std::sync::Arc;
 use std::time::Duration;
-use std::{fmt, process, thread};
+use std::{process, thread};
 
 use parking_lot::Mutex;
 use rankwise_executor::{Executor, StreamFailure, StreamHold};
 use rankwise_platform::host::clock::Instant;
 use rankwise_platform::thread::{Stack, spawn};
 
-use crate::health::Health;
+use crate::health::{Consent, Health};
 use crate::{Config, Error, Fault};
 
 /// The monitor's time to pass the fault on. Without it the peers would only see this rank die.
@@ -19,15 +19,6 @@ const GRACE_PERIOD: Duration = Duration::from_millis(500);
 /// How long a stream is held for a program that does nothing about it, unless the time limit is less.
 const HOLD_LIMIT: Duration = Duration::from_secs(30);
 const NAP: Duration = Duration::from_millis(1);
-
-/// Says whether a held stream may go on.
-pub(crate) struct Consent(pub(crate) Box<dyn Fn() -> bool + Send>);
-
-impl fmt::Debug for Consent {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("Consent")
-    }
-}
 
 /// One for a rank, which all its communicators share.
 pub(crate) struct Watchdog {

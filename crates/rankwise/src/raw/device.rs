@@ -31,9 +31,9 @@ use rankwise_gpu::{self as gpu, DeviceHandle, Gpu};
 use rankwise_transport::Span;
 
 pub use self::group::Group;
+use crate::health::Consent;
 use crate::request::raw::Request;
 use crate::turn::{self, Purpose};
-use crate::watchdog::Consent;
 use crate::{Arguments, Communicator, Result};
 
 /// [`OnStream::run`](crate::OnStream::run) on pointers. Without an `input` it works in place.
