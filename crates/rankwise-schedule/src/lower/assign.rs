@@ -10,7 +10,7 @@ use crate::{Action, Flaw, FlawKind, Form, Operand, Plan, Segment, Steps, Strand}
 
 struct Assigner<'a> {
     steps: &'a Steps<'a>,
-    trace: &'a Trace,
+    trace: &'a Trace<'a>,
     /// Where each value is read from, once it has been made.
     homes: Vec<Operand>,
     peers: Index,
@@ -43,8 +43,8 @@ pub(super) fn plan(steps: &Steps, trace: Trace) -> Result<Plan, Flaw> {
     // A rank's own block is copied when the rank would first wait, so that it delays no peer.
     let mut own = (!reduces && !trace.in_place).then(|| outputs().filter(is_input));
     for (index, next) in trace.moves.iter().enumerate() {
-        if let Some(own) = own.take_if(|_| !next.receives.is_empty()) {
-            assigner.deliver(own, next.stage);
+        if let Some(own) = own.take_if(|_| next.receives().next().is_some()) {
+            assigner.deliver(own, next.step.stage);
         }
         assigner.place(index, next)?;
     }
@@ -78,62 +78,63 @@ fn must_wait(trace: &Trace, output: &Value) -> bool {
 
 impl Assigner<'_> {
     fn place(&mut self, index: usize, next: &Move) -> Result<(), Flaw> {
-        if self.stages.last() != Some(&next.stage) {
+        let (trace, stage) = (self.trace, next.step.stage);
+        if self.stages.last() != Some(&stage) {
             self.free_cells.clear();
         }
-        let mut segments: SmallVec<[Segment; 1]> = SmallVec::with_capacity(next.parts.len());
-        // What each part sends, and whether the caller's buffers hold that.
-        let mut sent: SmallVec<[(Form, Option<Operand>); 2]> = smallvec![];
-        for part in &next.parts {
+        let mut segments: SmallVec<[Segment; 1]> = SmallVec::with_capacity(next.step.chunks.len());
+        // What the parts send, and which of the caller's buffers holds that, as far as they agree.
+        let mut sent = None;
+        let (mut loan_is_written, mut output_is_reread) = (false, false);
+        for (part, from) in trace.parts(next) {
             let operand = |source: &Source| match *source {
                 Source::Value(value) => self.homes[value as usize],
                 Source::Message(message) => Operand::Received(message),
             };
-            let sources: SmallVec<[Operand; 2]> = part.sources.iter().map(operand).collect();
+            let sources = from.iter().map(operand).collect();
             let destinations = part.makes.map(|value| self.house(value)).unwrap_or_default();
-            sent.push(match (part.makes, part.sources[0]) {
+            let (form, holder) = match (part.makes, from[0]) {
                 (Some(value), _) => {
                     let holder = destinations.iter().copied().find(|&at| at == Operand::Output);
                     (self.form_of_new(value), holder)
                 }
                 (None, Source::Value(value)) => self.resent(value),
                 (None, Source::Message(_)) => unreachable!("a message makes a value"),
-            });
+            };
+            loan_is_written |= sent.is_none() && holder == Some(Operand::Output);
+            loan_is_written |= from[0].value().is_some_and(|it| trace.value(it).is_displaced);
+            output_is_reread |= part.makes.is_some_and(|it| trace.value(it).readers > 0);
+            let (so_far, holder_so_far) = sent.unwrap_or((form, holder));
+            let form = if form == so_far { form } else { Form::Partial };
+            sent = Some((form, holder.filter(|_| holder == holder_so_far)));
             segments.push(Segment { chunk: self.chunk(part.chunk), sources, destinations });
         }
         self.free_spent_cells(index, next);
 
-        let (first, holder) = sent[0];
-        let form = if sent.iter().all(|&(form, _)| form == first) { first } else { Form::Partial };
+        let (form, holder) = sent.expect("a step has a chunk");
+        let is_sent = next.sends().next().is_some();
         let is_result = |operand: &Operand| self.form_at(*operand) == Some(Form::Result);
         if form != Form::Result
-            && !next.sends.is_empty()
+            && is_sent
             && let Some(at) = segments.iter().position(|it| it.sources.iter().any(is_result))
         {
             let kind = FlawKind::Malformed("one message holds both results and unfinished chunks");
-            let step = Some(next.step);
+            let step = Some(next.number);
             let chunk = Some(self.chunks[segments[at].chunk]);
             return Err(Flaw { rank: self.steps.rank(), step, chunk, kind });
         }
-        let held_alike = sent.iter().all(|&(_, other)| other == holder);
-        let made = next.parts.iter().filter_map(|part| part.makes);
-        let is_displaced = |source: &Source| matches!(*source, Source::Value(value) if self.trace.value(value).is_displaced);
-        let loan_is_written = holder == Some(Operand::Output)
-            || next.parts.iter().any(|part| is_displaced(&part.sources[0]));
         let action = Action {
-            step: Some(next.step),
-            receives: next.receives.iter().map(|&peer| self.peers.of(peer)).collect(),
-            sends: next.sends.iter().map(|&peer| self.peers.of(peer)).collect(),
+            step: Some(next.number),
+            receives: next.receives().map(|peer| self.peers.of(peer) as usize).collect(),
+            sends: next.sends().map(|peer| self.peers.of(peer) as usize).collect(),
             form,
-            lendable: holder.filter(|&at| {
-                !next.sends.is_empty() && held_alike && self.form_at(at) == Some(form)
-            }),
+            lendable: holder.filter(|&at| is_sent && self.form_at(at) == Some(form)),
             loan_is_written,
-            output_is_reread: made.into_iter().any(|value| self.trace.value(value).readers > 0),
+            output_is_reread,
             segments,
         };
         self.actions.push(action);
-        self.stages.push(next.stage);
+        self.stages.push(stage);
         Ok(())
     }
 
@@ -211,15 +212,15 @@ impl Assigner<'_> {
     }
 
     fn free_spent_cells(&mut self, index: usize, last: &Move) {
-        for source in last.parts.iter().flat_map(|part| &part.sources) {
-            if let &Source::Value(number) = source
-                && let Operand::Scratch(cell, _) = self.homes[number as usize]
-                && let value = self.trace.value(number)
+        let trace = self.trace;
+        for number in trace.parts(last).flat_map(|(_, from)| from).filter_map(|it| it.value()) {
+            if let Operand::Scratch(cell, _) = self.homes[number as usize]
+                && let value = trace.value(number)
                 && value.last_use == Some(index as u32)
                 && !(value.is_output && must_wait(self.trace, value))
                 && value
                     .made_by
-                    .is_some_and(|made| self.trace.moves[made as usize].stage == last.stage)
+                    .is_some_and(|made| trace.moves[made as usize].step.stage == last.step.stage)
             {
                 // A step may name a value twice, and its cell must be freed once.
                 self.homes[number as usize] = Operand::Input;

@@ -7,7 +7,10 @@
 mod assign;
 mod values;
 
-use rustc_hash::FxHashMap;
+use std::hash::BuildHasher;
+
+use hashbrown::HashTable;
+use rustc_hash::FxBuildHasher;
 
 use crate::{Flaw, Plan, Steps};
 
@@ -15,15 +18,29 @@ use crate::{Flaw, Plan, Steps};
 #[derive(Default)]
 struct Index {
     list: Vec<usize>,
-    positions: FxHashMap<usize, u32>,
+    /// Without the items, so that the table of a million stays in the caches.
+    positions: HashTable<u32>,
 }
 
 impl Index {
-    fn of(&mut self, item: usize) -> usize {
-        *self.positions.entry(item).or_insert_with(|| {
-            self.list.push(item);
-            self.list.len() as u32 - 1
-        }) as usize
+    fn with_capacity(capacity: usize) -> Self {
+        Self { list: Vec::new(), positions: HashTable::with_capacity(capacity) }
+    }
+
+    #[inline]
+    fn of(&mut self, item: usize) -> u32 {
+        let Self { list, positions } = self;
+        let hash = |item: usize| FxBuildHasher.hash_one(item);
+        let entry = positions.entry(
+            hash(item),
+            |&at| list[at as usize] == item,
+            |&at| hash(list[at as usize]),
+        );
+        let add = || {
+            list.push(item);
+            list.len() as u32 - 1
+        };
+        *entry.or_insert_with(add).get()
     }
 }
 

@@ -1,7 +1,7 @@
 //! The first pass: which value each step reads and makes.
 
 use rustc_hash::FxHashMap;
-use smallvec::{SmallVec, smallvec};
+use smallvec::SmallVec;
 
 use super::Index;
 use crate::Place::{self, Local, Peer, Spare};
@@ -31,38 +31,68 @@ pub(super) enum Source {
     Message(u32),
 }
 
+impl Source {
+    pub(super) fn value(self) -> Option<u32> {
+        if let Self::Value(value) = self { Some(value) } else { None }
+    }
+}
+
 /// A step that moves data.
-pub(super) struct Move {
-    pub(super) step: usize,
-    pub(super) stage: usize,
-    pub(super) receives: SmallVec<[usize; 2]>,
-    pub(super) sends: SmallVec<[usize; 2]>,
-    pub(super) parts: SmallVec<[Part; 1]>,
+pub(super) struct Move<'a> {
+    pub(super) number: usize,
+    pub(super) step: &'a Step,
+    /// The step's own, or those of a send that was folded into it.
+    destinations: &'a [Place],
+    first_part: usize,
+    first_source: usize,
+}
+
+impl Move<'_> {
+    pub(super) fn receives(&self) -> impl Iterator<Item = usize> {
+        peers(&self.step.sources)
+    }
+
+    pub(super) fn sends(&self) -> impl Iterator<Item = usize> {
+        peers(self.destinations)
+    }
 }
 
 /// A move's work on one chunk.
+#[derive(Clone, Copy)]
 pub(super) struct Part {
     /// An index into [`Trace::chunks`].
     pub(super) chunk: u32,
-    pub(super) sources: SmallVec<[Source; 2]>,
     /// The new value, unless the move only sends one that exists.
     pub(super) makes: Option<u32>,
 }
 
-#[derive(Default)]
-pub(super) struct Trace {
+pub(super) struct Trace<'a> {
     /// Each chunk that is named. It is hashed once for each mention, and indexed from there on.
     pub(super) chunks: Index,
     pub(super) values: Vec<Value>,
-    pub(super) moves: Vec<Move>,
+    pub(super) moves: Vec<Move<'a>>,
+    /// Those of all moves, one after another.
+    parts: Vec<Part>,
+    /// Those of all parts, likewise.
+    sources: Vec<Source>,
     /// The values that are the rank's output.
     pub(super) outputs: Vec<u32>,
     pub(super) in_place: bool,
 }
 
-impl Trace {
+impl Trace<'_> {
     pub(super) fn value(&self, number: u32) -> &Value {
         &self.values[number as usize]
+    }
+
+    /// Each with its sources.
+    pub(super) fn parts(
+        &self,
+        of: &Move,
+    ) -> impl ExactSizeIterator<Item = (Part, &[Source])> + use<'_> {
+        let parts = &self.parts[of.first_part..][..of.step.chunks.len()];
+        let sources = self.sources[of.first_source..].chunks_exact(of.step.sources.len());
+        parts.iter().copied().zip(sources)
     }
 }
 
@@ -75,23 +105,37 @@ struct Held {
 
 struct Tracer<'a> {
     steps: &'a Steps<'a>,
-    trace: Trace,
+    trace: Trace<'a>,
     /// For each of [`Trace::chunks`].
     held: Vec<Held>,
     spares: FxHashMap<(u8, u32), u32>,
 }
 
-pub(super) fn trace(steps: &Steps, in_place: bool) -> Result<Trace, Flaw> {
-    let trace = Trace { in_place, ..Trace::default() };
-    let mut tracer = Tracer { steps, trace, held: Vec::new(), spares: Default::default() };
-    // Large plans would spend most of their time growing these.
+pub(super) fn trace<'a>(steps: &'a Steps, in_place: bool) -> Result<Trace<'a>, Flaw> {
     let mentions: usize = steps.list().iter().map(|step| step.chunks.len()).sum();
-    tracer.trace.values.reserve(2 * mentions);
-    tracer.trace.moves.reserve(steps.list().len());
-    tracer.trace.chunks.positions.reserve(mentions.min(chunk_count(steps)) * 5 / 8);
+    // Large plans would spend most of their time growing these.
+    let mut trace = Trace {
+        chunks: Index::with_capacity(mentions.min(chunk_count(steps)) * 5 / 8),
+        values: Vec::with_capacity(2 * mentions),
+        moves: Vec::with_capacity(steps.list().len()),
+        parts: Vec::with_capacity(mentions),
+        sources: Vec::with_capacity(2 * mentions),
+        outputs: Vec::new(),
+        in_place,
+    };
+    // In a loop of their own, the lookups wait for memory side by side.
+    let mut numbered = Vec::with_capacity(mentions);
+    for step in steps.list() {
+        numbered.extend(step.chunks.iter().map(|&name| trace.chunks.of(name)));
+    }
+    let held = vec![Held::default(); trace.chunks.list.len()];
+    let mut tracer = Tracer { steps, trace, held, spares: Default::default() };
     let flaw = |step, chunk, kind| Flaw { rank: steps.rank(), step, chunk, kind };
+    let mut rest = &numbered[..];
     for (number, step) in steps.list().iter().enumerate() {
-        if let Some(rule) = broken_rule(steps, step) {
+        let chunks;
+        (chunks, rest) = rest.split_at(step.chunks.len());
+        if let Some(rule) = broken_rule(steps, step, chunks) {
             return Err(flaw(
                 Some(number),
                 step.chunks.first().copied(),
@@ -100,7 +144,7 @@ pub(super) fn trace(steps: &Steps, in_place: bool) -> Result<Trace, Flaw> {
         }
         let unwritten =
             |(place, chunk)| flaw(Some(number), Some(chunk), FlawKind::Unwritten(place));
-        tracer.follow(number, step).map_err(unwritten)?;
+        tracer.follow(number, step, chunks).map_err(unwritten)?;
     }
     tracer.mark_outputs().map_err(|chunk| flaw(None, Some(chunk), FlawKind::Missing))?;
     Ok(tracer.trace)
@@ -110,10 +154,10 @@ fn chunk_count(steps: &Steps) -> usize {
     steps.collective().blocks(steps.size()) * steps.outline().pieces()
 }
 
-fn broken_rule(steps: &Steps, step: &Step) -> Option<&'static str> {
+fn broken_rule(steps: &Steps, step: &Step, numbered: &[u32]) -> Option<&'static str> {
     let chunks = chunk_count(steps);
-    let from = peers(&step.sources);
-    let to = peers(&step.destinations);
+    let from = || peers(&step.sources);
+    let to = || peers(&step.destinations);
     let combines = steps.collective().reduces() || steps.collective() == crate::Collective::Barrier;
     Some(if step.sources.is_empty() {
         "the step has no source"
@@ -121,50 +165,55 @@ fn broken_rule(steps: &Steps, step: &Step) -> Option<&'static str> {
         "the step reduces, in a collective that has no operator"
     } else if step.chunks.iter().any(|&chunk| chunk >= chunks) {
         "the step names a chunk that the outline doesn't have"
-    } else if from.iter().chain(&to).any(|&peer| peer >= steps.size() || peer == steps.rank()) {
+    } else if from().chain(to()).any(|peer| peer >= steps.size() || peer == steps.rank()) {
         "a peer of the step is not another rank"
-    } else if repeats(&step.chunks) || repeats(&from) || repeats(&to) {
+    } else if repeats(numbered.iter().copied()) || repeats(from()) || repeats(to()) {
         "the step names a chunk or a peer twice"
-    } else if step.chunks.len() > steps.outline().widest() && from.len() + to.len() > 0 {
+    } else if step.chunks.len() > steps.outline().widest() && from().chain(to()).next().is_some() {
         "the message gathers more chunks than the outline says"
     } else {
         return None;
     })
 }
 
-fn peers(places: &[Place]) -> SmallVec<[usize; 2]> {
-    places.iter().filter_map(|place| place.peer()).collect()
+fn peers(places: &[Place]) -> impl Iterator<Item = usize> + Clone {
+    places.iter().filter_map(|place| place.peer())
 }
 
-fn repeats(numbers: &[usize]) -> bool {
-    if numbers.is_sorted_by(|a, b| a < b) {
+fn repeats<T: Ord>(numbers: impl Iterator<Item = T> + Clone) -> bool {
+    if numbers.clone().is_sorted_by(|a, b| a < b) {
         return false;
     }
-    let mut sorted = SmallVec::<[usize; 8]>::from_slice(numbers);
-    sorted.sort_unstable();
+    let mut sorted: SmallVec<[T; 8]> = numbers.collect();
+    // They come in long runs, which this sort merges.
+    sorted.sort();
     sorted.windows(2).any(|pair| pair[0] == pair[1])
 }
 
-impl Tracer<'_> {
+impl<'a> Tracer<'a> {
     /// Fails with a place and a chunk that hold nothing.
-    fn follow(&mut self, number: usize, step: &Step) -> Result<(), (Place, usize)> {
-        let receives = peers(&step.sources);
-        let sends = peers(&step.destinations);
-        let only_copies = step.sources.len() == 1 && receives.is_empty();
+    fn follow(
+        &mut self,
+        number: usize,
+        step: &'a Step,
+        chunks: &[u32],
+    ) -> Result<(), (Place, usize)> {
+        let (first_part, first_source) = (self.trace.parts.len(), self.trace.sources.len());
+        let next =
+            Move { number, step, destinations: &step.destinations, first_part, first_source };
+        let only_copies = step.sources.len() == 1 && next.receives().next().is_none();
         let index = self.trace.moves.len() as u32;
-        let mut parts = SmallVec::with_capacity(step.chunks.len());
-        for &name in &step.chunks {
-            let chunk = self.index(name);
-            let mut sources: SmallVec<[Source; 2]> = smallvec![];
+        for (&chunk, &name) in chunks.iter().zip(&step.chunks) {
             let mut messages = 0..;
             for &place in &step.sources {
-                sources.push(match place {
+                let source = match place {
                     Peer(_) => Source::Message(messages.next().unwrap_or_default()),
                     _ => Source::Value(self.read(place, chunk).ok_or((place, name))?),
-                });
+                };
+                self.trace.sources.push(source);
             }
-            let (value, makes) = match sources[0] {
-                Source::Value(value) if only_copies => (value, None),
+            let (value, makes) = match self.trace.sources.last() {
+                Some(&Source::Value(value)) if only_copies => (value, None),
                 _ => (self.new_value(chunk, Some(index)), Some(self.trace.values.len() as u32 - 1)),
             };
             for &place in &step.destinations {
@@ -174,44 +223,42 @@ impl Tracer<'_> {
                     Peer(_) => {}
                 }
             }
-            parts.push(Part { chunk, sources, makes });
+            self.trace.parts.push(Part { chunk, makes });
         }
-        let next = Move { step: number, stage: step.stage, receives, sends, parts };
-        if !only_copies || !(next.sends.is_empty() || self.fuse(&next)) {
-            self.record(next);
+        if only_copies && (next.sends().next().is_none() || self.fuse(&next)) {
+            self.trace.parts.truncate(first_part);
+            self.trace.sources.truncate(first_source);
+        } else {
+            self.record(next, only_copies);
         }
         Ok(())
     }
 
     /// Folds a send into the move just before, if that made exactly what is sent. The values then
     /// go out in the pass that makes them, and needn't be stored at all if nothing else reads them.
-    fn fuse(&mut self, send: &Move) -> bool {
-        let Some(last) = self.trace.moves.last_mut() else { return false };
-        let sent = |part: &Part| match part.sources[0] {
-            Source::Value(value) => Some(value),
-            Source::Message(_) => None,
-        };
-        let fits = last.stage == send.stage
-            && last.sends.is_empty()
-            && last.parts.iter().map(|part| part.makes).eq(send.parts.iter().map(sent));
+    fn fuse(&mut self, send: &Move<'a>) -> bool {
+        let Trace { moves, parts, sources, .. } = &mut self.trace;
+        let Some(last) = moves.last_mut() else { return false };
+        let made = parts[last.first_part..send.first_part].iter().map(|part| part.makes);
+        let fits = last.step.stage == send.step.stage
+            && last.sends().next().is_none()
+            && made.eq(sources[send.first_source..].iter().map(|source| source.value()));
         if fits {
-            last.sends = send.sends.clone();
+            last.destinations = send.destinations;
         }
         fits
     }
 
-    fn record(&mut self, next: Move) {
-        for part in &next.parts {
-            for source in &part.sources {
-                if let &Source::Value(value) = source {
-                    let value = &mut self.trace.values[value as usize];
-                    value.last_use = Some(self.trace.moves.len() as u32);
-                    value.readers += if part.makes.is_some() { 1 } else { next.sends.len() as u32 };
-                    value.is_reduced |= part.sources.len() > 1;
-                }
-            }
+    fn record(&mut self, next: Move<'a>, only_copies: bool) {
+        let Trace { values, moves, sources, .. } = &mut self.trace;
+        let readers = if only_copies { next.sends().count() as u32 } else { 1 };
+        for value in sources[next.first_source..].iter().filter_map(|source| source.value()) {
+            let value = &mut values[value as usize];
+            value.last_use = Some(moves.len() as u32);
+            value.readers += readers;
+            value.is_reduced |= next.step.sources.len() > 1;
         }
-        self.trace.moves.push(next);
+        moves.push(next);
     }
 
     /// Fails with a chunk that the rank wants and doesn't have.
@@ -239,10 +286,10 @@ impl Tracer<'_> {
 
     fn index(&mut self, name: usize) -> u32 {
         let chunk = self.trace.chunks.of(name);
-        if chunk == self.held.len() {
+        if chunk as usize == self.held.len() {
             self.held.push(Held::default());
         }
-        chunk as u32
+        chunk
     }
 
     fn read(&mut self, place: Place, chunk: u32) -> Option<u32> {
