@@ -326,6 +326,7 @@ impl<'a> Steps<'a> {
             // Lowering reports a member that the team doesn't have.
             Peer(member) => Peer(team.get(member).copied().unwrap_or(usize::MAX)),
         };
+        self.list.reserve(inner.list.len());
         for step in &inner.list {
             if self.is_over_budget() {
                 return;

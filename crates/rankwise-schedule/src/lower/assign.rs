@@ -29,13 +29,13 @@ pub(super) fn plan(steps: &Steps, trace: Trace) -> Result<Plan, Flaw> {
         steps,
         trace: &trace,
         homes: vec![Operand::Input; trace.values.len()],
-        peers: Index::default(),
+        peers: Index::with_capacity(trace.moves.len().min(steps.size())),
         chunks: Vec::new(),
         places: vec![None; trace.chunks.list.len()],
         cells: 0,
         free_cells: Vec::new(),
         actions: Vec::with_capacity(trace.moves.len() + 1),
-        stages: Vec::new(),
+        stages: Vec::with_capacity(trace.moves.len() + 1),
     };
     let reduces = steps.collective().reduces();
     let outputs = || trace.outputs.iter().copied();

@@ -15,7 +15,6 @@ use rustc_hash::FxBuildHasher;
 use crate::{Flaw, Plan, Steps};
 
 /// Numbers things in the order in which they are first met.
-#[derive(Default)]
 struct Index {
     list: Vec<usize>,
     /// Without the items, so that the table of a million stays in the caches.

@@ -69,8 +69,7 @@ pub(super) fn steps(composed: &Composed, tiers: &Tiers, s: &mut Steps) {
         let task = Task::flat(collective, team.len()).with_root(root);
         if matches!(collective, Gather | Scatter) {
             s.delegate(inner, task, &team, |member| {
-                let ranks = tiers.ranks_behind(tier, team[member]).into_iter();
-                ranks.flat_map(|rank| rank * pieces..(rank + 1) * pieces).collect::<Vec<_>>()
+                tiers.chunks_behind(tier, team[member], |rank| rank * pieces..(rank + 1) * pieces)
             });
         } else {
             let vector: Vec<usize> = (0..pieces).collect();

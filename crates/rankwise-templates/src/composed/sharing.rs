@@ -209,12 +209,10 @@ impl<'a> Sharing<'a> {
             // A member has what the ranks behind it sent, for the ranks whose cells the team holds.
             let row = s.size() * self.pieces;
             s.delegate(inner, task, &team, |block| {
-                let origins = self.tiers.ranks_behind(tier, team[block / size]);
                 let targets = &dealt[block % size];
-                let pairs = origins
-                    .iter()
-                    .flat_map(|origin| targets.iter().map(move |it| origin * row + it));
-                pairs.collect::<Vec<_>>()
+                self.tiers.chunks_behind(tier, team[block / size], |origin| {
+                    targets.iter().map(move |it| origin * row + it)
+                })
             });
         } else {
             s.delegate(inner, task, &team, |block| &dealt[block]);

@@ -92,10 +92,23 @@ impl<'a> Tiers<'a> {
         self.team(tier, self.member(tier + 1, rank)).len()
     }
 
-    /// The ranks that `rank` stands for on a tier: itself, its domain, its host or its pod.
-    pub(super) fn ranks_behind(&self, tier: usize, rank: usize) -> Vec<usize> {
-        (0..tier).rev().fold(vec![self.member(tier, rank)], |units, below| {
-            units.into_iter().flat_map(|unit| self.team(below, unit)).copied().collect()
-        })
+    /// The `chunks_of` each rank that `rank` stands for on a tier: itself, its domain, its host or
+    /// its pod.
+    pub(super) fn chunks_behind<C: ExactSizeIterator<Item = usize>>(
+        &self,
+        tier: usize,
+        rank: usize,
+        chunks_of: impl Fn(usize) -> C,
+    ) -> Vec<usize> {
+        let mut chunks = Vec::with_capacity(self.largest_member(tier) * chunks_of(rank).len());
+        self.visit_ranks(tier, self.member(tier, rank), &mut |it| chunks.extend(chunks_of(it)));
+        chunks
+    }
+
+    fn visit_ranks(&self, tier: usize, member: usize, visit: &mut impl FnMut(usize)) {
+        let Some(below) = tier.checked_sub(1) else { return visit(member) };
+        for &part in self.team(below, member) {
+            self.visit_ranks(below, part, visit);
+        }
     }
 }
