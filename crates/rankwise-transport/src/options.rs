@@ -19,8 +19,10 @@ pub struct Options {
     /// has four slots. Further lanes take over those of idle ones, or share the link's.
     pub leases: usize,
     /// Whether peers on this host may read large messages out of private memory, where the kernel
-    /// lets them. That is less work than two copies, but those run side by side on two cores.
+    /// lets them. That saves a copy, but pins each page.
     pub single_copy: bool,
+    /// Whether puts and gets reach such memory by the kernel's copies too, and not by its owner's server.
+    pub cross_memory: bool,
     /// Whether ranks outnumber cores, so that spinning would only delay the peer.
     pub crowded: bool,
     /// Whether a CPU quota is too short for the ranks that share it, so that yielding would spend
@@ -55,6 +57,7 @@ impl Default for Options {
             slot_share: 256 << 10,
             leases: 8,
             single_copy: true,
+            cross_memory: true,
             crowded: false,
             throttled: false,
             timeout: Duration::from_secs(1800),

@@ -66,8 +66,8 @@ pub struct Config {
     pub ports: Option<RangeInclusive<u16>>,
     /// How ranks exchange bytes.
     pub transport: Transport,
-    /// Whether peers on this host may read large messages straight out of ordinary buffers.
-    /// `None` allows it only where ranks outnumber cores.
+    /// Whether peers on this host reach ordinary buffers by the kernel's copies, for large messages and
+    /// for windows. `None` allows it only for windows, and only where ranks outnumber cores.
     pub single_copy: Option<bool>,
     /// The RDMA ports to choose from, each written `DEVICE` or `DEVICE:PORT`. Empty allows all.
     pub rdma_device: Vec<String>,

@@ -136,9 +136,9 @@ impl Setting {
         },
         Self {
             name: "SINGLE_COPY",
-            default: "`on` where ranks outnumber cores",
-            meaning: "Whether peers on the host read large messages straight out of ordinary \
-                      buffers, where the kernel allows it.",
+            default: "For windows, where ranks outnumber cores",
+            meaning: "Whether peers on the host reach ordinary buffers by the kernel's copies, where \
+                      it allows that: for large messages, and for MPI's windows.",
             apply: |config, text| switch(text).map(|it| config.single_copy = Some(it)),
         },
         Self {

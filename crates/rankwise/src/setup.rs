@@ -75,7 +75,9 @@ impl Config {
         options.nic = nic;
         options.crowded = layout.crowding > 1.0;
         options.throttled = layout.throttled;
-        options.single_copy = self.single_copy.unwrap_or(options.crowded);
+        // Pinning pages costs more than a second copy, but less than waiting for a server's turn on a core.
+        options.single_copy = self.single_copy.unwrap_or(false);
+        options.cross_memory = self.single_copy.unwrap_or(options.crowded);
         (options.timeout, options.while_waiting) = (self.timeout, self.while_waiting);
         options.linger = self.limits().silence;
         // So an outage is for the heartbeats to judge, and idle links cost little.

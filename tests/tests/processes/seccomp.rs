@@ -2,19 +2,21 @@
 
 use std::env::consts::ARCH;
 
-use rankwise::{Communicator, Op, Operation};
+use rankwise::{Communicator, Operation};
 use rankwise_tests::{Job, as_rank};
 use seccompiler::{BpfProgram, SeccompAction, SeccompFilter};
 
 use crate::collectives::check_every_way;
 
-/// From now on `process_vm_readv` gives `errno`, in all threads.
-fn forbid_single_copy(errno: nix::Error) {
+/// From now on `process_vm_readv` has this effect, in all threads.
+fn filter_single_copy(action: SeccompAction) {
     let rules = [(libc::SYS_process_vm_readv, Vec::new())].into();
-    let refuse = SeccompAction::Errno(errno as u32);
-    let filter = SeccompFilter::new(rules, SeccompAction::Allow, refuse, ARCH.try_into().unwrap());
+    let filter = SeccompFilter::new(rules, SeccompAction::Allow, action, ARCH.try_into().unwrap());
     seccompiler::apply_filter_all_threads(&BpfProgram::try_from(filter.unwrap()).unwrap()).unwrap();
+}
 
+fn forbid_single_copy(errno: nix::Error) {
+    filter_single_copy(SeccompAction::Errno(errno as u32));
     let nothing = nix::sys::uio::process_vm_readv(nix::unistd::Pid::this(), &mut [], &[]);
     assert_eq!(nothing, Err(errno), "the filter doesn't bite");
 }
@@ -41,18 +43,17 @@ fn when_one_rank_is_confined() {
 }
 
 #[test]
-fn with_single_copy_off_the_call_is_never_needed() {
+fn unless_single_copy_is_on_collectives_never_make_the_call() {
     as_rank(|config| {
-        let comm = Communicator::new(&config)?;
-        // The link opens while the call is allowed, so no probe can be what saves it.
-        comm.all_reduce(&mut [0], Op::Sum)?;
-        forbid_single_copy(nix::Error::EPERM);
-        check_every_way(&comm);
+        filter_single_copy(SeccompAction::KillProcess);
+        check_every_way(&Communicator::new(&config)?);
         Ok(())
     });
-    let mut job = Job::on(2);
-    job.config.single_copy = Some(false);
-    job.launch().succeed();
+    for single_copy in [None, Some(false)] {
+        let mut job = Job::on(3);
+        job.config.single_copy = single_copy;
+        job.launch().succeed();
+    }
 }
 
 #[test]

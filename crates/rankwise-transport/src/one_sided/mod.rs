@@ -6,7 +6,7 @@
 //! | Way | When |
 //! |---|---|
 //! | a plain copy | the region is this rank's, or lies in the shared heap of a peer on this host |
-//! | the kernel's copy between processes | it is [foreign memory](Endpoint::region_at) of such a peer |
+//! | the kernel's copy between processes | it is [foreign memory](Endpoint::region_at) of such a peer, and [that is on](crate::Options::cross_memory) |
 //! | RDMA writes and reads | the link is RDMA |
 //! | messages, which the server serves | otherwise |
 //!

@@ -34,6 +34,7 @@ pub(crate) struct Neighbour {
     /// Spare room for loans that are fetched.
     bounces: Mutex<Vec<Vec<u8>>>,
     pub(super) single_copy: bool,
+    cross_memory: bool,
     pub(super) crowded: bool,
 }
 
@@ -96,6 +97,7 @@ impl Neighbour {
             theirs: OnceLock::new(),
             bounces: Mutex::default(),
             single_copy: options.single_copy,
+            cross_memory: options.cross_memory,
             crowded: options.crowded,
         };
         Ok((Arc::new(neighbour), file))
@@ -122,7 +124,7 @@ impl Neighbour {
 
     /// The ways to the peer's memory, once its greeting has come.
     pub(crate) fn reach(&self) -> Option<Reach<'_>> {
-        let process = Some(self.process).filter(|it| self.single_copy && it.id() != 0);
+        let process = Some(self.process).filter(|it| self.cross_memory && it.id() != 0);
         self.theirs.get().map(|theirs| Reach::Host(&theirs.heap, process))
     }
 
